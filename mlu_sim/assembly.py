@@ -1,0 +1,190 @@
+"""Programs as text: one instruction a line, with the constants in an .npz file beside it."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from mlu_sim import isa, limits
+from mlu_sim.chip import DEFAULT_CHIP, Chip, load_chip
+from mlu_sim.conversion import NAMED_FUNCTIONS
+from mlu_sim.dtypes import Array
+from mlu_sim.errors import Error
+from mlu_sim.files import read_arrays, read_text, write_arrays, write_text
+from mlu_sim.notation import (
+    Arguments,
+    Values,
+    construct,
+    line_parser,
+    lookup,
+    read_lines,
+    spell,
+    spell_fields,
+)
+from mlu_sim.program import Buffer, Kernel, Let, Loop, Program, Statement
+
+FORMAT_VERSION = 1
+_INSTRUCTIONS: dict[str, type[isa.Instruction]] = {
+    kind.__name__.lower(): kind for kind in isa.Instruction.__args__
+}
+_GRAMMAR = "start: NAME arguments\n"
+
+
+@dataclass(frozen=True)
+class _Version:
+    number: int
+
+
+@dataclass(frozen=True)
+class _Setting:
+    key: str
+    value: str | float
+
+
+@dataclass(frozen=True)
+class _Scratch:
+    dram: int = 0
+    gsram: int = 0
+
+
+def spell_instruction(instruction: isa.Instruction) -> str:
+    mnemonic, operands = type(instruction).__name__.lower(), spell_fields(instruction)
+    if isinstance(instruction, isa.Map):
+        for name, kind in NAMED_FUNCTIONS.items():
+            if isinstance(instruction.function, kind):
+                mnemonic, operands = name, operands[:2] + spell_fields(instruction.function)
+    if isinstance(instruction, isa.Sync):
+        operands[0] = instruction.queue
+    return f"{mnemonic} {', '.join(operands)}"
+
+
+def disassemble(program: Program) -> str:
+    lines = [f"version {FORMAT_VERSION}"]
+    lines += [f"chip {spell(k)}, {spell(v)}" for k, v in program.chip.settings().items()]
+    for role in ("input", "output", "constant"):
+        for buffer in getattr(program, f"{role}s"):
+            lines.append(f"{role} {buffer.memory}, {', '.join(spell_fields(buffer)[1:])}")
+    lines.append(f"scratch dram={program.dram_bytes}, gsram={program.gsram_bytes}")
+    for kernel in program.kernels:
+        lines += ["", f"kernel {spell(kernel.layer)}, {spell(kernel.ops)}, cores={kernel.cores}"]
+        lines += [*_spell_block(kernel.body, "  "), "end"]
+    return "\n".join(lines) + "\n"
+
+
+def _spell_block(body: Sequence[Statement], indent: str) -> Iterator[str]:
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield f"{indent}loop {statement.variable}, {statement.count}"
+            yield from _spell_block(statement.body, indent + "  ")
+            yield f"{indent}end"
+        elif isinstance(statement, Let):
+            yield f"{indent}let {statement.name}, {statement.value}"
+        else:
+            yield indent + spell_instruction(statement)
+
+
+@functools.cache
+def _parser() -> Callable[[str], Any]:
+    return line_parser(_GRAMMAR, Values())
+
+
+@dataclass
+class _Reader:
+    """Collects a program line by line."""
+
+    settings: dict[str, object] = field(default_factory=dict)
+    buffers: dict[str, list[Buffer]] = field(
+        default_factory=lambda: {"input": [], "output": [], "constant": []}
+    )
+    scratch: _Scratch = field(default_factory=_Scratch)
+    kernels: list[Kernel] = field(default_factory=list)
+    open_blocks: list[tuple[Kernel | Loop, list[Statement]]] = field(default_factory=list)
+
+    def read(self, line: str) -> None:
+        token, arguments = _parser()(line).children
+        word = str(token)
+        if self.open_blocks:
+            self._read_statement(word, arguments)
+        elif word == "version":
+            if (number := construct(_Version, arguments).number) != FORMAT_VERSION:
+                raise Error(f"This lite-mlu reads assembly version {FORMAT_VERSION}, not {number}.")
+        elif word == "chip":
+            setting = construct(_Setting, arguments)
+            self.settings[setting.key] = setting.value
+        elif word == "scratch":
+            self.scratch = construct(_Scratch, arguments)
+        elif word == "kernel":
+            self.open_blocks.append((construct(Kernel, arguments, body=()), []))
+        elif word in self.buffers:
+            self.buffers[word].append(construct(Buffer, arguments))
+        else:
+            raise Error(f"{word!r} cannot stand outside a kernel.")
+
+    def _read_statement(self, word: str, arguments: Arguments) -> None:
+        body = self.open_blocks[-1][1]
+        if word == "end":
+            block = replace(self.open_blocks.pop()[0], body=tuple(body))
+            if isinstance(block, Kernel):
+                self.kernels.append(block)
+            else:
+                self.open_blocks[-1][1].append(block)
+        elif word == "loop":
+            if len(self.open_blocks) > limits.NESTING:
+                raise Error(f"Loops nest more than {limits.NESTING} deep, which is the limit.")
+            self.open_blocks.append((construct(Loop, arguments, body=()), []))
+        elif word == "let":
+            body.append(construct(Let, arguments))
+        elif word in NAMED_FUNCTIONS:
+            function = construct(NAMED_FUNCTIONS[word], Arguments([], arguments.named))
+            body.append(construct(isa.Map, Arguments(arguments.positional, {}), function=function))
+        else:
+            body.append(construct(lookup(word, _INSTRUCTIONS, "instruction"), arguments))
+
+
+def assemble(
+    text: str, constants: Mapping[str, Array] | None = None, source: str = "assembly"
+) -> Program:
+    """Parse a program. Its `chip` lines change keys of the default chip."""
+    program = _parse(text, source)
+    return _with_data(program, constants or {}, "the constants")
+
+
+def _parse(text: str, source: str) -> Program:
+    reader = _Reader()
+    read_lines(text, source, reader.read)
+    if reader.open_blocks:
+        raise Error(f"{source} stops inside a kernel or a loop: an 'end' is missing.")
+    if not reader.buffers["output"]:
+        raise Error(f"{source} declares no output.")
+    chip: Chip = load_chip(DEFAULT_CHIP, reader.settings)
+    inputs, outputs, constants = map(tuple, reader.buffers.values())
+    scratch, kernels = reader.scratch, tuple(reader.kernels)
+    return Program(chip, inputs, outputs, constants, scratch.dram, scratch.gsram, kernels)
+
+
+def _with_data(program: Program, arrays: Mapping[str, Array], source: str) -> Program:
+    data: dict[str, Callable[[], Array]] = {}
+    for buffer in program.constants:
+        array = arrays.get(buffer.memory)
+        if array is None or array.shape != buffer.shape or array.dtype.kind not in "biuf":
+            shape = json.dumps(buffer.shape)
+            raise Error(f"In {source} there are no numbers {buffer.memory!r} of shape {shape}.")
+        data[buffer.memory] = functools.partial(array.astype, buffer.dtype, order="C")
+    return replace(program, data=data)
+
+
+def constants_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.npz")
+
+
+def save_program(program: Program, path: Path) -> None:
+    if program.constants:
+        write_arrays(constants_path(path), {name: get() for name, get in program.data.items()})
+    write_text(path, disassemble(program))
+
+
+def load_program(path: Path) -> Program:
+    program, beside = _parse(read_text(path), str(path)), constants_path(path)
+    return _with_data(program, read_arrays(beside) if program.constants else {}, str(beside))

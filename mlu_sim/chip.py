@@ -1,0 +1,207 @@
+"""The description of a chip, read from a preset or a TOML file."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from mlu_sim import limits
+from mlu_sim.errors import Error, suggestion
+from mlu_sim.files import read_text, reading
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("chips").glob("*.toml"))}
+DEFAULT_CHIP = "mlu370"
+FORMATS = ("int8", "int16", "float16", "bfloat16", "float32")
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it takes a number")
+    return value
+
+
+_NUMBER = BeforeValidator(_no_boolean)
+Count = Annotated[int, _NUMBER, Field(ge=1, le=limits.CORES)]
+Bytes = Annotated[int, _NUMBER, Field(ge=256, le=1 << 32)]
+Bandwidth = Annotated[float, _NUMBER, Field(ge=0.01, le=1e12)]
+Cycles = Annotated[int, _NUMBER, Field(ge=0, le=1_000_000)]
+Share = Annotated[float, _NUMBER, Field(ge=0, le=64)]
+Picojoules = Annotated[float, _NUMBER, Field(ge=0, le=1e6)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Rates(_Table):
+    """Shares of rows x cols MACs per cycle. 0 means that the array lacks the format."""
+
+    int8: Share = 0
+    int16: Share = 0
+    float16: Share = 0
+    bfloat16: Share = 0
+    float32: Share = 0
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if any(0 < rate < 1e-4 for _, rate in self):
+            raise ValueError("a rate is 0 or at least 0.0001")
+        return self
+
+
+class Matrix(_Table):
+    rows: Count
+    cols: Count
+    dataflow: Literal["ws", "os"] = "ws"
+    overlap: bool = True
+    epilogue_steps: Cycles = 16
+    rate: Rates
+
+
+class Vector(_Table):
+    bytes_per_cycle: Bandwidth = 128
+
+
+class Dram(_Table):
+    bytes_per_cycle: Bandwidth
+    granule_bytes: Count = 64
+    latency: Cycles = 300
+
+
+class Sram(_Table):
+    bytes_per_cycle: Bandwidth = 256
+    latency: Cycles = 40
+
+
+class Port(_Table):
+    bytes_per_cycle: Bandwidth = 128
+    runs_per_cycle: Bandwidth = 8
+
+
+class MacEnergy(_Table):
+    int8: Picojoules = 0.3
+    int16: Picojoules = 1.0
+    float16: Picojoules = 1.5
+    bfloat16: Picojoules = 1.2
+    float32: Picojoules = 4.6
+
+
+class Energy(_Table):
+    mac: MacEnergy = MacEnergy()
+    vector_step: Picojoules = 1.0
+    dram_byte: Picojoules = 40.0
+    sram_byte: Picojoules = 4.0
+    local_byte: Picojoules = 1.0
+
+
+class Chip(_Table):
+    """docs/chips.md explains each key."""
+
+    name: str
+    clusters: Count
+    cores_per_cluster: Count
+    clock_hz: Annotated[float, _NUMBER, Field(ge=1e3, le=1e12)]
+    nram_bytes: Bytes
+    wram_bytes: Bytes
+    sram_bytes: Bytes
+    issue_cycles: Cycles = 8
+    barrier_cycles: Cycles = 50
+    matrix: Matrix
+    vector: Vector = Vector()
+    dram: Dram
+    sram: Sram = Sram()
+    port: Port = Port()
+    energy: Energy = Energy()
+
+    @model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        if self.cores > limits.CORES:
+            raise ValueError(f"clusters x cores_per_cluster is over the limit of {limits.CORES}")
+        return self
+
+    @property
+    def cores(self) -> int:
+        return self.clusters * self.cores_per_cluster
+
+    def rate(self, number_format: str) -> float:
+        return float(getattr(self.matrix.rate, number_format))
+
+    @property
+    def peak_macs_per_cycle(self) -> dict[str, float]:
+        cells = self.cores * self.matrix.rows * self.matrix.cols
+        return {name: cells * rate for name, rate in self.matrix.rate if rate}
+
+    def settings(self) -> dict[str, Any]:
+        """Every value by its dotted key."""
+        return _flatten(self.model_dump())
+
+
+def _keys(table: type[BaseModel], prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in table.model_fields.items():
+        kind = field.annotation
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            keys += _keys(kind, f"{prefix}{name}.")
+        else:
+            keys.append(prefix + name)
+    return keys
+
+
+KEYS = _keys(Chip)
+
+
+def load_chip(
+    chip: str | os.PathLike[str] | Chip = DEFAULT_CHIP,
+    overrides: Mapping[str, object] | None = None,
+) -> Chip:
+    """A preset or a chip file, with some of its keys changed."""
+    if isinstance(chip, Chip):
+        settings, source = chip.settings(), chip.name
+    else:
+        source = os.fspath(chip)
+        path = PRESETS.get(source, Path(source))
+        if not path.suffix and not path.is_file():
+            raise Error(f"There is no chip called {source!r}. {suggestion(source, PRESETS)}")
+        with reading(path, "a TOML file", tomllib.TOMLDecodeError, RecursionError):
+            settings = {"name": path.stem} | _flatten(tomllib.loads(read_text(path)))
+    return chip_from_settings(settings | _flatten(overrides or {}), source)
+
+
+def chip_from_settings(settings: Mapping[str, object], source: str) -> Chip:
+    tables: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key not in KEYS:
+            raise Error(f"Chip {source}: there is no key {key!r}. {suggestion(key, KEYS)}")
+        *parents, leaf = key.split(".")
+        table = tables
+        for parent in parents:
+            table = table.setdefault(parent, {})
+        table[leaf] = value
+    try:
+        return Chip.model_validate(tables)
+    except ValidationError as invalid:
+        raise Error(f"Chip {source}: {describe_invalid(invalid)}") from None
+
+
+def describe_invalid(invalid: ValidationError) -> str:
+    """Pydantic's findings as one sentence that names each key."""
+    faults = []
+    for fault in invalid.errors()[:5]:
+        key, given = ".".join(map(str, fault["loc"])), fault["input"]
+        shown = f" = {given!r}" if isinstance(given, int | float | str) and key else ""
+        message = fault["msg"].removeprefix("Value error, ")
+        faults.append(f"{key}{shown}: {message}" if key else message)
+    return "; ".join(faults) + "."
+
+
+def _flatten(tables: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tables.items():
+        if isinstance(value, Mapping):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

@@ -1,0 +1,5 @@
+"""Computes a verified program's values, by running its instructions as native code."""
+
+from mlu_sim.execution.executable import Executable
+
+__all__ = ["Executable"]

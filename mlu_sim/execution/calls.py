@@ -1,0 +1,181 @@
+"""Calls of native routines, with arguments for every instance of an instruction at once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from mlu_sim.dtypes import Array, DType
+from mlu_sim.execution.native.code import LANES
+from mlu_sim.execution.native.jit import address_of
+from mlu_sim.execution.native.loop_nest import LoopNest, Operand
+from mlu_sim.formula import Formula, Ref, literal_register
+from mlu_sim.index import Ints, greatest, round_up
+from mlu_sim.isa import Reduction
+
+# Host memories by number. The program's own come after these.
+LOCAL, WORKSPACE, FLAGS = range(3)
+_MOST_UNROLLED = 25
+
+
+@dataclass(frozen=True, eq=False)
+class Strided:
+    """An operand in the host's memory. Its strides count bytes."""
+
+    memory: int
+    offset: Ints
+    dtype: DType
+    shape: tuple[Ints, ...]
+    strides: tuple[int, ...]
+
+    def step(self, axis: int) -> int:
+        """The stride, or 0 along an axis that broadcasts."""
+        return 0 if is_one(self.shape[axis]) else self.strides[axis]
+
+    def part(self, axis: int, start: Ints, extent: Ints, every: int = 1) -> Strided:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = extent, strides[axis] * every
+        offset = self.offset + start * self.strides[axis]
+        return Strided(self.memory, offset, self.dtype, tuple(shape), tuple(strides))
+
+    def arranged(self, axes: Sequence[int | None]) -> Strided:
+        """With its axes in another order. None stands for a new axis."""
+        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
+        strides = tuple(0 if axis is None else self.strides[axis] for axis in axes)
+        return Strided(self.memory, self.offset, self.dtype, shape, strides)
+
+
+class Axis(NamedTuple):
+    extent: Ints
+    strides: tuple[int, ...]  # one for each operand
+
+
+class Call(NamedTuple):
+    row: list[Ints]  # the routine's address and its arguments
+    wanted: Array | bool = True  # which instances make the call
+
+
+def is_one(extent: Ints) -> bool:
+    return isinstance(extent, int) and extent == 1
+
+
+def axes_of(operands: Sequence[Strided], positions: Sequence[int]) -> list[Axis]:
+    """The loops over some axes of operands that broadcast together, as few as possible."""
+    axes = []
+    for position in positions:
+        extents = [o.shape[position] for o in operands if not is_one(o.shape[position])]
+        if extents:
+            axes.append(Axis(extents[0], tuple(operand.step(position) for operand in operands)))
+    merged: list[Axis] = []
+    for inner in sorted(axes, key=lambda axis: [-abs(stride) for stride in axis.strides]):
+        if merged and isinstance(inner.extent, int):
+            outer = merged[-1]
+            if outer.strides == tuple(stride * inner.extent for stride in inner.strides):
+                merged[-1] = Axis(outer.extent * inner.extent, inner.strides)
+                continue
+        merged.append(inner)
+    return merged
+
+
+def pointers_and_strides(operands: Sequence[Strided], axes: Sequence[Axis]) -> list[Ints]:
+    row: list[Ints] = []
+    for position, operand in enumerate(operands):
+        row += [operand.memory, operand.offset, *(axis.strides[position] for axis in axes)]
+    return row
+
+
+def loop_call(
+    out: Strided,
+    inputs: Sequence[Strided],
+    formula: Formula,
+    reduction: Reduction | None = None,
+    gather: tuple[int, int] | None = None,
+) -> Call:
+    """out = formula(*inputs), reduced along the axes on which only `out` has size 1.
+
+    `gather` is the count and the stride for the indices in the second input.
+    """
+    operands, positions = [out, *inputs], range(len(out.shape))
+    outer = axes_of(operands, [p for p in positions if not is_one(out.shape[p])])
+    reduced = axes_of(operands, [p for p in positions if is_one(out.shape[p])])
+    single = Axis(1, (0,) * len(operands))
+    lanes = min([*reversed(outer), *reduced, single], key=lambda axis: _slowness(axis, operands))
+    across = any(axis is lanes for axis in reduced)
+    outer, reduced = ([axis for axis in group if axis is not lanes] for group in (outer, reduced))
+    formula, literals = _without_literals(formula, repr(formula))
+    nest = LoopNest(
+        formula,
+        tuple(map(Operand, (o.dtype for o in operands), map(_pace, operands, lanes.strides))),
+        tuple(map(literal_register, literals)),
+        len(outer),
+        reduction if reduced or across else None,
+        _unrolled(reduced) if not across else (None,) * len(reduced),
+        across,
+        gather is not None,
+    )
+    axes = [*outer, *reduced, lanes]
+    row = [address_of(nest), *(axis.extent for axis in axes), *pointers_and_strides(operands, axes)]
+    row += [*map(_bits, literals), FLAGS, 0, *(gather or ())]
+    wanted = functools.reduce(np.logical_and, [axis.extent > 0 for axis in axes])
+    return Call(row, wanted)
+
+
+def _pace(operand: Strided, stride: int) -> Literal["dense", "same", "strided"]:
+    return "same" if stride == 0 else "dense" if stride == operand.dtype.itemsize else "strided"
+
+
+def _slowness(axis: Axis, operands: Sequence[Strided]) -> float:
+    """Roughly the time for an element if this is the vector axis."""
+    extent = max(greatest(axis.extent), 1)
+    scattered = sum(pace == "strided" for pace in map(_pace, operands, axis.strides))
+    overhead = LANES * (2 if axis.strides[0] == 0 else 0.5)
+    return float((round_up(extent, LANES) * (1 + 4 * scattered) + overhead) / extent)
+
+
+def _unrolled(reduced: Sequence[Axis]) -> tuple[int | None, ...]:
+    extents = [axis.extent for axis in reduced]
+    if all(isinstance(extent, int) for extent in extents) and math.prod(extents) <= _MOST_UNROLLED:
+        return tuple(extents)
+    return (None,) * len(reduced)
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_literals(formula: Formula, _text: str) -> tuple[Formula, tuple[float, ...]]:
+    """Literals become arguments, so that one routine serves every scale. `_text` tells 1 from 1.0."""
+    literals = [arg for step in formula.steps for arg in step.args if not isinstance(arg, Ref)]
+    arity, places = formula.arity, iter(range(formula.arity, formula.arity + len(literals)))
+
+    def renumbered(arg: Ref | float) -> Ref:
+        if not isinstance(arg, Ref):
+            return Ref(next(places))
+        return arg if arg.position < arity else Ref(arg.position + len(literals))
+
+    steps = [replace(step, args=tuple(map(renumbered, step.args))) for step in formula.steps]
+    return Formula(arity + len(literals), tuple(steps)), tuple(literals)
+
+
+def _bits(literal: float) -> int:
+    if isinstance(literal, int):
+        return int(literal)
+    with np.errstate(over="ignore"):
+        return int(np.float32(literal).view(np.int32))
+
+
+def fill_call(out: Strided, value: float) -> Call:
+    return loop_call(out, [], Formula.of(lambda: value, 0))
+
+
+def tabulate(call: Call, instances: int) -> tuple[Array, Array]:
+    """The call's rows, and the instance to which each belongs."""
+    rows = np.empty((instances, len(call.row)), np.int64)
+    rows[:] = [value if isinstance(value, int) else 0 for value in call.row]
+    for column, value in enumerate(call.row):
+        if not isinstance(value, int):
+            rows[:, column] = value
+    chosen = np.flatnonzero(np.broadcast_to(call.wanted, instances))
+    return (rows if len(chosen) == instances else rows[chosen]), chosen

@@ -1,0 +1,104 @@
+"""Finds the copies that the host need not make.
+
+A tile that is an unchanged copy of other memory can be read from there, and a result that is
+only stored can be written where it is going. The verifier has shown that nothing else in the
+kernel writes what is loaded or reads what is stored.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+
+from mlu_sim import isa
+from mlu_sim.operands import Box, Place, Tile
+from mlu_sim.trace import Region, Site, Trace
+from mlu_sim.verifier.bounds import lies_inside
+
+
+@dataclass
+class Forwarding:
+    places: dict[tuple[Site, Tile], Place] = field(default_factory=dict)  # where reads go
+    results: dict[Site, Box] = field(default_factory=dict)  # where results go
+    skipped: set[Site] = field(default_factory=set)
+
+    def place(self, site: Site, tile: Tile) -> Place:
+        return self.places.get((site, tile), tile)
+
+
+def forward(trace: Trace) -> Forwarding:
+    found, sites = Forwarding(), trace.work
+    writes = {site: site.scope.hull(out) for site in sites if (out := isa.tile_written(site.work))}
+    for site in sites:
+        for tile in isa.tiles_read(site.work):
+            copy = _latest_copy(site, tile, sites, writes)
+            if copy and (source := _source(copy, site, found, sites, writes)):
+                found.places[site, tile] = source
+
+    def is_read(region: Region, but: Site | None = None) -> bool:
+        return any(
+            isinstance(place := found.place(site, tile), Tile)
+            and site.scope.hull(place).overlaps(region)
+            for site in sites
+            if site is not but and site not in found.skipped
+            for tile in isa.tiles_read(site.work)
+        )
+
+    for site in reversed(sites):
+        if isinstance(site.work, isa.Load | isa.Move) and not is_read(writes[site]):
+            found.skipped.add(site)
+    for site, after in itertools.pairwise(sites):
+        if (
+            isinstance(after.work, isa.Store)
+            and not isinstance(site.work, isa.Load | isa.Move)
+            and (site.scope, site.work.out) == (after.scope, after.work.source)
+            and not is_read(writes[site], but=after)
+        ):
+            found.results[site] = after.work.out
+            found.skipped.add(after)
+    return found
+
+
+def _source(
+    copy: Site, reader: Site, found: Forwarding, sites: list[Site], writes: dict[Site, Region]
+) -> Place | None:
+    """Where the reader finds what `copy` copied."""
+    if isinstance(copy.work, isa.Load):
+        padded = not lies_inside(copy.work.source, copy.work.out, copy.scope)
+        return None if padded else copy.work.source
+    assert isinstance(copy.work, isa.Move)
+    source = found.place(copy, copy.work.source)
+    if isinstance(source, Tile):
+        region = copy.scope.hull(source)
+        written = [writes[site] for site in _between(copy, reader, sites) if site in writes]
+        if any(region.overlaps(other) for other in written):
+            return None
+    return source
+
+
+def _latest_copy(
+    reader: Site, tile: Tile, sites: list[Site], writes: dict[Site, Region]
+) -> Site | None:
+    """The copy whose result the reader sees in `tile` at every one of its instances."""
+    region = reader.scope.hull(tile)
+    writers = [site for site in sites if site in writes and writes[site].overlaps(region)]
+    earlier = [site for site in writers if sites.index(site) < sites.index(reader)]
+    if not earlier:
+        return None
+    copy = earlier[-1]
+    certain = (
+        isinstance(copy.work, isa.Load | isa.Move)
+        and copy.work.out == tile
+        and reader.scope.within(copy.scope)
+        and not set(writers) & set(_between(copy, reader, sites))
+    )
+    return copy if certain else None
+
+
+def _between(first: Site, second: Site, sites: list[Site]) -> list[Site]:
+    """What can run after `first` and before `second` has finished, loops included."""
+    loop = second.scope
+    while loop is not first.scope and loop.parent not in (None, first.scope):
+        assert loop.parent
+        loop = loop.parent
+    start, stop = sites.index(first), sites.index(second)
+    repeated = [] if loop is first.scope else [s for s in sites[stop:] if s.scope.within(loop)]
+    return sites[start + 1 : stop + 1] + repeated

@@ -1,0 +1,94 @@
+"""Where the simulated memories lie in the host's."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from mlu_sim import isa
+from mlu_sim.dtypes import UINT8, Array, DType
+from mlu_sim.execution.calls import FLAGS, LOCAL, Strided
+from mlu_sim.index import Ints, greatest, round_up
+from mlu_sim.operands import LOCAL_MEMORIES, NRAM, SRAM, WRAM, Box, Place, Tile, dense_strides
+from mlu_sim.trace import Scope
+from mlu_sim.verifier import Verified
+
+ALIGNMENT = 64
+# Filters as the product routine wants them, shared by the programs that use them.
+_PACKED: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+
+
+def aligned_zeros(size: int) -> Array:
+    room = np.zeros(size + ALIGNMENT, UINT8)
+    return room[-room.ctypes.data % ALIGNMENT :][:size]
+
+
+class Memories:
+    """The host runs one cluster after another, so LOCAL holds the memories of just one."""
+
+    def __init__(self, verified: Verified) -> None:
+        program = verified.program
+        self.numbers = {name: FLAGS + 1 + i for i, name in enumerate(program.memory_sizes)}
+        self.constants = {
+            self.numbers[name]: np.require(get(), requirements="C")
+            for name, get in program.data.items()
+        }
+        self.count = FLAGS + 1 + len(self.numbers)
+        self._cluster_size = program.chip.cores_per_cluster
+        used = dict.fromkeys(LOCAL_MEMORIES, 0)
+        for site in (site for trace in verified.traces for site in trace.work):
+            for tile in isa.tiles_of(site.work):
+                used[tile.memory] = max(used[tile.memory], site.scope.hull(tile).end)
+        sram, nram, wram = (round_up(used[name], ALIGNMENT) for name in (SRAM, NRAM, WRAM))
+        self._starts = {SRAM: 0, NRAM: sram, WRAM: sram + nram}
+        self._core_bytes = nram + wram
+        self.local_bytes = sram + self._core_bytes * self._cluster_size
+        self.workspace_bytes = self.packed_bytes = 0
+
+    def resolve(self, place: Place, tile: Tile, scope: Scope) -> Strided:
+        """The host's operand for `tile`, whose elements are at `place`."""
+        shape, size = tuple(scope.values(tile.shape)), tile.dtype.itemsize
+        if isinstance(place, Box):
+            view, origin = place.view, scope.values(place.origin)
+            strides = _in_bytes(view.strides, view.shape, size)
+            offset = view.offset + sum(i * step for i, step in zip(origin, strides, strict=True))
+            return Strided(self.numbers[view.memory], offset, tile.dtype, shape, strides)
+        offset = self._starts[place.memory] + scope.value(place.offset)
+        if place.memory != SRAM:
+            offset = offset + scope.instances[1] % self._cluster_size * self._core_bytes
+        strides = _in_bytes(place.strides, list(map(greatest, shape)), size)
+        return Strided(LOCAL, offset, tile.dtype, shape, strides)
+
+    def packed(self, key: Hashable, size: int, fill: Callable[[Array], None]) -> int:
+        """The number of a new constant memory, which `fill` writes unless it exists already."""
+        array = _PACKED.get(key)
+        if array is None:
+            array = aligned_zeros(size)
+            fill(array)
+            _PACKED[key] = array
+        self.constants[self.count] = array
+        self.count += 1
+        self.packed_bytes += size
+        return self.count - 1
+
+
+def _in_bytes(strides: Sequence[int], extents: Sequence[int], size: int) -> tuple[int, ...]:
+    return tuple(s * size * (n > 1) for s, n in zip(strides, extents, strict=True))
+
+
+class Workspace:
+    """Hands out room for what the host needs while it runs one instruction."""
+
+    def __init__(self, memories: Memories, memory: int) -> None:
+        self._memories, self._memory, self.used = memories, memory, 0
+
+    def take(
+        self, dtype: DType, shape: Sequence[Ints], room: Sequence[int] | None = None
+    ) -> Strided:
+        """A row-major operand, with space for the extents in `room` or its own greatest."""
+        extents = room or [greatest(extent) for extent in shape]
+        size, *strides = (step * dtype.itemsize for step in dense_strides([1, *extents]))
+        taken = Strided(self._memory, self.used, dtype, tuple(shape), tuple(strides))
+        self.used += round_up(size, ALIGNMENT)
+        self._memories.workspace_bytes = max(self._memories.workspace_bytes, self.used)
+        return taken

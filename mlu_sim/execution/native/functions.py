@@ -1,0 +1,63 @@
+"""exp, tanh and erf on whole vectors. LLVM would call the C library once for each lane."""
+
+import math
+from collections.abc import Sequence
+
+from mlu_sim.execution.native.code import Code, Value, splat
+
+
+def _polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule, with the constant coefficient first."""
+    total = splat("float", coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = code.intrinsic("fmuladd", total, x, splat("float", coefficient))
+    return total
+
+
+def _reciprocal(code: Code, x: Value) -> Value:
+    return code.op("fdiv", splat("float", 1), x)
+
+
+def exp(code: Code, x: Value) -> Value:
+    """2^n * e^r, where r = x - n ln 2 is small enough for a Taylor series."""
+    x = code.select(code.op("fcmp olt", x, -104), splat("float", -104), x)
+    x = code.select(code.op("fcmp ogt", x, 89), splat("float", 89), x)
+    # Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
+    magic = splat("float", 12582912)
+    shifted = code.intrinsic("fmuladd", x, splat("float", 1 / math.log(2)), magic)
+    n = code.op("fsub", shifted, magic)
+    coarse = 355 / 512  # ln 2 in so few bits that the product is exact
+    for part in (coarse, math.log(2) - coarse):
+        x = code.intrinsic("fmuladd", n, splat("float", -part), x)
+    result = _polynomial(code, x, [1 / math.factorial(k) for k in range(8)])
+    power = code.op("sub", code.convert("bitcast", shifted, "i32"), 0x4B400000)
+    half = code.op("ashr", power, 1)
+    for exponent in (half, code.op("sub", power, half)):  # each half is a normal float
+        bits = code.op("shl", code.op("add", exponent, 127), 23)
+        result = code.op("fmul", result, code.convert("bitcast", bits, "float"))
+    return result
+
+
+def _odd(code: Code, x: Value, series: Sequence[float], below: float, far: Value) -> Value:
+    """An odd function, from its series near 0 and its value at |x| elsewhere."""
+    near = code.op("fmul", x, _polynomial(code, code.op("fmul", x, x), series))
+    small = code.op("fcmp olt", code.intrinsic("fabs", x), below)
+    return code.select(small, near, code.intrinsic("copysign", far, x))
+
+
+def tanh(code: Code, x: Value) -> Value:
+    growth = exp(code, code.op("fmul", code.intrinsic("fabs", x), 2))
+    fraction = _reciprocal(code, code.op("fadd", growth, 1))
+    far = _polynomial(code, fraction, [1, -2])
+    return _odd(code, x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925], 0.35, far)
+
+
+def erf(code: Code, x: Value) -> Value:
+    """Away from 0 this is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7."""
+    t = _reciprocal(code, _polynomial(code, code.intrinsic("fabs", x), [1, 0.3275911]))
+    weights = [0, -0.254829592, 0.284496736, -1.421413741, 1.453152027, -1.061405429]
+    bell = exp(code, code.op("fmul", code.op("fmul", x, x), -1))
+    far = code.intrinsic("fmuladd", _polynomial(code, t, weights), bell, splat("float", 1))
+    scale = 2 / math.sqrt(math.pi)
+    series = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)]
+    return _odd(code, x, series, 0.5, far)

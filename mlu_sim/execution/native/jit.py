@@ -1,0 +1,130 @@
+"""Compiles routines for the host, and keeps them in memory and on disk."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import llvmlite.binding as llvm
+import platformdirs
+
+from mlu_sim.dtypes import Array
+from mlu_sim.errors import Error
+from mlu_sim.execution.native.code import Code, module
+from mlu_sim.files import replacing
+
+_LOCK = threading.Lock()
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_log = logging.getLogger(__name__)
+
+
+class Specification(Protocol):
+    """A hashable description of a routine, whose repr tells it from all others."""
+
+    def source(self, name: str) -> str: ...
+
+    def __hash__(self) -> int: ...
+
+
+def _processor() -> tuple[str, str]:
+    """The host's name and features. LITE_MLU_CPU names a plainer one, such as `haswell`."""
+    if name := os.environ.get("LITE_MLU_CPU"):
+        return name, ""
+    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+
+@functools.cache
+def has_wide_vectors() -> bool:
+    return "+avx512f" in _processor()[1]
+
+
+@functools.cache
+def _compiler() -> tuple[Any, Any]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    cpu, features = _processor()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = target.create_target_machine(cpu, features, opt=2, jit=True)
+    return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+@functools.cache
+def _generator_digest() -> bytes:
+    """Changes whenever a specification could give other code."""
+    here = Path(__file__).parent
+    sources = [*sorted(here.glob("*.py")), here.parents[1] / "formula.py"]
+    host = f"{llvm.llvm_version_info}{_processor()}".encode()
+    return hashlib.sha256(host + b"".join(path.read_bytes() for path in sources)).digest()
+
+
+def _compile(source: str) -> bytes:
+    machine, _ = _compiler()
+    parsed = llvm.parse_assembly(source)
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+    builder.getModulePassManager().run(parsed, builder)
+    return bytes(machine.emit_object(parsed))
+
+
+def _object_code(specification: Specification, name: str) -> bytes:
+    folder = os.environ.get("LITE_MLU_CACHE") or platformdirs.user_cache_dir("lite-mlu")
+    path = Path(folder, name)
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    _log.info("Compiling kernels for this processor")
+    code = _compile(specification.source(name))
+    with contextlib.suppress(OSError, Error):  # without a cache it only takes longer
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(hashlib.sha256(code).digest() + code)
+    return code
+
+
+_addresses: dict[Specification, int] = {}
+
+
+def address_of(specification: Specification) -> int:
+    with _LOCK:
+        if specification not in _addresses:
+            digest = hashlib.sha256(_generator_digest() + repr(specification).encode())
+            name, (_, engine) = f"routine_{digest.hexdigest()[:32]}", _compiler()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(specification, name)))
+            engine.finalize_object()
+            _addresses[specification] = engine.get_function_address(name)
+        return _addresses[specification]
+
+
+@dataclass(frozen=True)
+class _Driver:
+    """Calls rows of a table in a given order. A row is a routine's address and its arguments."""
+
+    def source(self, name: str) -> str:
+        code = Code(name, "ptr", "ptr", "i64", "ptr")
+        table, order, count, memories = code.parameters
+        with code.loop(count) as turn:
+            row = code.offset(table, code.op("mul", code.word(order, turn), 8))
+            routine = code.load("ptr", row)
+            arguments = code.emit("ptr", f"getelementptr i64, {row}, i64 1")
+            code.emit("void", f"call void {routine.name}({arguments}, {memories})")
+        return module(code)
+
+
+@functools.cache
+def _driver() -> Callable[[int, int, int, int], None]:
+    pointer = ctypes.c_void_p
+    return ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.c_int64, pointer)(address_of(_Driver()))
+
+
+def drive(table: Array, order: Array, memories: Array) -> None:
+    """Run the rows of `table` that start at the positions in `order`, without the GIL."""
+    _driver()(table.ctypes.data, order.ctypes.data, len(order), memories.ctypes.data)

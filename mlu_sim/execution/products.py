@@ -1,0 +1,208 @@
+"""The sums of `matmul` and `conv` as host calls."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mlu_sim import isa
+from mlu_sim.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, Array, DType, is_float
+from mlu_sim.execution.calls import (
+    WORKSPACE,
+    Axis,
+    Call,
+    Strided,
+    axes_of,
+    fill_call,
+    is_one,
+    loop_call,
+    pointers_and_strides,
+    tabulate,
+)
+from mlu_sim.execution.memories import ALIGNMENT, Memories, Workspace
+from mlu_sim.execution.native.code import LANES
+from mlu_sim.execution.native.jit import address_of, drive
+from mlu_sim.execution.native.product import TABLE_ENTRY_BYTES, Product
+from mlu_sim.formula import IDENTITY, Formula, Term
+from mlu_sim.index import Ints, ceil_div, greatest, round_up
+from mlu_sim.operands import dense_strides
+
+# The host multiplies in the narrowest type that keeps the sums exact. Less its zero point, an
+# 8-bit value fits int16, and float64 holds sums of 2^21 products of 16-bit values.
+_HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16, INT64: FLOAT64}
+# Loops are padded to these counts, so that nearly all products share one routine.
+_LEAST_AXES = (2, 3, 2)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """An operand of the matrix unit."""
+
+    values: Strided
+    zero: Strided | int
+
+    @property
+    def operands(self) -> list[Strided]:
+        return [self.values, self.zero] if isinstance(self.zero, Strided) else [self.values]
+
+    def with_operands(self, operands: Sequence[Strided]) -> "Factor":
+        return Factor(operands[0], operands[1] if len(operands) > 1 else self.zero)
+
+    @property
+    def centred(self) -> Formula:
+        zero = self.zero
+        if isinstance(zero, Strided):
+            return Formula.of(lambda value, zero: value - zero, 2)
+        return Formula.of(lambda value: value - zero, 1) if zero else IDENTITY
+
+
+class Contraction:
+    """Lines the operands up on one list of axes: those of `out`, the taps, and the channels."""
+
+    def __init__(self, work: isa.MatMul | isa.Conv, out: Sequence[Ints], w: Sequence[Ints]) -> None:
+        self.work, self.rank = work, len(out)
+        self.taps = tuple(w[2:-1]) if isinstance(work, isa.Conv) else ()
+        self._out_shape = tuple(out)
+
+    def x(self, x: Strided) -> Strided:
+        last = self.rank - 1
+        lined = x.arranged([*range(last), None, *[None] * len(self.taps), last])
+        if not isinstance(self.work, isa.Conv):
+            return lined
+        shape, strides = list(lined.shape), list(lined.strides)
+        windows = zip(self.taps, self.work.strides, self.work.dilations, strict=True)
+        for i, (taps, stride, dilation) in enumerate(windows):
+            step = x.step(i + 1)
+            shape[i + 1], strides[i + 1] = self._out_shape[i + 1], step * stride
+            shape[self.rank + i], strides[self.rank + i] = taps, step * dilation
+        return replace(lined, shape=tuple(shape), strides=tuple(strides))
+
+    def w(self, w: Strided) -> Strided:
+        if isinstance(self.work, isa.Conv):
+            return w.arranged([*[None] * (self.rank - 2), *range(self.rank)])
+        return w.arranged([*range(self.rank - 2), None, self.rank - 2, self.rank - 1])
+
+    def out(self, out: Strided) -> Strided:
+        return out.arranged([*range(self.rank), *[None] * (len(self.taps) + 1)])
+
+
+def sum_calls(
+    work: isa.MatMul | isa.Conv,
+    shape: Sequence[Ints],
+    x: Factor,
+    w: Factor,
+    memories: Memories,
+    workspace: Workspace,
+) -> tuple[list[Call], Strided]:
+    """The calls that compute the sums, and where they leave them."""
+    lines = Contraction(work, shape, w.values.shape)
+    w = w.with_operands([lines.w(operand) for operand in w.operands])
+    if isinstance(work, isa.Conv) and is_one(shape[-1]) and greatest(shape[-2]) > 1:
+        sums = workspace.take(work.sum_type, shape)
+        return [_depthwise_call(lines, sums, x, w)], sums
+    calls, dtype = [], _HOST_TYPES[work.sum_type]
+    rows = x.values
+    if rows.dtype != dtype or not is_float(rows.dtype):
+        room = [*map(greatest, rows.shape[:-1]), round_up(greatest(rows.shape[-1]), 2)]
+        rows = workspace.take(dtype, rows.shape, room)
+        calls.append(loop_call(rows, x.operands, x.centred))
+    if all(operand.memory in memories.constants for operand in w.operands):
+        filters = _packed_once(w, lines.rank - 1, dtype, memories)
+    else:
+        filters, packing = _pack(w, lines.rank - 1, dtype, workspace)
+        calls += packing
+    room = [*map(greatest, shape[:-1]), round_up(greatest(shape[-1]), LANES)]
+    sums = workspace.take(INT32 if dtype == INT16 else dtype, shape, room)
+    rows = lines.x(rows)
+    if dtype == INT16:
+        rows = rows.part(-1, 0, filters.shape[-1], every=2)
+    calls.append(_product_call(rows, filters, lines.out(sums), lines.rank - 1, workspace))
+    if dtype == FLOAT64:
+        exact = replace(sums, dtype=INT64)
+        return [*calls, loop_call(exact, [sums], IDENTITY)], exact
+    return calls, sums
+
+
+def _depthwise_call(lines: Contraction, sums: Strided, x: Factor, w: Factor) -> Call:
+    """With one filter in each group, vectors run along the groups."""
+    inputs, split = [*map(lines.x, x.operands), *w.operands], len(x.operands)
+
+    def product(*terms: Term) -> Term:
+        left, right = x.centred(*terms[:split]), w.centred(*terms[split:])
+        return (left.cast(INT64) if sums.dtype == INT64 else left) * right
+
+    return loop_call(lines.out(sums), inputs, Formula.of(product, len(inputs)), "add")
+
+
+def _pack(w: Factor, columns: int, dtype: DType, room: Workspace) -> tuple[Strided, list[Call]]:
+    """Lay filters out with their columns last, and for int16 in pairs of channels."""
+    shape, pair = w.values.shape, 2 if dtype == INT16 else 1
+    lanes = (*shape[:-1], ceil_div(shape[-1], pair))
+    extents = list(map(greatest, lanes))
+    extents[columns] = round_up(extents[columns], LANES)
+    if extents[columns] % (8 * LANES) == 0:  # such rows would share a few sets of the cache
+        extents[columns] += LANES
+    order = [*range(columns), *range(columns + 1, len(shape)), columns]
+    start = room.take(dtype, [math.prod(extents) * pair])
+    strides = tuple(step * pair * dtype.itemsize for step in dense_strides(extents, order))
+    packed, calls = Strided(start.memory, start.offset, dtype, lanes, strides), []
+    for half in range(pair):
+        count = ceil_div(shape[-1] - half, pair)
+        target = replace(packed, offset=packed.offset + half * dtype.itemsize)
+        sources = [o if is_one(o.shape[-1]) else o.part(-1, half, count, pair) for o in w.operands]
+        calls.append(loop_call(target.part(-1, 0, count), sources, w.centred))
+        if np.any(count < lanes[-1]):
+            calls.append(fill_call(target.part(-1, count, lanes[-1] - count), 0))
+    return packed, calls
+
+
+def _packed_once(w: Factor, columns: int, dtype: DType, memories: Memories) -> Strided:
+    """Constant filters are packed ahead of the runs, each distinct tile once."""
+    varying = [value for operand in w.operands for value in (operand.offset, *operand.shape)]
+    described = np.stack(np.broadcast_arrays(*map(np.atleast_1d, varying)), 1)
+    distinct, firsts, which = np.unique(described, axis=0, return_index=True, return_inverse=True)
+
+    def at_firsts(value: Ints) -> Ints:
+        return value if isinstance(value, int) else value[firsts]
+
+    sources = [
+        replace(o, offset=at_firsts(o.offset), shape=tuple(map(at_firsts, o.shape)))
+        for o in w.operands
+    ]
+    room = Workspace(memories, WORKSPACE)
+    packed, calls = _pack(w.with_operands(sources), columns, dtype, room)
+
+    def fill(array: Array) -> None:
+        addresses = np.zeros(memories.count, np.int64)
+        for operand in sources:
+            addresses[operand.memory] = memories.constants[operand.memory].ctypes.data
+        for call in calls:
+            rows, tiles = tabulate(call, len(distinct))
+            for row, tile in enumerate(tiles):
+                addresses[WORKSPACE] = array.ctypes.data + tile * room.used
+                drive(rows, np.array([row * rows.shape[1]]), addresses)
+
+    origins = tuple((id(memories.constants[o.memory]), o.dtype, o.strides) for o in sources)
+    key = (origins, w.centred, dtype, distinct.tobytes())
+    memory = memories.packed(key, len(distinct) * room.used + ALIGNMENT, fill)
+    offset = which.ravel() * room.used if len(distinct) > 1 else 0
+    shape = (*w.values.shape[:-1], ceil_div(w.values.shape[-1], 2 if dtype == INT16 else 1))
+    return Strided(memory, offset, dtype, shape, packed.strides)
+
+
+def _product_call(x: Strided, w: Strided, out: Strided, columns: int, room: Workspace) -> Call:
+    operands, still = [x, w, out], Axis(1, (0, 0, 0))
+    batch = axes_of(operands, [p for p in range(columns) if not is_one(w.shape[p])])
+    rows = axes_of(operands, [p for p in range(columns) if is_one(w.shape[p])])
+    *taps, depth = axes_of(operands, range(columns + 1, len(x.shape))) or [still]
+    groups = [
+        [still] * (least - len(group)) + group
+        for group, least in zip((batch, rows, taps), _LEAST_AXES, strict=True)
+    ]
+    entries = sum(math.prod(greatest(axis.extent) for axis in group) for group in groups[1:])
+    tables = room.take(INT64, [entries * TABLE_ENTRY_BYTES // INT64.itemsize])
+    axes = [*groups[0], *groups[1], *groups[2], depth]
+    row = [address_of(Product(w.dtype, *map(len, groups)))]
+    row += [*(axis.extent for axis in axes), out.shape[columns]]
+    return Call([*row, *pointers_and_strides(operands, axes), tables.memory, tables.offset])

@@ -1,0 +1,84 @@
+"""Reading and writing users' files, with failures as `Error`."""
+
+import contextlib
+import uuid
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from mlu_sim.dtypes import BFLOAT16, Array
+from mlu_sim.errors import Error
+
+DAMAGED_ARCHIVE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    NotImplementedError,
+    RuntimeError,
+    MemoryError,
+)
+
+
+@contextlib.contextmanager
+def reading(path: Path, kind: str, *damage: type[BaseException]) -> Iterator[None]:
+    """Turn a failure to read `path`, or one of the exceptions in `damage`, into an Error."""
+    try:
+        yield
+    except OSError as fault:
+        raise Error(f"Cannot read {path}: {fault.strerror or fault}.") from None
+    except damage as fault:
+        raise Error(f"{path} is damaged or is not {kind}: {fault}") from None
+
+
+def read_text(path: Path) -> str:
+    with reading(path, "UTF-8 text", UnicodeError):
+        return path.read_text(encoding="utf-8-sig")
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    """The arrays of an .npz file, or that of an .npy file under the name ''."""
+    with reading(path, "a NumPy .npy or .npz file", *DAMAGED_ARCHIVE), path.open("rb") as file:
+        loaded = np.load(file)
+        return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is written whole."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            with path.open("wb") as file:
+                yield file
+            return
+        target = path.resolve()
+        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with draft.open("xb") as file:
+                yield file
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as fault:
+        raise Error(f"Cannot write {path}: {fault.strerror or fault}.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Write an .npz file. It has no bfloat16, which is widened to float32."""
+    # np.savez takes names as keywords, so it cannot store a tensor called "file".
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            plain = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, plain.astype(str) if plain.dtype == object else plain)

@@ -1,0 +1,127 @@
+"""Integer expressions of loop variables, for addresses, extents and trip counts."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mlu_sim.errors import Error
+
+# An integer, or an array of them with one entry for each loop iteration and core.
+Ints: TypeAlias = Any
+
+_OPERATORS: dict[str, Callable[[Ints, Ints], Ints]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.floordiv,
+    "%": operator.mod,
+    "min": np.minimum,
+}
+_BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "%": 2}
+
+
+class Expression:
+    def __add__(self, other: Index) -> Index:
+        return combine("+", self, other)
+
+    def __radd__(self, other: int) -> Index:
+        return combine("+", other, self)
+
+    def __sub__(self, other: Index) -> Index:
+        return combine("-", self, other)
+
+    def __rsub__(self, other: int) -> Index:
+        return combine("-", other, self)
+
+    def __mul__(self, other: Index) -> Index:
+        return combine("*", other, self)
+
+    def __rmul__(self, other: int) -> Index:
+        return combine("*", other, self)
+
+    def __floordiv__(self, other: int) -> Index:
+        return combine("/", self, other)
+
+    def __mod__(self, other: int) -> Index:
+        return combine("%", self, other)
+
+
+Index: TypeAlias = int | Expression
+
+
+@dataclass(frozen=True)
+class Variable(Expression):
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Operation(Expression):
+    symbol: str
+    left: Index
+    right: Index
+
+    def __str__(self) -> str:
+        if self.symbol == "min":
+            return f"min({self.left}, {self.right})"
+        binding = _BINDING[self.symbol]
+        left, right = _bracketed(self.left, binding), _bracketed(self.right, binding + 1)
+        return f"{left} {self.symbol} {right}" if binding == 1 else f"{left}{self.symbol}{right}"
+
+
+CORE = Variable("core")
+
+
+def _bracketed(index: Index, binding: int) -> str:
+    loose = isinstance(index, Operation) and _BINDING.get(index.symbol, 3) < binding
+    return f"({index})" if loose else str(index)
+
+
+def combine(symbol: str, left: Index, right: Index) -> Index:
+    """`left symbol right`, simplified where that is obvious."""
+    if symbol in "/%" and not (isinstance(right, int) and right > 0):
+        raise Error(f"The divisor in {left} {symbol} {right} is not a positive number.")
+    match symbol, left, right:
+        case _, int(), int():
+            return min(left, right) if symbol == "min" else int(_OPERATORS[symbol](left, right))
+        case ("*", 0, _) | ("*", _, 0) | ("%", _, 1):
+            return 0
+        case ("+" | "-", _, 0) | ("*" | "/", _, 1):
+            return left
+        case ("+", 0, _) | ("*", 1, _):
+            return right
+    return Operation(symbol, left, right)
+
+
+def evaluate(index: Index, variables: Mapping[str, Ints]) -> Ints:
+    if isinstance(index, Operation):
+        left, right = evaluate(index.left, variables), evaluate(index.right, variables)
+        return _OPERATORS[index.symbol](left, right)
+    if isinstance(index, Variable):
+        if index.name not in variables:
+            raise Error(f"The variable {index.name!r} is not defined here.")
+        return variables[index.name]
+    return index
+
+
+def ceil_div(numerator: Ints, denominator: Ints) -> Ints:
+    return -(-numerator // denominator)
+
+
+def round_up(value: Ints, multiple: Ints) -> Ints:
+    return ceil_div(value, multiple) * multiple
+
+
+def greatest(values: Ints) -> int:
+    return values if isinstance(values, int) else int(values.max())
+
+
+def least(values: Ints) -> int:
+    return values if isinstance(values, int) else int(values.min())

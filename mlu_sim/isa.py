@@ -1,0 +1,182 @@
+"""The instruction set. docs/instructions.md describes it for users."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias, get_args
+
+from mlu_sim.conversion import Function, as_formula
+from mlu_sim.dtypes import DType, Shape, sum_type
+from mlu_sim.formula import IDENTITY, Formula
+from mlu_sim.operands import SRAM, Box, Tile
+
+# Each core has the first four queues, and each cluster the last.
+Queue: TypeAlias = Literal["load", "move", "compute", "store", "fetch"]
+QUEUES: tuple[Queue, ...] = get_args(Queue)
+Reduction: TypeAlias = Literal["add", "mul", "min", "max"]
+
+
+@dataclass(frozen=True)
+class Load:
+    """Copy a box into a tile. Positions outside the view become `fill`."""
+
+    out: Tile
+    source: Box
+    fill: float = 0
+
+
+@dataclass(frozen=True)
+class Gather:
+    """A load in which each element lies `index * stride` elements further on in memory.
+
+    Indices broadcast to `out`. They lie in -count..count-1, and negative ones count from the end.
+    """
+
+    out: Tile
+    source: Box
+    indices: Tile
+    count: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class Store:
+    """Copy a tile into a box, which lies inside its view."""
+
+    out: Box
+    source: Tile
+
+
+@dataclass(frozen=True)
+class Move:
+    """Copy a tile into the core's own memory."""
+
+    out: Tile
+    source: Tile
+
+
+@dataclass(frozen=True)
+class Map:
+    """Apply a function to each element. Inputs broadcast along their axes of size 1."""
+
+    out: Tile
+    inputs: tuple[Tile, ...]
+    function: Function
+
+    @property
+    def formula(self) -> Formula:
+        return as_formula(self.function, self.inputs[0].dtype, self.out.dtype)
+
+
+@dataclass(frozen=True)
+class Accumulating:
+    """out = epilogue(result combined with `partial`, *extras)."""
+
+    out: Tile
+    partial: Tile | None = field(default=None, kw_only=True)
+    epilogue: Formula = field(default=IDENTITY, kw_only=True)
+    extras: tuple[Tile, ...] = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True)
+class Reduce(Accumulating):
+    """Reduce formula(*inputs) along the axes on which `out` has size 1.
+
+    Pooling is a reduction of an input whose strides make its windows overlap.
+    """
+
+    inputs: tuple[Tile, ...]
+    kind: Reduction
+    formula: Formula = IDENTITY
+
+    @property
+    def sum_type(self) -> DType:
+        return self.formula.result_register([tile.dtype for tile in self.inputs])
+
+
+@dataclass(frozen=True)
+class Product(Accumulating):
+    """Sums of (x - x_zero) * (w - w_zero) on the matrix unit."""
+
+    x: Tile
+    w: Tile
+    x_zero: Tile | int = field(default=0, kw_only=True)
+    w_zero: Tile | int = field(default=0, kw_only=True)
+
+    @property
+    def sum_type(self) -> DType:
+        return sum_type(self.x.dtype, self.w.dtype)
+
+
+@dataclass(frozen=True)
+class MatMul(Product):
+    """out[..., M, N] from x[..., M, K] and w[..., N, K]. The leading axes broadcast."""
+
+
+@dataclass(frozen=True)
+class Conv(Product):
+    """out[batch, *pixels, G, N] from x[batch, *pixels, G, C] and w[G, N, *taps, C]."""
+
+    strides: Shape
+    dilations: Shape
+
+
+@dataclass(frozen=True)
+class Signal:
+    """Count `event` once everything earlier in the queue has finished."""
+
+    queue: Queue
+    event: str
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Hold the queue: the n-th wait for an event needs its (n - credit)-th signal."""
+
+    queue: Queue
+    event: str
+    credit: int = 0
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Hold the queue until every earlier kernel has finished on all cores."""
+
+    queue: Queue
+
+
+Work: TypeAlias = Load | Gather | Store | Move | Map | Reduce | MatMul | Conv
+Sync: TypeAlias = Signal | Wait | Barrier
+Instruction: TypeAlias = Work | Sync
+
+
+def queue_of(instruction: Instruction) -> Queue:
+    match instruction:
+        case Signal(queue) | Wait(queue) | Barrier(queue):
+            return queue
+        case Load(out):
+            return "fetch" if out.memory == SRAM else "load"
+        case Gather():
+            return "load"
+        case Move():
+            return "move"
+        case Store():
+            return "store"
+    return "compute"
+
+
+def tiles_read(instruction: Work) -> list[Tile]:
+    tiles: list[Tile] = []
+    for name, value in vars(instruction).items():
+        if name in ("inputs", "extras"):
+            tiles += value
+        elif name != "out" and isinstance(value, Tile):
+            tiles.append(value)
+    return tiles
+
+
+def tiles_of(instruction: Work) -> list[Tile]:
+    written = tile_written(instruction)
+    return tiles_read(instruction) + ([written] if written else [])
+
+
+def tile_written(instruction: Work) -> Tile | None:
+    return None if isinstance(instruction, Store) else instruction.out

@@ -1,0 +1,29 @@
+"""Sizes past which lite-mlu refuses at once, before it allocates."""
+
+import math
+from collections.abc import Sequence
+
+from mlu_sim.errors import Error
+
+CORES = 4096
+TENSOR_BYTES = 16 << 30
+MEMORY_BYTES = 64 << 30
+RANK = 24
+NODES = 200_000
+NESTING = 16
+FORMULA_STEPS = 1024
+# Instructions that one program issues, summed over its cores.
+ISSUED_INSTRUCTIONS = 60_000_000
+
+
+def check_tensor(name: str, shape: Sequence[int], itemsize: int) -> None:
+    if len(shape) > RANK:
+        raise Error(f"{name} has {len(shape)} axes; the limit is {RANK}.")
+    if min(shape, default=0) < 0:
+        raise Error(f"{name} has a negative size: {list(shape)}.")
+    size = math.prod(max(extent, 1) for extent in shape) * itemsize
+    if size > TENSOR_BYTES:
+        raise Error(
+            f"{name} is too large: shape {list(shape)} takes {size >> 30:,} GiB, "
+            f"and the limit for one tensor is {TENSOR_BYTES >> 30} GiB."
+        )

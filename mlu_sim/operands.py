@@ -1,0 +1,67 @@
+"""Where an instruction finds its data. Offsets count bytes and strides count elements."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from mlu_sim.dtypes import DType, Shape
+from mlu_sim.index import Index, Ints
+
+NRAM, WRAM, SRAM = LOCAL_MEMORIES = ("nram", "wram", "sram")
+# Memories that every core reaches. gsram is the top of each cluster's SRAM, striped into one.
+DRAM, GSRAM = SCRATCH_MEMORIES = ("dram", "gsram")
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block in the memory of a core or its cluster."""
+
+    memory: str
+    offset: Index
+    dtype: DType
+    shape: tuple[Index, ...]
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class View:
+    """A whole tensor in a memory that every core reaches: an input, output, constant or scratch."""
+
+    memory: str
+    offset: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first byte that it touches, and the one after the last."""
+        reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
+        below, above = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
+        size = self.dtype.itemsize
+        return self.offset + below * size, self.offset + (above + 1) * size
+
+
+@dataclass(frozen=True)
+class Box:
+    """The part of a view that starts at `origin`. It has the shape of the tile it is copied with."""
+
+    view: View
+    origin: tuple[Index, ...]
+
+
+Place: TypeAlias = Tile | Box
+
+
+def dense_strides(shape: Sequence[Ints], order: Sequence[int] | None = None) -> Shape:
+    """Strides without gaps, for axes stored in `order`, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step = step * shape[axis]
+    return tuple(strides)
+
+
+def window_span(outputs: Ints, taps: Ints, stride: int, dilation: int) -> Ints:
+    """How many input positions a sliding window covers."""
+    return (outputs - 1) * stride + (taps - 1) * dilation + 1

@@ -1,0 +1,104 @@
+"""What one instruction costs. The scheduler searches with the same formulas.
+
+Every size may be an array, with an entry for each instance or each candidate tiling.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mlu_sim.chip import Chip
+from mlu_sim.formula import PRIMITIVES, Formula
+from mlu_sim.index import Ints, ceil_div, round_up
+from mlu_sim.operands import GSRAM
+
+LANE_BYTES = 4
+# The stride along an axis of a gather's indices: each is taken to lead somewhere else.
+SCATTERED = 1 << 32
+
+
+class Gemm(NamedTuple):
+    """`count` products of [m, k] by [k, n], each for `groups` channel groups side by side."""
+
+    m: Ints
+    n: Ints
+    k: Ints
+    groups: Ints = 1
+    count: Ints = 1
+
+    @property
+    def outputs(self) -> Ints:
+        return self.count * self.groups * self.m * self.n
+
+
+def cycles_at(amount: Ints, per_cycle: float) -> Ints:
+    return np.ceil(amount / per_cycle).astype(np.int64)
+
+
+def matrix_cycles(chip: Chip, number_format: str, gemm: Gemm) -> Ints:
+    matrix, (m, n, k, groups, count) = chip.matrix, gemm
+    if matrix.dataflow == "ws":
+        # Small groups share a pass, as blocks on the array's diagonal.
+        abreast = np.maximum(np.minimum(matrix.rows // k, matrix.cols // n), 1)
+        passes = ceil_div(groups, abreast) * ceil_div(k, matrix.rows) * ceil_div(n, matrix.cols)
+        streamed, preload = m, matrix.rows
+    else:
+        passes = groups * ceil_div(m, matrix.rows) * ceil_div(n, matrix.cols)
+        streamed, preload = k, 0
+    streaming, skew = cycles_at(streamed, chip.rate(number_format)), matrix.rows + matrix.cols - 2
+    if matrix.overlap:
+        return count * passes * np.maximum(streaming, matrix.rows) + preload + skew
+    return count * passes * (preload + streaming + skew)
+
+
+def vector_cycles(chip: Chip, elements: Ints, passes: int) -> Ints:
+    return cycles_at(elements * LANE_BYTES, chip.vector.bytes_per_cycle) * passes
+
+
+def spilled_passes(chip: Chip, epilogue: Formula) -> int:
+    """The passes of an epilogue that the matrix unit's output pipeline leaves to the vector unit."""
+    primitives = [PRIMITIVES[step.op] for step in epilogue.steps]
+    piped = sum(primitive.passes for primitive in primitives if primitive.in_epilogue)
+    return epilogue.passes - min(piped, chip.matrix.epilogue_steps)
+
+
+def run_length(extents: Sequence[Ints], strides: Sequence[int], others: Sequence[Ints]) -> Ints:
+    """How many elements in a row lie side by side, both with `strides` and with `others`."""
+    run: Ints = 1
+    for axis in sorted(range(len(extents)), key=lambda axis: abs(strides[axis])):
+        if isinstance(extents[axis], int) and extents[axis] == 1:
+            continue
+        joins = (abs(strides[axis]) == run) & (abs(others[axis]) == run)
+        run = run * (1 + joins * (extents[axis] - 1))
+    return run
+
+
+def granule_bytes(chip: Chip, extents: Sequence[Ints], strides: Sequence[int], size: int) -> Ints:
+    """The bytes that a shared memory moves for a box: whole granules for each run."""
+    granule = chip.dram.granule_bytes
+    span: Ints = size
+    runs: Ints = 1
+    for axis in sorted(range(len(extents)), key=lambda axis: abs(strides[axis])):
+        step, repeats = abs(strides[axis]) * size, extents[axis] - 1
+        if not isinstance(repeats, int) or repeats:
+            joins = (runs == 1) & (step < span + granule)  # the gap saves no granule
+            span, runs = span + joins * repeats * step, runs * (1 + (1 - joins) * repeats)
+    return runs * round_up(span, granule)
+
+
+def port_cycles(chip: Chip, elements: Ints, size: int, run: Ints, cluster: bool = False) -> Ints:
+    """The time for which a copy holds its queue when nothing contends with it."""
+    bandwidth = chip.sram.bytes_per_cycle if cluster else chip.port.bytes_per_cycle
+    by_runs = cycles_at(elements / run, chip.port.runs_per_cycle)
+    return np.maximum(cycles_at(elements * size, bandwidth), by_runs)
+
+
+def channel_bandwidth(chip: Chip, memory: str) -> float:
+    if memory == GSRAM:
+        return chip.sram.bytes_per_cycle * chip.clusters
+    return chip.dram.bytes_per_cycle
+
+
+def channel_latency(chip: Chip, memory: str) -> int:
+    return chip.sram.latency if memory == GSRAM else chip.dram.latency

@@ -1,0 +1,123 @@
+"""What each instance of an instruction asks of the chip."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlu_sim import isa
+from mlu_sim.chip import Chip
+from mlu_sim.dtypes import matrix_format
+from mlu_sim.index import Ints
+from mlu_sim.operands import DRAM, GSRAM, SRAM, Box, Tile
+from mlu_sim.timing import costs
+from mlu_sim.trace import Scope
+from mlu_sim.verifier.signatures import broadcast_shape
+
+
+@dataclass(frozen=True)
+class Demand:
+    busy: Ints  # cycles for which it holds its queue, at least
+    latency: int = 0  # cycles from leaving the queue to being finished
+    channel: str | None = None  # the shared memory that it needs
+    channel_bytes: Ints = 0
+    local_bytes: Ints = 0
+    matrix_cycles: Ints = 0
+    vector_cycles: Ints = 0
+    vector_steps: Ints = 0
+    macs: Ints = 0
+    number_format: str | None = None
+
+
+def demand_of(work: isa.Work, scope: Scope, chip: Chip) -> Demand:
+    match work:
+        case isa.Load(tile, box) | isa.Gather(tile, box) | isa.Store(box, tile):
+            scattered = work.indices if isinstance(work, isa.Gather) else None
+            return _copy(tile, box, scattered, scope, chip)
+        case isa.Move(out, source):
+            extents, size = scope.values(out.shape), out.dtype.itemsize
+            run, elements = (
+                costs.run_length(extents, out.strides, source.strides),
+                _size(out, scope),
+            )
+            busy = costs.port_cycles(chip, elements, size, run)
+            return Demand(busy, chip.sram.latency, local_bytes=2 * elements * size)
+        case isa.Map(out):
+            return _vector(work, [(_size(out, scope), max(work.formula.passes, 1))], scope, chip)
+        case isa.Reduce(out, inputs):
+            elements = math.prod(scope.values(broadcast_shape(inputs)))
+            finish = work.epilogue.passes + bool(work.partial)
+            loads = [(elements, work.formula.passes + 1), (_size(out, scope), finish)]
+            return _vector(work, loads, scope, chip)
+    return _product(work, scope, chip)
+
+
+def _size(tile: Tile, scope: Scope) -> Ints:
+    return math.prod(scope.values(tile.shape))
+
+
+def _operand_bytes(work: isa.Map | isa.Reduce | isa.MatMul | isa.Conv, scope: Scope) -> Ints:
+    return sum(_size(tile, scope) * tile.dtype.itemsize for tile in isa.tiles_of(work))
+
+
+def _copy(tile: Tile, box: Box, indices: Tile | None, scope: Scope, chip: Chip) -> Demand:
+    view, size, extents = box.view, tile.dtype.itemsize, scope.values(tile.shape)
+    inside = [
+        _overlap(start, extent, limit)
+        for start, extent, limit in zip(scope.values(box.origin), extents, view.shape, strict=True)
+    ]
+    strides = list(view.strides)
+    if indices:
+        strides = [
+            s if n == 1 else costs.SCATTERED for s, n in zip(strides, indices.shape, strict=True)
+        ]
+    elements = math.prod(extents)
+    moved = costs.granule_bytes(chip, inside, strides, size) * (math.prod(inside) > 0)
+    run = costs.run_length(extents, strides, tile.strides)
+    return Demand(
+        busy=costs.port_cycles(chip, elements, size, run, cluster=tile.memory == SRAM),
+        latency=costs.channel_latency(chip, view.memory),
+        channel=GSRAM if view.memory == GSRAM else DRAM,
+        channel_bytes=moved,
+        local_bytes=elements * size,
+    )
+
+
+def _overlap(start: Ints, extent: Ints, limit: int) -> Ints:
+    if isinstance(start, int) and isinstance(extent, int):
+        return max(min(start + extent, limit) - max(start, 0), 0)
+    return np.maximum(np.minimum(start + extent, limit) - np.maximum(start, 0), 0)
+
+
+def _vector(
+    work: isa.Map | isa.Reduce, loads: list[tuple[Ints, int]], scope: Scope, chip: Chip
+) -> Demand:
+    cycles = sum(costs.vector_cycles(chip, elements, passes) for elements, passes in loads)
+    return Demand(
+        busy=chip.issue_cycles + cycles,
+        local_bytes=_operand_bytes(work, scope),
+        vector_cycles=cycles,
+        vector_steps=sum(elements * passes for elements, passes in loads),
+    )
+
+
+def _product(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Demand:
+    out, w = scope.values(work.out.shape), scope.values(work.w.shape)
+    if isinstance(work, isa.Conv):
+        gemm = costs.Gemm(math.prod(out[:-2]), out[-1], math.prod(w[2:]), groups=out[-2])
+    else:  # where one filter serves a whole leading axis, that axis is more rows
+        filters = math.prod(w[:-2])
+        gemm = costs.Gemm(math.prod(out[:-1]) // filters, out[-1], w[-1], count=filters)
+    number_format = matrix_format(work.x.dtype, work.w.dtype)
+    assert number_format is not None
+    matrix = costs.matrix_cycles(chip, number_format, gemm)
+    vector = costs.vector_cycles(chip, gemm.outputs, costs.spilled_passes(chip, work.epilogue))
+    return Demand(
+        busy=chip.issue_cycles + np.maximum(matrix, vector),
+        local_bytes=_operand_bytes(work, scope),
+        matrix_cycles=matrix,
+        vector_cycles=vector,
+        vector_steps=gemm.outputs * work.epilogue.passes,
+        macs=gemm.outputs * gemm.k,
+        number_format=number_format,
+    )

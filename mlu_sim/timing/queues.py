@@ -1,0 +1,166 @@
+"""When each instruction starts and ends, given in-order queues that share two channels.
+
+A lane is one queue of one core. Lanes run ahead freely until they need a signal that has not
+been timed yet, or a channel. Channel requests are then served one by one, earliest first.
+"""
+
+import heapq
+from typing import NamedTuple
+
+import numpy as np
+
+from mlu_sim.compiled import compiled
+from mlu_sim.dtypes import Array
+from mlu_sim.isa import QUEUES
+from mlu_sim.trace import EARLIER_KERNELS
+
+_LANES_PER_CORE = len(QUEUES)
+_FETCH = QUEUES.index("fetch")
+UNKNOWN = -1
+
+
+class Stream(NamedTuple):
+    """A whole program. A row is a step of a kernel, and a cell is a row on one core."""
+
+    # By row.
+    kernel: Array
+    queue: Array
+    following: Array  # the next row of the same queue
+    awaited: Array  # a row, or one of the marks in `trace`
+    channel: Array
+    latency: Array
+    first_cell: Array
+    # By cell.
+    busy: Array
+    service: Array  # cycles of the channel
+    # By kernel.
+    cores: Array
+    cells: Array  # how many of them the lanes have to pass
+    # By queue.
+    first_row: Array
+    cluster_size: int
+    barrier_cycles: int
+
+
+class _State(NamedTuple):
+    row: Array  # by lane, as are the next three
+    free: Array  # when it can start another instruction
+    done: Array  # when all that it has started is finished
+    queued: Array  # whether it waits for a channel
+    pending: Array  # by kernel: cells not passed yet
+    finish: Array  # by kernel
+    finished: Array  # one number: how many kernels are over
+    start: Array  # by cell
+    end: Array
+
+
+@compiled
+def _ready_time(stream: Stream, state: _State, lane: int) -> int:
+    """When the lane's next instruction may start, or UNKNOWN."""
+    row, core = state.row[lane], lane // _LANES_PER_CORE
+    kernel, awaited = stream.kernel[row], stream.awaited[row]
+    # Only two kernels are in flight at a time.
+    last_needed = kernel - 1 if awaited == EARLIER_KERNELS else kernel - 2
+    if last_needed >= state.finished[0]:
+        return UNKNOWN
+    time: int = state.free[lane]
+    if last_needed >= 0:
+        delay = stream.barrier_cycles if awaited == EARLIER_KERNELS else 0
+        time = max(time, state.finish[last_needed] + delay)
+    if awaited >= 0:
+        first, stop = core, core + 1
+        if stream.queue[awaited] == _FETCH:
+            first = core - core % stream.cluster_size
+            stop = first + 1
+        elif stream.queue[row] == _FETCH:
+            stop = min(core + stream.cluster_size, stream.cores[kernel])
+        for sender in range(first, stop):
+            sent = state.end[stream.first_cell[awaited] + sender]
+            if sent == UNKNOWN:
+                return UNKNOWN
+            time = max(time, sent)
+    return time
+
+
+@compiled
+def _retire(stream: Stream, state: _State, lane: int, start: int, released: int) -> None:
+    row = state.row[lane]
+    cell, kernel = stream.first_cell[row] + lane // _LANES_PER_CORE, stream.kernel[row]
+    state.free[lane] = max(start + stream.busy[cell], released)
+    latency = stream.latency[row] if stream.busy[cell] else 0
+    state.done[lane] = max(state.done[lane], state.free[lane] + latency)
+    state.start[cell], state.end[cell] = start, state.done[lane]
+    state.row[lane] = stream.following[row]
+    state.finish[kernel] = max(state.finish[kernel], state.done[lane])
+    state.pending[kernel] -= 1
+    while state.finished[0] < len(state.pending) and not state.pending[state.finished[0]]:
+        over = state.finished[0]
+        if over:
+            state.finish[over] = max(state.finish[over], state.finish[over - 1])
+        state.finished[0] += 1
+
+
+@compiled
+def _advance(stream: Stream, state: _State, cluster: int, requests: list[tuple[int, int]]) -> None:
+    """Run the lanes of a cluster as far as they go without a channel."""
+    first = cluster * stream.cluster_size * _LANES_PER_CORE
+    moved = True
+    while moved:
+        moved = False
+        for lane in range(first, first + stream.cluster_size * _LANES_PER_CORE):
+            core = lane // _LANES_PER_CORE
+            while state.row[lane] < len(stream.kernel) and not state.queued[lane]:
+                row = state.row[lane]
+                if core >= stream.cores[stream.kernel[row]]:
+                    state.row[lane] = stream.following[row]
+                    continue
+                start = _ready_time(stream, state, lane)
+                if start == UNKNOWN:
+                    break
+                if stream.service[stream.first_cell[row] + core]:
+                    state.queued[lane] = True
+                    heapq.heappush(requests, (start, lane))
+                else:
+                    _retire(stream, state, lane, start, start)
+                    moved = True
+
+
+@compiled
+def _run(stream: Stream, state: _State, clusters: int) -> None:
+    requests = [(0, 0)][:0]
+    channel_free = np.zeros(2, np.int64)
+    announced = -1
+    while True:
+        while announced != state.finished[0]:  # the end of a kernel can release any lane
+            announced = state.finished[0]
+            for cluster in range(clusters):
+                _advance(stream, state, cluster, requests)
+        if not requests:
+            return
+        start, lane = heapq.heappop(requests)
+        row, core = state.row[lane], lane // _LANES_PER_CORE
+        channel, service = stream.channel[row], stream.service[stream.first_cell[row] + core]
+        channel_free[channel] = max(channel_free[channel], start) + service
+        state.queued[lane] = False
+        _retire(stream, state, lane, start, channel_free[channel])
+        _advance(stream, state, core // stream.cluster_size, requests)
+
+
+def play(stream: Stream, clusters: int) -> tuple[Array, Array, Array]:
+    """The start and the end of each cell, and the end of each kernel."""
+    rows = np.tile(stream.first_row, (clusters, stream.cluster_size, 1))
+    rows[:, 1:, _FETCH] = len(stream.kernel)  # a cluster has one such queue
+    state = _State(
+        row=rows.ravel(),
+        free=np.zeros(rows.size, np.int64),
+        done=np.zeros(rows.size, np.int64),
+        queued=np.zeros(rows.size, np.bool_),
+        pending=stream.cells.copy(),
+        finish=np.zeros(len(stream.cores), np.int64),
+        finished=np.zeros(1, np.int64),
+        start=np.zeros(len(stream.busy), np.int64),
+        end=np.full(len(stream.busy), UNKNOWN, np.int64),
+    )
+    _run(stream, state, clusters)
+    assert not state.pending.any(), "a verified program cannot deadlock"
+    return state.start, state.end, state.finish

@@ -1,0 +1,106 @@
+"""Every operand stays inside its memory."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from mlu_sim import isa, limits
+from mlu_sim.chip import Chip
+from mlu_sim.errors import Error
+from mlu_sim.index import ceil_div, greatest, least
+from mlu_sim.operands import LOCAL_MEMORIES, NRAM, SCRATCH_MEMORIES, SRAM, WRAM, Box, Tile, View
+from mlu_sim.program import Program
+from mlu_sim.trace import Scope, Site
+from mlu_sim.verifier.signatures import expect
+
+
+def capacities(chip: Chip, gsram_bytes: int) -> dict[str, int]:
+    """The bytes that tiles may use in each memory."""
+    own_sram = chip.sram_bytes - ceil_div(gsram_bytes, chip.clusters)
+    return {NRAM: chip.nram_bytes, WRAM: chip.wram_bytes, SRAM: own_sram}
+
+
+def check_declarations(program: Program) -> None:
+    names = Counter(buffer.memory for buffer in program.buffers)
+    names.update(LOCAL_MEMORIES + SCRATCH_MEMORIES)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise Error(f"The program has two memories called {repeated[0]!r}.")
+    for buffer in program.buffers:
+        limits.check_tensor(f"The tensor {buffer.name!r}", buffer.shape, buffer.dtype.itemsize)
+    expect(min(program.dram_bytes, program.gsram_bytes) >= 0, "Scratch sizes are not negative.")
+    expect(
+        capacities(program.chip, program.gsram_bytes)[SRAM] >= 0,
+        f"Overflow: {program.gsram_bytes:,} bytes of gsram do not fit in the clusters' SRAM.",
+    )
+    expect(
+        sum(program.memory_sizes.values()) <= limits.MEMORY_BYTES,
+        f"The program needs more DRAM than the limit of {limits.MEMORY_BYTES >> 30} GiB.",
+    )
+
+
+def lies_inside(box: Box, tile: Tile, scope: Scope) -> bool:
+    """Whether a copy between the two never needs padding."""
+    axes = zip(scope.values(box.origin), scope.values(tile.shape), box.view.shape, strict=True)
+    return all(least(start) >= 0 and greatest(start + n) <= size for start, n, size in axes)
+
+
+def view_reached(work: isa.Load | isa.Gather | isa.Store) -> View:
+    """All that a copy may touch outside the core."""
+    if isinstance(work, isa.Store):
+        return work.out.view
+    view = work.source.view
+    if isinstance(work, isa.Gather):
+        return replace(view, shape=(*view.shape, work.count), strides=(*view.strides, work.stride))
+    return view
+
+
+def check_bounds(site: Site, program: Program, sizes: dict[str, int]) -> None:
+    work, scope = site.work, site.scope
+    room = capacities(program.chip, program.gsram_bytes)
+    for tile in isa.tiles_of(work):
+        # In Python's integers first, where a huge stride cannot wrap around.
+        extents = zip(scope.values(tile.shape), tile.strides, strict=True)
+        reach = sum((greatest(extent) - 1) * stride for extent, stride in extents)
+        expect(reach <= limits.MEMORY_BYTES, f"Overflow: a tile reaches far outside {tile.memory}.")
+        hull = scope.hull(tile)
+        if hull.start < 0 or hull.end > room[tile.memory]:
+            raise Error(
+                f"Overflow: a tile takes bytes {hull.start:,} to {hull.end:,} of {tile.memory}, "
+                f"which holds {room[tile.memory]:,}."
+            )
+    if isinstance(work, isa.Load | isa.Gather | isa.Store):
+        _check_view(view_reached(work), sizes)
+    match work:
+        case isa.Store(box, tile):
+            writable = SCRATCH_MEMORIES + tuple(buffer.memory for buffer in program.outputs)
+            expect(box.view.memory in writable, "Inputs and constants are read-only.")
+            expect(lies_inside(box, tile, scope), "A store stays inside its view.")
+        case isa.Gather(tile, box):
+            expect(lies_inside(box, tile, scope), "A gather stays inside its view.")
+        case isa.Load(tile, box) if tile.memory == SRAM:
+            _check_cluster_agrees(scope, tile, box, program.chip.cores_per_cluster)
+
+
+def _check_view(view: View, sizes: dict[str, int]) -> None:
+    if view.memory not in sizes:
+        raise Error(f"No input, output, constant or scratch memory is called {view.memory!r}.")
+    expect(min(view.shape, default=1) >= 1, "A view's extents are positive.")
+    start, end = view.span
+    if start < 0 or end > sizes[view.memory]:
+        raise Error(
+            f"Overflow: a view takes bytes {start:,} to {end:,} of {view.memory}, "
+            f"which holds {sizes[view.memory]:,}."
+        )
+
+
+def _check_cluster_agrees(scope: Scope, tile: Tile, box: Box, cluster_size: int) -> None:
+    """A load into SRAM happens once for each cluster, so its cores must ask for the same."""
+    rule = "The cores of a cluster disagree on a load into their SRAM."
+    cores = np.arange(scope.active.shape[-1])
+    numbers = np.cumsum(scope.active).reshape(scope.active.shape) - 1
+    leaders = cores - cores % cluster_size
+    expect(scope.active[..., leaders][scope.active].all(), rule)
+    leader_of = numbers[..., leaders][scope.active]
+    for value in scope.values((tile.offset, *tile.shape, *box.origin)):
+        expect(isinstance(value, int) or (value == value[leader_of]).all(), rule)

@@ -1,0 +1,219 @@
+"""Any two accesses to the same bytes are ordered, unless both only read."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from mlu_sim import isa
+from mlu_sim.assembly import spell_instruction
+from mlu_sim.compiled import compiled
+from mlu_sim.dtypes import Array
+from mlu_sim.errors import Error
+from mlu_sim.index import Ints, greatest
+from mlu_sim.operands import LOCAL_MEMORIES, Tile, View
+from mlu_sim.trace import EARLIER_KERNELS, Region, Scope, Site, Trace
+from mlu_sim.verifier.bounds import view_reached
+
+_QUEUE_COUNT = len(isa.QUEUES)
+_UNWRITTEN = -1
+_FAR = 1 << 60
+
+
+class Access(NamedTuple):
+    site: Site
+    region: Region
+    writes: bool
+    view: View | None = None
+
+
+Footprint: TypeAlias = list[Access]
+
+
+def check_races(trace: Trace, previous: Footprint) -> Footprint:
+    """Check a kernel, which may overlap in time with the previous one. Return what it touches."""
+    clocks = _clocks(trace.queues, trace.awaited)
+    tiles = [(site, *use) for site in trace.work for use in _tiles_used(site.work)]
+    _check_tiles(trace, tiles, clocks)
+    shared = [_shared_access(site) for site in trace.work]
+    accesses = [access for access in shared if access]
+    _check_shared(accesses)
+    accesses += [Access(site, site.scope.hull(tile), writes) for site, tile, writes in tiles]
+    for access in accesses:
+        if not clocks[access.site.steps[0], _QUEUE_COUNT]:
+            for other in previous:
+                if _conflict(access, other):
+                    raise _race(other.site, access.site, access.region.memory, "no barrier")
+    return accesses
+
+
+def _tiles_used(work: isa.Work) -> list[tuple[Tile, bool]]:
+    written = isa.tile_written(work)
+    return [(tile, False) for tile in isa.tiles_read(work)] + ([(written, True)] if written else [])
+
+
+def _shared_access(site: Site) -> Access | None:
+    if not isinstance(site.work, isa.Load | isa.Gather | isa.Store):
+        return None
+    view = view_reached(site.work)
+    return Access(site, Region(view.memory, *view.span), isinstance(site.work, isa.Store), view)
+
+
+def _conflict(a: Access, b: Access) -> bool:
+    if not ((a.writes or b.writes) and a.region.overlaps(b.region)):
+        return False
+    return not (a.view and b.view and _interleaved(a.view, b.view))
+
+
+def _interleaved(a: View, b: View) -> bool:
+    """Whether two views keep to different columns of the same rows, as a concat's parts do."""
+    strides = [stride for view in (a, b) for stride, _ in _byte_axes(view)]
+    for row in {math.gcd(*pair) for pair in itertools.product(strides, repeat=2)} - {0}:
+        (first, width), (other, other_width) = (_columns(view, row) for view in (a, b))
+        if width <= (other - first) % row <= row - other_width:
+            return True
+    return False
+
+
+def _byte_axes(view: View) -> list[tuple[int, int]]:
+    axes = zip(view.strides, view.shape, strict=True)
+    return [(abs(stride) * view.dtype.itemsize, extent) for stride, extent in axes if extent > 1]
+
+
+def _columns(view: View, row: int) -> tuple[int, int]:
+    """Where the view starts, and how wide it is once whole rows are taken out."""
+    reach = sum((extent - 1) * stride for stride, extent in _byte_axes(view) if stride % row)
+    return view.span[0], reach + view.dtype.itemsize
+
+
+def _race(first: Site, second: Site, memory: str, lacking: str) -> Error:
+    lines = (
+        f"\n  {isa.queue_of(site.instruction)} queue: {spell_instruction(site.instruction)}"
+        for site in (first, second)
+    )
+    return Error(f"Race on {memory}: {lacking} orders these two instructions.{''.join(lines)}")
+
+
+def _check_shared(accesses: Sequence[Access]) -> None:
+    """Nothing orders the cores within a kernel, so what one stores no other may touch."""
+    for a, b in itertools.combinations(accesses, 2):
+        if _conflict(a, b):
+            raise _race(a.site, b.site, a.region.memory, "within a kernel nothing")
+    for site, region, *_ in accesses:
+        if isinstance(site.work, isa.Store) and not _stores_once(site.work, site.scope):
+            instruction = spell_instruction(site.work)
+            raise Error(f"Race on {region.memory}: this stores to some bytes twice: {instruction}")
+
+
+def _stores_once(store: isa.Store, scope: Scope) -> bool:
+    """Whether the boxes are distinct cells of one grid, on a view that has no byte twice."""
+    view, count = store.out.view, len(scope.instances[0])
+    if not _distinct_elements(view.shape, view.strides):
+        return False
+    cells = np.zeros(count, np.int64)
+    axes = zip(scope.values(store.out.origin), scope.values(store.source.shape), strict=True)
+    for start, extent in axes:
+        if not isinstance(start, int):
+            starts, cell = np.unique(start, return_inverse=True)
+            if (start + extent > np.append(starts[1:], _FAR)[cell]).any():
+                return False
+            cells = cells * len(starts) + cell
+    return len(np.unique(cells)) == count
+
+
+def _distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return False
+        reach += (extent - 1) * stride
+    return True
+
+
+def _check_tiles(trace: Trace, uses: Sequence[tuple[Site, Tile, bool]], clocks: Array) -> None:
+    tables = [np.zeros((0, 4), np.int64)]
+    for site, tile, writes in uses:
+        if writes:
+            _check_result(site, tile)
+        # Memories lie far apart on one line, so that one comparison covers both.
+        base = LOCAL_MEMORIES.index(tile.memory) << 40
+        start, end = site.scope.span(tile)
+        table = np.empty((len(site.steps), 4), np.int64)
+        table[:, 0], table[:, 3] = site.steps, writes
+        table[:, 1] = base - _over_cores(-start, site.scope)
+        table[:, 2] = base + _over_cores(end, site.scope)
+        tables.append(table)
+    table = np.concatenate(tables)
+    table = table[table[:, 1] < table[:, 2]]
+    table = table[np.argsort(table[:, 0], kind="stable")]
+    row, other = _first_race(table, trace.queues, clocks)
+    if row < 0:
+        return
+    site, memory = trace.site_at(table[row, 0]), LOCAL_MEMORIES[table[row, 1] >> 40]
+    if other == _UNWRITTEN:
+        raise Error(f"This reads {memory} that nothing wrote: {spell_instruction(site.work)}")
+    raise _race(trace.site_at(other), site, memory, "no wait")
+
+
+def _check_result(site: Site, out: Tile) -> None:
+    """An instruction may work in place, but its result must not otherwise overlap an operand."""
+    scope, work = site.scope, site.work
+    clean = _distinct_elements(list(map(greatest, scope.values(out.shape))), out.strides)
+    for tile in isa.tiles_read(work):
+        if tile != out and scope.hull(tile).overlaps(scope.hull(out)):
+            (a, b), (c, d) = scope.span(tile), scope.span(out)
+            clean &= not np.any((a < d) & (c < b))
+    if not clean:
+        raise Error(f"The result overlaps itself or an operand: {spell_instruction(work)}")
+
+
+def _over_cores(values: Ints, scope: Scope) -> Ints:
+    """The greatest value among the cores, for each iteration."""
+    if isinstance(values, int):
+        return np.where(scope.active.any(-1).ravel(), values, -_FAR)
+    grid = np.full(scope.active.shape, -_FAR, np.int64)
+    grid[scope.active] = values
+    return grid.max(-1).ravel()
+
+
+@compiled
+def _clocks(queues: Array, awaited: Array) -> Array:
+    """For each step, how many steps of each queue it follows, and whether it follows a barrier."""
+    clocks = np.zeros((len(queues), _QUEUE_COUNT + 1), np.int64)
+    latest = np.zeros((_QUEUE_COUNT, _QUEUE_COUNT + 1), np.int64)
+    for step, queue in enumerate(queues):
+        latest[queue, queue] = step + 1
+        if awaited[step] == EARLIER_KERNELS:
+            latest[queue, _QUEUE_COUNT] = 1
+        for other in range(_QUEUE_COUNT + 1):
+            if awaited[step] >= 0:
+                latest[queue, other] = max(latest[queue, other], clocks[awaited[step], other])
+            clocks[step, other] = latest[queue, other]
+    return clocks
+
+
+@compiled
+def _first_race(accesses: Array, queues: Array, clocks: Array) -> tuple[int, int]:
+    """The first faulty row of (step, start, end, writes), and the step that it races with."""
+    # Only the latest access of each kind to each range matters: the queue orders the others.
+    live = np.empty(len(accesses), np.int64)
+    count = 0
+    for row in range(len(accesses)):
+        step, start, end, writes = accesses[row]
+        slot, defined = count, writes == 1
+        for i in range(count):
+            earlier, low, high, wrote = accesses[live[i]]
+            if low >= end or start >= high:
+                continue
+            if (writes or wrote) and clocks[step, queues[earlier]] <= earlier:
+                return row, earlier
+            defined = defined or wrote == 1
+            if low == start and high == end and wrote == writes and queues[earlier] == queues[step]:
+                slot = i
+        if not defined:
+            return row, _UNWRITTEN
+        live[slot] = row
+        count = max(count, slot + 1)
+    return -1, -1

@@ -1,0 +1,152 @@
+"""The operands that each instruction accepts: memories, types and shapes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlu_sim import isa, limits
+from mlu_sim.chip import Chip
+from mlu_sim.dtypes import BOOL, INT32, INT64, is_float, matrix_format, value_range
+from mlu_sim.errors import Error, suggestion
+from mlu_sim.formula import NARROWING, PRIMITIVES, Formula
+from mlu_sim.index import Index, Ints, greatest, least
+from mlu_sim.operands import LOCAL_MEMORIES, NRAM, WRAM, Box, Tile, window_span
+from mlu_sim.trace import Scope
+
+
+def expect(holds: object, rule: str) -> None:
+    if not holds:
+        raise Error(rule)
+
+
+def check_signature(work: isa.Work, scope: Scope, chip: Chip) -> None:
+    for tile in isa.tiles_of(work):
+        expect(tile.memory in LOCAL_MEMORIES, "A tile lies in nram, wram or sram.")
+        expect(min(tile.strides, default=0) >= 0, "A tile's strides are not negative.")
+        extents = scope.values(tile.shape)
+        expect(min(map(least, extents), default=1) >= 1, "A tile's extents are positive.")
+        limits.check_tensor("A tile", list(map(greatest, extents)), tile.dtype.itemsize)
+    match work:
+        case isa.Load(tile, box, fill):
+            _check_copy(tile, box)
+            low, high = value_range(tile.dtype)
+            fits = is_float(tile.dtype) or (low <= fill <= high and fill == int(fill))
+            expect(fits, f"The fill is a value of {tile.dtype}.")
+        case isa.Store(box, tile):
+            _check_copy(tile, box)
+            _check_memory([tile], NRAM)
+        case isa.Gather(tile, box, indices, count):
+            _check_copy(tile, box)
+            _check_memory([tile, indices], NRAM)
+            _check_broadcast([indices], tile.shape, scope)
+            expect(indices.dtype in (INT32, INT64), "Indices are int32 or int64.")
+            expect(count >= 1, "The count is positive.")
+        case isa.Move(out, source):
+            _check_memory([out], NRAM, WRAM)
+            expect(out.dtype == source.dtype, "A copy keeps the type.")
+            _check_same(out.shape, source.shape, scope)
+        case isa.Map(out, inputs):
+            expect(inputs, "It has an input.")
+            _check_memory([out, *inputs], NRAM)
+            _check_broadcast(inputs, out.shape, scope)
+            _check_formula(work.formula, len(inputs))
+        case isa.Reduce(out, inputs):
+            expect(inputs, "It has an input.")
+            _check_memory(inputs, NRAM)
+            _check_formula(work.formula, len(inputs))
+            expect(work.sum_type != BOOL, "It reduces numbers, not booleans.")
+            _check_ranks([out, *inputs], len(out.shape))
+            _check_broadcast([out, *inputs], broadcast_shape(inputs), scope)
+        case isa.MatMul() | isa.Conv():
+            _check_product(work, scope, chip)
+    if isinstance(work, isa.Accumulating):
+        partial = [work.partial] if work.partial else []
+        _check_memory([work.out, *partial, *work.extras], NRAM)
+        _check_broadcast([*partial, *work.extras], work.out.shape, scope)
+        _check_formula(work.epilogue, 1 + len(work.extras))
+
+
+def broadcast_shape(tiles: Sequence[Tile]) -> tuple[Index, ...]:
+    by_axis = zip(*(tile.shape for tile in tiles), strict=True)
+    return tuple(next((extent for extent in extents if extent != 1), 1) for extents in by_axis)
+
+
+def _check_product(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> None:
+    out, x, w = work.out, work.x, work.w
+    _check_memory([x], NRAM)
+    _check_memory([w], WRAM)
+    number_format = matrix_format(x.dtype, w.dtype)
+    if number_format is None or not chip.rate(number_format):
+        raise Error(f"The matrix unit of {chip.name} cannot multiply {x.dtype} by {w.dtype}.")
+    for operand, zero in ((x, work.x_zero), (w, work.w_zero)):
+        expect(zero == 0 or not is_float(operand.dtype), "Only integers have a zero point.")
+        if isinstance(zero, Tile):
+            expect(zero.dtype == operand.dtype, "A zero point has its operand's type.")
+            _check_broadcast([zero], operand.shape, scope)
+        else:
+            low, high = value_range(operand.dtype)
+            expect(low <= zero <= high, "A zero point is a value of its operand's type.")
+    if isinstance(work, isa.MatMul):
+        _check_ranks([out, x, w], max(len(out.shape), 2))
+        _check_same(
+            (*x.shape[-2:], w.shape[-2]), (out.shape[-2], w.shape[-1], out.shape[-1]), scope
+        )
+        _check_broadcast([x], out.shape[:-1] + x.shape[-1:], scope)
+        _check_broadcast([w], out.shape[:-2] + w.shape[-2:], scope)
+        return
+    _check_ranks([out, x, w], len(work.strides) + 3)
+    expect(len(work.dilations) == len(work.strides), "Each pixel axis has a dilation.")
+    steps = work.strides + work.dilations
+    expect(all(1 <= step < 1 << 20 for step in steps), "Strides and dilations are positive.")
+    windows = zip(out.shape[1:-2], w.shape[2:-1], work.strides, work.dilations, strict=True)
+    pixels = [window_span(*window) for window in windows]
+    _check_same(x.shape, (out.shape[0], *pixels, w.shape[0], w.shape[-1]), scope)
+    _check_same(out.shape[-2:], w.shape[:2], scope)
+
+
+def _check_copy(tile: Tile, box: Box) -> None:
+    expect(tile.dtype == box.view.dtype, "A copy keeps the type.")
+    ranks = {len(tile.shape), len(box.origin), len(box.view.shape)}
+    expect(len(ranks) == 1, "The tile, the view and the origin have the same number of axes.")
+
+
+def _check_memory(tiles: Sequence[Tile], *memories: str) -> None:
+    for tile in tiles:
+        expect(tile.memory in memories, f"An operand in {tile.memory} belongs in {memories[0]}.")
+
+
+def _check_ranks(tiles: Sequence[Tile], rank: int) -> None:
+    expect(all(len(tile.shape) == rank for tile in tiles), f"Each operand has {rank} axes.")
+
+
+def _equal(a: Ints, b: Ints) -> bool:
+    return a is b or bool(np.all(a == b))
+
+
+def _check_same(a: Sequence[Index], b: Sequence[Index], scope: Scope) -> None:
+    same = len(a) == len(b) and all(map(_equal, scope.values(a), scope.values(b)))
+    expect(same, "The operands' shapes do not agree.")
+
+
+def _check_broadcast(tiles: Sequence[Tile], shape: Sequence[Index], scope: Scope) -> None:
+    _check_ranks(tiles, len(shape))
+    for tile in tiles:
+        stretched = [full if own == 1 else own for own, full in zip(tile.shape, shape, strict=True)]
+        if tuple(stretched) != shape:
+            _check_same(stretched, shape, scope)
+
+
+def _check_formula(formula: Formula, arity: int) -> None:
+    expect(formula.arity == arity, f"The formula takes {formula.arity} inputs and has {arity}.")
+    expect(
+        len(formula.steps) <= limits.FORMULA_STEPS,
+        f"A formula has at most {limits.FORMULA_STEPS} steps.",
+    )
+    for step in formula.steps:
+        if step.op not in PRIMITIVES:
+            raise Error(f"There is no step {step.op!r}. {suggestion(step.op, PRIMITIVES)}")
+        wanted = PRIMITIVES[step.op].arity
+        expect(len(step.args) == wanted, f"{step.op} takes {wanted} arguments.")
+        expect(
+            (step.dtype is None) != (step.op in NARROWING), "Only cast and saturate name a type."
+        )
