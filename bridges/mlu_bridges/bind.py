@@ -1,0 +1,154 @@
+"""Gives the two operands of a product their compute types, and binds constant ones as filters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from mlu_bridges.builder import Builder, Coded, scalar
+from mlu_bridges.constants import Constant
+from mlu_bridges.graph import Node
+from mlu_bridges.registry import Refusal
+from mlu_sim.conversion import Conversion
+from mlu_sim.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    MATRIX_FORMATS,
+    STORED,
+    Array,
+    DType,
+    is_float,
+    matrix_format,
+    value_range,
+)
+from mlu_sim.errors import Error
+
+_UNIT = np.ones((), FLOAT32)
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """An operand in its compute type: it stands for (node - zero) * scale.
+
+    The scale is one number, or for the second operand a vector over the output channels.
+    """
+
+    node: Node
+    scale: Array
+    zero: Node | int = 0
+
+
+def integer_factor(node: Node, zero: Node | None) -> Factor:
+    """An operand that the model multiplies as integers."""
+    value = 0 if zero is None else scalar(zero)
+    return Factor(node, _UNIT, zero if zero and value is None else int(value or 0))
+
+
+def bind(graph: Builder, x: Node, w: Node, channel_axis: int) -> tuple[Factor, Factor]:
+    """The compute types for real operands. Output channels lie along `channel_axis` of `w`."""
+    if not is_float(x.dtype) or x.dtype != w.dtype:
+        raise Refusal(f"The matrix unit does not multiply {x.dtype} by {w.dtype} into {x.dtype}.")
+    stored = _as_stored(graph, x, None), _as_stored(graph, w, channel_axis)
+    wanted = graph.precision.of(graph.layer)
+    if stored[0] and stored[1] and graph.layer not in graph.precision.layers:
+        left, right = stored[0], stored[1]
+        if not graph.precision.per_channel and right.scale.size > 1 and w.constant:
+            right = _encoded(graph, w.constant, right.node.dtype, right.scale.max(), channel_axis)
+        return left, right
+    if wanted == "model":
+        return Factor(x, _UNIT), Factor(w, _UNIT)
+    dtype = STORED[wanted]
+    if is_float(dtype):
+        return _narrowed(graph, x, dtype), _narrowed(graph, w, dtype)
+    return _quantized(graph, x, "x", dtype, None), _quantized(graph, w, "w", dtype, channel_axis)
+
+
+def check_format(graph: Builder, x: Node, w: Node) -> None:
+    needed, chip = matrix_format(x.dtype, w.dtype), graph.chip
+    if needed is None:
+        raise Refusal(f"The matrix unit does not multiply {x.dtype} by {w.dtype}.")
+    if not chip.rate(needed):
+        offers = [name for name in ("float16", "bfloat16", "int8", "int16") if chip.rate(name)]
+        remedy = f"--set matrix.rate.{needed}=1"
+        if offers and is_float(x.dtype):
+            remedy = f"--precision {offers[0]}{' with --calibration' * ('int' in offers[0])}"
+        raise Refusal(f"The matrix unit of {chip.name} has no {needed}; {remedy} brings it over.")
+
+
+def _as_stored(graph: Builder, node: Node, channel_axis: int | None) -> Factor | None:
+    """The model's own integers, if their scales can be applied after the sum."""
+    if coded := graph.coded(node):
+        usable = coded.codes.dtype in MATRIX_FORMATS
+        return Factor(coded.codes, np.array(coded.scale, FLOAT32), coded.zero) if usable else None
+    quantized = node.constant and node.constant.quantized
+    if not quantized or quantized.codes.dtype not in MATRIX_FORMATS:
+        return None
+    for parameter in (quantized.scale, quantized.zero):
+        if parameter.size != (1 if channel_axis is None else parameter.shape[channel_axis]):
+            return None
+    zeros = np.unique(quantized.zero)
+    zero = int(zeros[0]) if len(zeros) == 1 else graph.const(quantized.zero)
+    return Factor(graph.const(quantized.codes), quantized.scale.astype(FLOAT32).ravel(), zero)
+
+
+def _narrowed(graph: Builder, node: Node, dtype: DType) -> Factor:
+    if node.dtype == dtype:
+        return Factor(node, _UNIT)
+    if node.constant is None:
+        return Factor(graph.apply(Conversion(), [node], dtype), _UNIT)
+    if dtype == FLOAT16 and _peaks(node.constant, None) > ml_dtypes.finfo(dtype).max:
+        raise Error("Its weights overflow float16, whose largest value is 65504.")
+    narrow = node.constant.derived(dtype, dtype, node.shape, lambda array: array.astype(dtype))
+    return Factor(graph.const(narrow), _UNIT)
+
+
+def _quantized(
+    graph: Builder, node: Node, role: str, dtype: DType, channel_axis: int | None
+) -> Factor:
+    low_code, high_code = value_range(dtype)
+    if node.constant:
+        peaks = _peaks(node.constant, channel_axis if graph.precision.per_channel else None)
+        if not np.isfinite(peaks).all():
+            raise Error(f"Its weights are not finite, so {dtype} cannot hold them.")
+        return _encoded(graph, node.constant, dtype, _nonzero(peaks / high_code), channel_axis)
+    key = graph.layer, role, dtype.name
+    if key not in graph.precision.ranges:
+        raise Error(
+            f"The scale table has no {dtype} range for its operand {role}. Calibrate again."
+        )
+    low, high = graph.precision.ranges[key]
+    low, high = min(low, 0), max(high, 0)  # padding and relu need an exact 0
+    scale = _nonzero(np.array((high - low) / (high_code - low_code)))
+    coded = Coded(node, float(scale), int(low_code - round(low / float(scale))))
+    codes = graph.apply(Conversion(coded.scale, out_zero=coded.zero, divide=True), [node], dtype)
+    return Factor(codes, scale, coded.zero)
+
+
+def _nonzero(scale: Array) -> Array:
+    return np.where(scale >= np.finfo(FLOAT32).tiny, scale, 1).astype(FLOAT32)
+
+
+def _peaks(constant: Constant, axis: int | None) -> Array:
+    """The largest magnitude at each position along an axis, or overall."""
+    others = tuple(i for i in range(len(constant.shape)) if i != axis)
+    array = constant.array()
+    return np.asarray(np.maximum(array.max(others), -array.min(others)), FLOAT32)
+
+
+def _encoded(
+    graph: Builder, constant: Constant, dtype: DType, scale: Array, axis: int | None
+) -> Factor:
+    """Weights as symmetric codes, with one scale or one for each position along `axis`."""
+    scale, rank = np.asarray(scale), len(constant.shape)
+    low, high = value_range(dtype)
+    zero = int(low + high + 1) // 2
+    steps = scale.reshape([-1 if i == axis else 1 for i in range(rank)])
+
+    def encode(array: Array) -> Array:
+        codes: Array = np.clip(np.rint(array.astype(FLOAT32) / steps) + zero, low, high)
+        return codes.astype(dtype)
+
+    codes = constant.derived(("encoded", dtype, Constant.of(steps)), dtype, constant.shape, encode)
+    return Factor(graph.const(codes), scale, zero)

@@ -1,0 +1,291 @@
+"""What converters build the MLU graph with. It works out shapes; layouts are chosen later."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlu_bridges import graph as ops
+from mlu_bridges.constants import Constant
+from mlu_bridges.graph import Layout, Node, Operator, row_major
+from mlu_bridges.precision import Precision
+from mlu_bridges.registry import Refusal, require, valid
+from mlu_bridges.window import Window
+from mlu_sim import limits
+from mlu_sim.chip import Chip
+from mlu_sim.conversion import Conversion, Function
+from mlu_sim.dtypes import FLOAT32, STORED, Array, DType, Shape, is_float
+from mlu_sim.errors import Error
+from mlu_sim.formula import IDENTITY, Formula, Operand, Term, apply
+from mlu_sim.isa import Reduction
+from mlu_sim.notation import Name
+
+# A reduction to fewer results than this for each core is worth doing in two stages.
+_RESULTS_PER_CORE = 64
+_LONG_REDUCTION = 1 << 15
+
+
+class Coded(NamedTuple):
+    """A tensor that equals (codes - zero) * scale."""
+
+    codes: Node
+    scale: float
+    zero: int
+
+
+class _Affine(NamedTuple):
+    x: Node
+    scale: Array
+    bias: Array
+
+
+class Builder:
+    def __init__(self, chip: Chip, precision: Precision | None = None) -> None:
+        self.chip, self.precision = chip, precision or Precision()
+        self.nodes: dict[Name, Node] = {}
+        self.operators: list[Operator] = []
+        self.layer, self.layer_type = "", ""  # the user's operator that is being converted
+        self._constants: dict[tuple[Constant, Layout], Node] = {}
+        self._coded: dict[Name, Coded] = {}
+        self._affine: dict[Name, _Affine] = {}
+
+    def tensor(self, dtype: DType, shape: Sequence[int]) -> Node:
+        shape = tuple(map(int, shape))
+        limits.check_tensor("The result", shape, dtype.itemsize)
+        name = Name(f"n{len(self.nodes)}")
+        self.nodes[name] = Node("tensor", name, dtype, shape, row_major(len(shape)))
+        return self.nodes[name]
+
+    def const(self, value: Constant | Array, filter_layout: Layout | None = None) -> Node:
+        """A constant, or a filter if it has a layout for the matrix unit."""
+        constant = value if isinstance(value, Constant) else Constant.of(np.asarray(value))
+        key = constant, filter_layout or ()
+        if key not in self._constants:
+            node = replace(self.tensor(constant.dtype, constant.shape), constant=constant)
+            if filter_layout:
+                node = replace(node, kind="filter", layout=filter_layout)
+            else:
+                node = replace(node, kind="const")
+            self._constants[key] = self.nodes[node.name] = node
+        return self._constants[key]
+
+    def add(
+        self,
+        kind: Callable[..., Operator],
+        dtype: DType,
+        shape: Sequence[int],
+        *args: Any,
+        **named: Any,
+    ) -> Node:
+        """Append an operator. Nodes among its arguments are replaced by their names."""
+        if dtype not in STORED.values():
+            raise Refusal(f"The chip does not store {dtype}.")
+        if not math.prod(shape):
+            return self.const(np.zeros(shape, dtype))
+        out = self.tensor(dtype, shape)
+        args, named = _names(args), {key: _names(value) for key, value in named.items()}
+        operator = kind(out.name, *args, layer=self.layer, ops=(self.layer_type,), **named)
+        for node in (self.nodes[name] for name in operator.reads):
+            if node.dtype not in STORED.values():
+                raise Refusal(f"The chip does not store {node.dtype}.")
+            require(node.size, "An input is empty only if the result is.")
+        self.operators.append(operator)
+        return out
+
+    def map(
+        self, function: Callable[..., Operand], *inputs: Node, dtype: DType | None = None
+    ) -> Node:
+        """Apply a function of terms to each element. The type is that of the first input."""
+        literals = {
+            i: value for i, node in enumerate(inputs) if (value := scalar(node)) is not None
+        }
+        if len(literals) == len(inputs):
+            del literals[0]
+        kept = [node for i, node in enumerate(inputs) if i not in literals]
+
+        def with_literals(*terms: Term) -> Operand:
+            rest = iter(terms)
+            return function(
+                *(literals[i] if i in literals else next(rest) for i in range(len(inputs)))
+            )
+
+        formula = Formula.of(with_literals, len(kept))
+        return self.add(ops.Map, dtype or inputs[0].dtype, broadcast(inputs), tuple(kept), formula)
+
+    def apply(self, function: Function, inputs: Sequence[Node], dtype: DType) -> Node:
+        return self.add(ops.Map, dtype, broadcast(inputs), tuple(inputs), function)
+
+    def cast(self, x: Node, dtype: DType) -> Node:
+        return x if x.dtype == dtype else self.apply(IDENTITY, [x], dtype)
+
+    def where(self, condition: Node, yes: Node, no: Node) -> Node:
+        return self.map(functools.partial(apply, "select"), condition, yes, no, dtype=yes.dtype)
+
+    def affine(self, x: Node, scale: Array, bias: Array, dtype: DType) -> Node:
+        """x * scale + bias. Two in a row become one, which is how a batch norm is folded."""
+        scale, bias = scale.astype(FLOAT32), bias.astype(FLOAT32)
+        if earlier := self._affine.get(x.name):
+            x, scale, bias = earlier.x, earlier.scale * scale, earlier.bias * scale + bias
+        scales, shifts = not (scale == 1).all(), bias.any()
+
+        def function(x: Term, scale: Operand, bias: Operand) -> Operand:
+            return (x * scale if scales else x) + bias if shifts else x * scale
+
+        if not scales and not shifts:
+            return self.cast(x, dtype)
+        factors = [
+            a if used else np.ones((), FLOAT32) for a, used in ((scale, scales), (bias, shifts))
+        ]
+        out = self.map(function, x, *(self.const(factor) for factor in factors), dtype=dtype)
+        if dtype == FLOAT32:
+            self._affine[out.name] = _Affine(x, scale, bias)
+        return out
+
+    def dequantize(self, coded: Coded, dtype: DType) -> Node:
+        out = self.apply(Conversion(coded.scale, in_zero=coded.zero), [coded.codes], dtype)
+        self._coded[out.name] = coded
+        return out
+
+    def coded(self, x: Node) -> Coded | None:
+        """The integers behind a tensor that was dequantized."""
+        return self._coded.get(x.name)
+
+    def reduce(self, kind: Reduction, x: Node, axes: Sequence[int]) -> Node:
+        """The axes stay, with size 1. The result has the type of the accumulator."""
+        long = [axis for axis in sorted(axes) if x.shape[axis] != 1]
+        shape = [1 if axis in long else size for axis, size in enumerate(x.shape)]
+        few = math.prod(shape) < _RESULTS_PER_CORE * self.chip.cores
+        if len(long) > 1 and few and x.size >= _LONG_REDUCTION * math.prod(shape) ** 0.5:
+            return self.reduce(kind, self.reduce(kind, x, long[1:]), long[:1])
+        dtype = IDENTITY.result_register([x.dtype])
+        return self.add(ops.Reduce, dtype, shape, (x,), kind, tuple(long))
+
+    def mean(self, x: Node, axes: Sequence[int]) -> Node:
+        count = math.prod(x.shape[axis] for axis in axes)
+        return self.map(lambda total: total / count, self.reduce("add", x, axes))
+
+    def pool(self, kind: Reduction, x: Node, window: Window) -> Node:
+        dtype = FLOAT32 if kind == "add" else x.dtype
+        geometry = window.taps, window.strides, window.dilations, window.before
+        return self.add(ops.Pool, dtype, (*x.shape[:2], *window.outputs), x, kind, *geometry)
+
+    def gather(self, x: Node, indices: Node, axis: int) -> Node:
+        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+        return self.add(ops.Gather, x.dtype, shape, x, indices, axis)
+
+    def gather_along(self, x: Node, indices: Node, axis: int) -> Node:
+        others = [i for i in range(x.rank) if i != axis]
+        fits = indices.rank == x.rank and all(indices.shape[i] <= x.shape[i] for i in others)
+        valid(fits, f"Indices of shape {list(indices.shape)} do not fit {list(x.shape)}.")
+        return self.add(ops.Gather, x.dtype, indices.shape, x, indices, axis, True)
+
+    def pad(self, x: Node, before: Sequence[int], after: Sequence[int], value: float = 0) -> Node:
+        if not any([*before, *after]):
+            return x
+        shape = [sum(sizes) for sizes in zip(x.shape, before, after, strict=True)]
+        return self.add(ops.Pad, x.dtype, shape, x, tuple(before), value)
+
+    def concat(self, parts: Sequence[Node], axis: int) -> Node:
+        others = {(part.dtype, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
+        valid(len(others) == 1, f"Cannot join {_shapes(parts)} along axis {axis}.")
+        filled = tuple(part for part in parts if part.shape[axis])
+        if len(filled) == 1:
+            return filled[0]
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        return self.add(ops.Concat, parts[0].dtype, shape, filled, axis)
+
+    def transpose(self, x: Node, order: Sequence[int]) -> Node:
+        order = tuple(order)
+        valid(sorted(order) == list(range(x.rank)), f"{list(order)} is not an order of the axes.")
+        if order == row_major(x.rank):
+            return x
+        shape = tuple(x.shape[axis] for axis in order)
+        return self._alias(ops.Transpose, x, shape, lambda array: array.transpose(order), order)
+
+    def reshape(self, x: Node, shape: Sequence[int]) -> Node:
+        shape = tuple(shape)
+        valid(math.prod(shape) == x.size, f"Cannot reshape {list(x.shape)} to {list(shape)}.")
+        if shape == x.shape:
+            return x
+        return self._alias(ops.Reshape, x, shape, lambda array: array.reshape(shape))
+
+    def slice(self, x: Node, ranges: dict[int, range]) -> Node:
+        """The positions in `ranges` along some axes, and everything along the others."""
+        picks = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
+        if picks == [range(size) for size in x.shape]:
+            return x
+        starts = tuple(pick.start for pick in picks)
+        steps = tuple(pick.step if len(pick) > 1 else 1 for pick in picks)
+        cuts = tuple(
+            slice(p.start, p.stop if p.stop >= 0 else None, p.step) if p else slice(0)
+            for p in picks
+        )
+        return self._alias(ops.Slice, x, tuple(map(len, picks)), lambda a: a[cuts], starts, steps)
+
+    def broadcast(self, x: Node, shape: Sequence[int]) -> Node:
+        shape = tuple(shape)
+        if shape == x.shape:
+            return x
+        limits.check_tensor("The result", shape, x.dtype.itemsize)
+        return self._alias(ops.Broadcast, x, shape, lambda array: np.broadcast_to(array, shape))
+
+    def _alias(
+        self,
+        kind: type[ops.Alias],
+        x: Node,
+        shape: Shape,
+        move: Callable[[Array], Array],
+        *args: object,
+    ) -> Node:
+        if x.constant:
+            return self.const(x.constant.rearranged((kind, shape, args), shape, move))
+        if coded := self.coded(x):  # move the integers, so that the next product still sees them
+            moved = self._alias(kind, coded.codes, shape, move, *args)
+            return self.dequantize(coded._replace(codes=moved), x.dtype)
+        return self.add(kind, x.dtype, shape, x, *args)
+
+    def iota(self, shape: Shape, axis: int) -> Node:
+        """The positions along one axis, in a shape that broadcasts to `shape`."""
+        return self.const(along(np.arange(shape[axis], dtype=np.int32), axis, len(shape)))
+
+
+def scalar(node: Node) -> float | None:
+    """The value of a constant with one element."""
+    if node.constant is None or node.size != 1 or node.dtype not in STORED.values():
+        return None
+    value = node.constant.array().reshape(())
+    return float(value) if is_float(node.dtype) else value.item()
+
+
+def along(vector: Array, axis: int, rank: int) -> Array:
+    """A vector, shaped so that it broadcasts along one axis."""
+    return vector.reshape([-1 if i == axis else 1 for i in range(rank)])
+
+
+def broadcast(nodes: Sequence[Node]) -> Shape:
+    return broadcast_shapes(*(node.shape for node in nodes))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise Error(
+            f"The shapes {' and '.join(map(str, map(list, shapes)))} do not broadcast."
+        ) from None
+
+
+def _shapes(nodes: Sequence[Node]) -> str:
+    return " and ".join(f"{node.dtype}{list(node.shape)}" for node in nodes)
+
+
+def _names(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_names, value))
+    return value.name if isinstance(value, Node) else value

@@ -1,0 +1,107 @@
+"""Values known at build time. They are computed when first needed, and never changed."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlu_sim.dtypes import FLOAT32, Array, DType, Shape
+
+# Equal recipes give the same object for as long as any build uses it. That is how builds for
+# different shapes share their bound weights, and how two builds are seen to be the same.
+_KNOWN: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictionary()
+_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """(codes - zero) * scale. The two arrays have the rank of the codes and broadcast to them."""
+
+    codes: Constant
+    scale: Array
+    zero: Array
+
+
+class Constant:
+    def __init__(
+        self,
+        dtype: DType,
+        shape: Shape,
+        compute: Callable[[], Array],
+        quantized: Quantized | None = None,
+    ) -> None:
+        self.dtype, self.shape, self.quantized = dtype, shape, quantized
+        self._compute = compute
+        self._array: Array | None = None
+
+    def array(self) -> Array:
+        with _LOCK:
+            if self._array is None:
+                self._array = np.asarray(self._compute()).view()
+                self._array.flags.writeable = False
+            return self._array
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @staticmethod
+    def stored(array: Array) -> Constant:
+        """A model's own weight, which is not worth hashing."""
+        return Constant(array.dtype, array.shape, lambda: array)
+
+    @staticmethod
+    def of(array: Array) -> Constant:
+        """The same object for the same content."""
+        content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        recipe = (array.dtype, array.shape, hashlib.sha256(content).digest())
+        return Constant.made(recipe, lambda: Constant.stored(array))
+
+    @staticmethod
+    def made(recipe: Hashable, make: Callable[[], Constant]) -> Constant:
+        """The constant that `recipe` identifies."""
+        with _LOCK:
+            constant = _KNOWN.get(recipe)
+            if constant is None:
+                constant = _KNOWN[recipe] = make()
+            return constant
+
+    def derived(
+        self, step: Hashable, dtype: DType, shape: Shape, compute: Callable[[Array], Array]
+    ) -> Constant:
+        return Constant.made(
+            (self, step), lambda: Constant(dtype, shape, lambda: compute(self.array()))
+        )
+
+    def rearranged(self, step: Hashable, shape: Shape, move: Callable[[Array], Array]) -> Constant:
+        """With its elements moved, as by a transpose. A quantized constant stays quantized."""
+        if self.quantized is None:
+            return self.derived(step, self.dtype, shape, move)
+        codes, *parameters = self.quantized.codes, self.quantized.scale, self.quantized.zero
+        scale, zero = (_compact(move(np.broadcast_to(p, self.shape))) for p in parameters)
+        return codes.rearranged(step, shape, move).dequantized(scale, zero, self.dtype)
+
+    def dequantized(self, scale: Array, zero: Array, dtype: DType) -> Constant:
+        def compute() -> Array:
+            centred = self.array().astype(FLOAT32) - zero.astype(FLOAT32)
+            return np.asarray(centred * scale.astype(FLOAT32)).astype(dtype, copy=False)
+
+        recipe = (self, "dequantized", Constant.of(scale), Constant.of(zero), dtype)
+        quantized = Quantized(self, scale, zero)
+        return Constant.made(recipe, lambda: Constant(dtype, self.shape, compute, quantized))
+
+
+def _compact(array: Array) -> Array:
+    """Without the repeats along each axis on which it does not vary."""
+    for check_values in (False, True):
+        for axis in range(array.ndim):
+            first = array[(slice(None),) * axis + (slice(1),)]
+            if array.strides[axis] == 0 or (check_values and (array == first).all()):
+                array = first
+    return array.copy()

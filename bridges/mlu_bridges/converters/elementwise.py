@@ -1,0 +1,116 @@
+"""Arithmetic, comparisons and logic, with broadcasting."""
+
+import functools
+from collections.abc import Callable
+
+from mlu_bridges.builder import Builder, scalar
+from mlu_bridges.graph import Node
+from mlu_bridges.registry import Op, bridge, require, valid
+from mlu_sim.conversion import Axpy
+from mlu_sim.dtypes import BOOL, FLOAT32, is_float
+from mlu_sim.formula import Operand, Term, apply
+
+_STEPS = {
+    **{
+        name: name.lower()
+        for name in ("Add", "Sub", "Mul", "Div", "Min", "Max", "And", "Or", "Xor")
+    },
+    **{name: name.lower() for name in ("Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Sin", "Cos")},
+    **{name: name.lower() for name in ("Floor", "Ceil", "Round")},
+    "Sum": "add",
+}
+_TESTS: dict[str, Callable[..., Term]] = {
+    "Equal": lambda a, b: apply("eq", a, b),
+    "Less": lambda a, b: apply("lt", a, b),
+    "LessOrEqual": lambda a, b: apply("le", a, b),
+    "Greater": lambda a, b: apply("lt", b, a),
+    "GreaterOrEqual": lambda a, b: apply("le", b, a),
+    "Not": lambda a: ~a,
+    "IsNaN": lambda a: ~a.equals(a),
+}
+
+
+def _same_type(nodes: list[Node]) -> None:
+    types = sorted({node.dtype.name for node in nodes})
+    valid(len(types) == 1, f"The inputs have different types: {' and '.join(types)}.")
+
+
+@bridge("Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Sin", "Cos", "Floor", "Ceil", "Round")
+def unary(graph: Builder, op: Op) -> Node:
+    return graph.map(lambda x: apply(_STEPS[op.type], x), op[0])
+
+
+@bridge("Add", "Sub", "Mul", "Div", "Min", "Max", "Sum", "And", "Or", "Xor")
+def arithmetic(graph: Builder, op: Op) -> Node:
+    _same_type(op.given)
+    step = functools.partial(apply, _STEPS[op.type])
+    return functools.reduce(lambda a, b: graph.map(step, a, b), op.given)
+
+
+@bridge("Mean")
+def mean(graph: Builder, op: Op) -> Node:
+    total = functools.reduce(lambda a, b: graph.map(lambda x, y: x + y, a, b), op.given)
+    return graph.map(lambda x: x / len(op.given), total)
+
+
+@bridge(*_TESTS)
+def test(graph: Builder, op: Op) -> Node:
+    _same_type(op.given)
+    return graph.map(_TESTS[op.type], *op.given, dtype=BOOL)
+
+
+@bridge("Where")
+def where(graph: Builder, op: Op) -> Node:
+    _same_type([op[1], op[2]])
+    return graph.where(op[0], op[1], op[2])
+
+
+@bridge("Reciprocal")
+def reciprocal(graph: Builder, op: Op) -> Node:
+    return graph.map(lambda x: 1.0 / x, op[0])
+
+
+@bridge("Sign")
+def sign(graph: Builder, op: Op) -> Node:
+    return graph.map(lambda x: apply("select", x > 0, 1, apply("select", x < 0, -1, x)), op[0])
+
+
+@bridge("Mod")
+def mod(graph: Builder, op: Op) -> Node:
+    def remainder(a: Operand, b: Operand) -> Term:
+        rest = apply("rem", a, b)
+        if op.get("fmod"):
+            return rest
+        return apply("select", ~rest.equals(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+    return graph.map(remainder, op[0], op[1])
+
+
+@bridge("Pow")
+def power(graph: Builder, op: Op) -> Node:
+    base, exponent = op[0], scalar(op[1])
+    if exponent in (1, 2, 3, 4) and op[0].rank >= op[1].rank:
+        return graph.map(lambda x: functools.reduce(Term.__mul__, [x] * int(exponent)), base)
+    require(is_float(base.dtype), "The base is a float, or the exponent a constant from 1 to 4.")
+    return graph.map(lambda x, y: apply("pow", x, y), base, op[1])
+
+
+@bridge("Cast")
+def cast(graph: Builder, op: Op) -> Node:
+    x, dtype = op[0], op.get("to")
+    if x.constant and x.constant.quantized and dtype == FLOAT32:
+        stored = x.constant.quantized
+        return graph.const(stored.codes.dequantized(stored.scale, stored.zero, dtype))
+    return graph.cast(x, dtype)
+
+
+@bridge("CastLike")
+def cast_like(graph: Builder, op: Op) -> Node:
+    return graph.cast(op[0], op[1].dtype)
+
+
+@bridge("lite.Axpy")
+def axpy(graph: Builder, op: Op) -> Node:
+    """alpha * x + y."""
+    require(is_float(op[0].dtype), "The inputs are floats.")
+    return graph.apply(Axpy(op.get("alpha", 1.0)), [op[0], op[1]], op[0].dtype)

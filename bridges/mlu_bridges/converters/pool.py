@@ -1,0 +1,56 @@
+"""Pooling, with any number of pixel axes."""
+
+import functools
+
+import numpy as np
+
+from mlu_bridges.builder import Builder, along
+from mlu_bridges.graph import Node
+from mlu_bridges.registry import Op, bridge, require, valid
+from mlu_bridges.window import Window
+from mlu_sim.dtypes import FLOAT32, Array
+
+
+def _window(op: Op) -> Window:
+    valid(op[0].rank >= 3, "The input has no pixel axes.")
+    return Window.of(op, op[0].shape[2:], op.get("kernel_shape", []))
+
+
+@bridge("MaxPool")
+def max_pool(graph: Builder, op: Op) -> Node:
+    require(op.outputs == 1, "The indices are not asked for.")
+    x, coded = op[0], graph.coded(op[0])
+    if coded and coded.scale > 0:
+        pooled = graph.pool("max", coded.codes, _window(op))
+        return graph.dequantize(coded._replace(codes=pooled), x.dtype)
+    return graph.pool("max", x, _window(op))
+
+
+def _counts(window: Window, pixels: tuple[int, ...], with_padding: bool) -> Array:
+    """How many elements each window averages."""
+    counts = []
+    for i, size in enumerate(pixels):
+        starts = np.arange(window.outputs[i]) * window.strides[i] - window.before[i]
+        at = starts[:, None] + np.arange(window.taps[i]) * window.dilations[i]
+        counted = at < size + window.after[i] if with_padding else (at >= 0) & (at < size)
+        count = np.maximum(counted.sum(1), 1)
+        counts.append(along(count[:1] if len(set(count)) == 1 else count, i, len(pixels)))
+    return np.asarray(functools.reduce(np.multiply, counts), FLOAT32)
+
+
+@bridge("AveragePool")
+def average_pool(graph: Builder, op: Op) -> Node:
+    x, window = op[0], _window(op)
+    counts = graph.const(_counts(window, x.shape[2:], op.get("count_include_pad")))
+    sums = graph.pool("add", x, window)
+    return graph.map(lambda total, count: total / count, sums, counts, dtype=x.dtype)
+
+
+@bridge("GlobalAveragePool")
+def global_average_pool(graph: Builder, op: Op) -> Node:
+    return graph.cast(graph.mean(op[0], range(2, op[0].rank)), op[0].dtype)
+
+
+@bridge("GlobalMaxPool")
+def global_max_pool(graph: Builder, op: Op) -> Node:
+    return graph.cast(graph.reduce("max", op[0], range(2, op[0].rank)), op[0].dtype)

@@ -1,0 +1,82 @@
+"""Conversions between real values and integer codes."""
+
+import numpy as np
+
+from mlu_bridges.builder import Builder, Coded, scalar
+from mlu_bridges.graph import Node
+from mlu_bridges.registry import Op, axis_of, bridge, require, valid
+from mlu_sim.conversion import Conversion
+from mlu_sim.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
+from mlu_sim.formula import Operand, Term, apply
+
+
+def _parameters(graph: Builder, op: Op, codes: DType) -> list[Node]:
+    """The scale and the zero point, with the rank of the input and ready to broadcast to it."""
+    x, block, lined = op[0], op.get("block_size", 0), []
+    for node in (op[1], op.optional(2) or graph.const(np.zeros((), codes))):
+        if node.size == 1:
+            lined.append(graph.reshape(node, (1,) * x.rank))
+            continue
+        axis = axis_of(op.get("axis", 1), x.rank)
+        if not block:
+            valid(node.size == x.shape[axis], f"There are {node.size} scales for axis {axis}.")
+            node = graph.reshape(node, [node.size if i == axis else 1 for i in range(x.rank)])
+        else:
+            blocks = np.arange(x.shape[axis], dtype=INT32) // block
+            node = graph.gather(node, graph.const(blocks), axis)
+        lined.append(node)
+    return lined
+
+
+def _encode(x: Term, scale: Operand, zero: Operand, dtype: DType) -> Term:
+    return (apply("round", x.cast(FLOAT32) / scale) + zero).saturate(dtype)
+
+
+@bridge("QuantizeLinear")
+def quantize(graph: Builder, op: Op) -> Node:
+    dtype = op[2].dtype if op.optional(2) else op.get("output_dtype", UINT8)
+    require(dtype in INTEGERS, "The codes are integers of 8 or 16 bits.")
+    scale, zero = _parameters(graph, op, dtype)
+    step, offset = scalar(scale), scalar(zero)
+    if step is None or offset is None or op[0].dtype != FLOAT32:
+        return graph.map(
+            lambda *terms: _encode(*terms, dtype=dtype), op[0], scale, zero, dtype=dtype
+        )
+    return graph.apply(Conversion(step, out_zero=int(offset), divide=True), [op[0]], dtype)
+
+
+@bridge("DequantizeLinear")
+def dequantize(graph: Builder, op: Op) -> Node:
+    x, dtype = op[0], op.get("output_dtype", op[1].dtype)
+    require(x.dtype in INTEGERS, "The codes are integers of 8, 16 or 32 bits.")
+    scale, zero = _parameters(graph, op, x.dtype)
+    if x.constant and scale.constant and zero.constant:
+        return graph.const(
+            x.constant.dequantized(scale.constant.array(), zero.constant.array(), dtype)
+        )
+    step, offset = scalar(scale), scalar(zero)
+    if step is None or offset is None:
+        return graph.map(lambda x, scale, zero: (x - zero) * scale, x, scale, zero, dtype=dtype)
+    return graph.dequantize(Coded(x, step, int(offset)), dtype)
+
+
+@bridge("DynamicQuantizeLinear")
+def dynamic_quantize(graph: Builder, op: Op) -> list[Node]:
+    x, axes = op[0], range(op[0].rank)
+    least, greatest = (graph.reduce(kind, x, axes) for kind in ("min", "max"))
+
+    def step(low: Term, high: Term) -> Term:
+        width = high.max(0.0) - low.min(0.0)
+        return apply("select", width.equals(0), 1.0, width / 255.0)
+
+    scale = graph.map(step, least, greatest)
+    zero = graph.map(lambda low, s: (-low.min(0.0) / s).saturate(UINT8), least, scale, dtype=UINT8)
+    codes = graph.map(lambda *terms: _encode(*terms, dtype=UINT8), x, scale, zero, dtype=UINT8)
+    return [codes, graph.reshape(scale, ()), graph.reshape(zero, ())]
+
+
+@bridge("lite.Convert")
+def convert(graph: Builder, op: Op) -> Node:
+    """The chip's own conversion, for the formats of Paddle, Paddle-Lite and oneDNN."""
+    settings = {name: value for name, value in op.attributes.items() if name != "to"}
+    return graph.apply(Conversion(**settings), [op[0]], op.get("to"))

@@ -1,0 +1,251 @@
+"""The MLU graph: the nodes and operators of one subgraph, which run as one fused op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, TypeAlias
+
+from mlu_bridges.constants import Constant
+from mlu_sim.conversion import Function
+from mlu_sim.dtypes import DType, Shape, sum_type
+from mlu_sim.formula import IDENTITY, Formula, register_of
+from mlu_sim.isa import Reduction
+from mlu_sim.notation import Name
+
+Layout: TypeAlias = tuple[int, ...]  # the axes in memory, outermost first
+
+
+def row_major(rank: int) -> Layout:
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> Layout:
+    return (0, *range(2, rank), 1)
+
+
+@dataclass(frozen=True)
+class Node:
+    """A `filter` is a constant that is bound for the matrix unit."""
+
+    kind: Literal["tensor", "const", "filter"]
+    name: Name
+    dtype: DType
+    shape: Shape
+    layout: Layout
+    constant: Constant | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Operator:
+    out: Name
+    # In the user's terms: the operator that this is reported as, and the types fused into it.
+    layer: str = field(default="", kw_only=True)
+    ops: tuple[str, ...] = field(default=(), kw_only=True)
+
+    @property
+    def reads(self) -> list[Name]:
+        values = (value for key, value in vars(self).items() if key != "out")
+        items = (item for v in values for item in (v if isinstance(v, tuple) else (v,)))
+        return [item for item in items if isinstance(item, Name)]
+
+    def renamed(self, rename: Callable[[Name], Name]) -> Self:
+        def visit(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(visit, value))
+            return rename(value) if isinstance(value, Name) else value
+
+        return type(self)(**{key: visit(value) for key, value in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Map(Operator):
+    """A function of each element. The inputs broadcast as in NumPy."""
+
+    inputs: tuple[Name, ...]
+    function: Function
+
+
+@dataclass(frozen=True)
+class Accumulating(Operator):
+    """out = epilogue(result, *extras)."""
+
+    epilogue: Formula = field(default=IDENTITY, kw_only=True)
+    extras: tuple[Name, ...] = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True)
+class Reduce(Accumulating):
+    """Reduces formula(*inputs). The axes stay, with size 1."""
+
+    inputs: tuple[Name, ...]
+    kind: Reduction
+    axes: tuple[int, ...]
+    formula: Formula = IDENTITY
+
+
+@dataclass(frozen=True)
+class Pool(Accumulating):
+    """Over x[batch, channel, *pixels]. The shape of `out` settles the padding at the far end."""
+
+    x: Name
+    kind: Reduction
+    taps: Shape
+    strides: Shape
+    dilations: Shape
+    pads: Shape
+
+
+@dataclass(frozen=True)
+class Product(Accumulating):
+    x: Name
+    w: Name
+    x_zero: Name | int = field(default=0, kw_only=True)
+    w_zero: Name | int = field(default=0, kw_only=True)
+
+
+@dataclass(frozen=True)
+class MatMul(Product):
+    """x[..., M, K] by w[..., N, K]. With a filter as `w` this is an fc."""
+
+
+@dataclass(frozen=True)
+class Conv(Product):
+    """x[batch, channel, *pixels] by w[filter, channel of its group, *taps]."""
+
+    strides: Shape
+    dilations: Shape
+    pads: Shape
+
+
+@dataclass(frozen=True)
+class Gather(Operator):
+    """As numpy.take, or with `along` as numpy.take_along_axis."""
+
+    x: Name
+    indices: Name
+    axis: int
+    along: bool = False
+
+
+@dataclass(frozen=True)
+class Pad(Operator):
+    x: Name
+    before: Shape
+    value: float = 0
+
+
+@dataclass(frozen=True)
+class Concat(Operator):
+    inputs: tuple[Name, ...]
+    axis: int
+
+
+@dataclass(frozen=True)
+class Alias(Operator):
+    """Another way to index the memory of `x`. It costs nothing where the layout allows."""
+
+    x: Name
+
+
+@dataclass(frozen=True)
+class Transpose(Alias):
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Reshape(Alias):
+    pass
+
+
+@dataclass(frozen=True)
+class Slice(Alias):
+    starts: Shape
+    steps: Shape
+
+
+@dataclass(frozen=True)
+class Broadcast(Alias):
+    pass
+
+
+OPERATORS = (
+    Map,
+    Reduce,
+    Pool,
+    MatMul,
+    Conv,
+    Gather,
+    Pad,
+    Concat,
+    Transpose,
+    Reshape,
+    Slice,
+    Broadcast,
+)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Operators are in an order in which they can run. Inputs and outputs are row-major."""
+
+    nodes: Mapping[Name, Node]
+    inputs: Mapping[str, Name]  # by the user's name for them, as are the outputs
+    outputs: Mapping[str, Name]
+    operators: tuple[Operator, ...]
+
+    def __hash__(self) -> int:
+        return hash((tuple(self.nodes.values()), self.operators))
+
+    def sum_type(self, operator: Operator) -> DType:
+        """The type in which an operator accumulates."""
+        if isinstance(operator, Product):
+            return sum_type(self.nodes[operator.x].dtype, self.nodes[operator.w].dtype)
+        if isinstance(operator, Reduce):
+            return operator.formula.result_register([self.nodes[n].dtype for n in operator.inputs])
+        assert isinstance(operator, Pool)
+        return register_of(self.nodes[operator.x].dtype)
+
+    def with_operators(self, operators: Iterable[Operator]) -> Graph:
+        """With only the operators and nodes that the outputs need."""
+        kept = live(list(operators), self.outputs.values())
+        used = {name for op in kept for name in (op.out, *op.reads)} | set(self.inputs.values())
+        nodes = {name: node for name, node in self.nodes.items() if name in used}
+        return replace(self, nodes=nodes, operators=tuple(kept))
+
+
+def live(operators: Sequence[Operator], needed: Iterable[Name]) -> list[Operator]:
+    wanted, kept = set(needed), []
+    for operator in reversed(operators):
+        if operator.out in wanted:
+            wanted.update(operator.reads)
+            kept.append(operator)
+    return kept[::-1]
+
+
+def extract(
+    nodes: Mapping[Name, Node],
+    operators: Sequence[Operator],
+    inputs: Mapping[str, Name],
+    outputs: Mapping[str, Name],
+) -> Graph:
+    """Some operators as a graph of their own. Names are given afresh, so equal parts are equal."""
+    names: dict[Name, Name] = {}
+
+    def rename(name: Name) -> Name:
+        return names.setdefault(name, Name(f"{nodes[name].kind[0]}{len(names)}"))
+
+    inputs = {label: rename(name) for label, name in inputs.items()}
+    renamed = tuple(operator.renamed(rename) for operator in operators)
+    outputs = {label: rename(name) for label, name in outputs.items()}
+    own = {new: replace(nodes[old], name=new) for old, new in names.items()}
+    return Graph(own, inputs, outputs, renamed)

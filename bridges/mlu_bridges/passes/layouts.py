@@ -1,0 +1,74 @@
+"""Chooses the order in which each tensor's axes lie in memory.
+
+Loads and stores take any strides, so no layout is wrong; one that does not suit only makes the
+copies slow. Conv and pool write channels last and other operators follow their input. Layouts thus
+change only at the subgraph's edge and before a reshape, inside a copy that happens anyway.
+"""
+
+from dataclasses import replace
+
+from mlu_bridges import graph as ops
+from mlu_bridges.graph import Graph, Layout, Node, Operator, channels_last, row_major
+from mlu_bridges.reshaping import layouts_for_reshape
+from mlu_sim.notation import Name
+
+
+def assign_layouts(graph: Graph) -> Graph:
+    nodes = dict(graph.nodes)
+    producers = {operator.out: operator for operator in graph.operators}
+
+    def request(name: Name, layout: Layout, at_any_cost: bool) -> None:
+        """Have the operator behind a tensor write it in a layout."""
+        chain = []
+        while isinstance(operator := producers.get(name), ops.Transpose | ops.Reshape):
+            chain.append(replace(nodes[name], layout=layout))
+            if isinstance(operator, ops.Transpose):
+                layout = tuple(operator.order[axis] for axis in layout)
+            else:
+                layout = layouts_for_reshape(nodes[name].shape, layout, nodes[operator.x].shape)[1]
+            name = operator.x
+        root = replace(nodes[name], layout=layout)
+        cheap = _innermost(root) == _innermost(nodes[name])
+        if operator and not isinstance(operator, ops.Alias) and (cheap or at_any_cost):
+            nodes.update({node.name: node for node in [*chain, root]})
+
+    for operator in graph.operators:
+        out = nodes[operator.out]
+        if isinstance(operator, ops.Reshape):
+            x = nodes[operator.x]
+            needed, layout = layouts_for_reshape(x.shape, x.layout, out.shape)
+            if _significant(x.shape, needed) != _significant(x.shape, x.layout):
+                request(x.name, needed, at_any_cost=False)
+        else:
+            layout = _natural(operator, nodes)
+        nodes[out.name] = replace(out, layout=layout)
+    for name in graph.outputs.values():
+        request(name, row_major(nodes[name].rank), at_any_cost=True)
+    return replace(graph, nodes=nodes)
+
+
+def _significant(shape: tuple[int, ...], layout: Layout) -> list[int]:
+    return [axis for axis in layout if shape[axis] != 1]
+
+
+def _innermost(node: Node) -> list[int]:
+    return _significant(node.shape, node.layout)[-1:]
+
+
+def _natural(operator: Operator, nodes: dict[Name, Node]) -> Layout:
+    out, inputs = nodes[operator.out], [nodes[name] for name in operator.reads]
+    match operator:
+        case ops.Conv() | ops.Pool():
+            return channels_last(out.rank)
+        case ops.MatMul():
+            return row_major(out.rank)
+        case ops.Transpose(order=order):
+            return tuple(map(order.index, inputs[0].layout))
+        case ops.Gather(axis=axis, along=False):
+            added = inputs[1].rank
+            spread = {a: [a + (added - 1) * (a > axis)] for a in range(inputs[0].rank)}
+            spread[axis] = list(range(axis, axis + added))
+            return tuple(new for old in inputs[0].layout for new in spread[old])
+    guide = max(inputs, key=lambda node: (node.constant is None, node.size))
+    added = out.rank - guide.rank
+    return (*range(added), *(axis + added for axis in guide.layout))

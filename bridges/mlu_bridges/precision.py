@@ -1,0 +1,21 @@
+"""The format in which each layer multiplies."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias, get_args
+
+Format: TypeAlias = Literal["model", "float16", "bfloat16", "int16", "int8"]
+PRECISIONS: tuple[Format, ...] = get_args(Format)
+Range: TypeAlias = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Precision:
+    default: Format = "model"
+    layers: Mapping[str, Format] = field(default_factory=dict)
+    # What the integer formats have to cover, by layer, operand ("x" or "w") and format.
+    ranges: Mapping[tuple[str, str, str], Range] = field(default_factory=dict)
+    per_channel: bool = True
+
+    def of(self, layer: str) -> Format:
+        return self.layers.get(layer, self.default)

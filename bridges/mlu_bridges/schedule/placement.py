@@ -1,0 +1,143 @@
+"""Gives each tensor a view. Aliases and the parts of a concat share memory where they can."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from mlu_bridges import graph as ops
+from mlu_bridges.graph import Graph, Layout, Node, Operator, row_major
+from mlu_bridges.reshaping import layouts_for_reshape, reshaped_strides
+from mlu_sim.dtypes import Shape
+from mlu_sim.formula import IDENTITY
+from mlu_sim.notation import Name
+from mlu_sim.operands import View, dense_strides
+
+
+@dataclass
+class Placement:
+    """A view's memory is the name of the node that owns it, until memory is allocated."""
+
+    nodes: dict[Name, Node]
+    views: dict[Name, View] = field(default_factory=dict)
+    work: list[Operator] = field(default_factory=list)  # what has to run, copies included
+    outputs: dict[str, Name] = field(default_factory=dict)  # the owner of each output
+
+
+def place(graph: Graph) -> Placement:
+    return _Placer(graph).run()
+
+
+def _dense(node: Node) -> View:
+    return View(node.name, 0, node.dtype, node.shape, dense_strides(node.shape, node.layout))
+
+
+def _sliced(view: View, starts: Shape, steps: Shape, shape: Shape) -> View:
+    skipped = sum(start * stride for start, stride in zip(starts, view.strides, strict=True))
+    strides = tuple(step * stride for step, stride in zip(steps, view.strides, strict=True))
+    offset = view.offset + skipped * view.dtype.itemsize
+    return replace(view, offset=offset, shape=shape, strides=strides)
+
+
+def _reshaped(view: View, shape: Shape) -> View | None:
+    strides = reshaped_strides(view.shape, view.strides, shape)
+    return None if strides is None else replace(view, shape=shape, strides=strides)
+
+
+def _canonical(view: View) -> View:
+    """Without the strides of axes of size 1, which mean nothing."""
+    strides = (stride * (size > 1) for stride, size in zip(view.strides, view.shape, strict=True))
+    return replace(view, strides=tuple(strides))
+
+
+class _Placer:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.result = graph, Placement(dict(graph.nodes))
+        self.views = self.result.views
+        self.producers = {operator.out: operator for operator in graph.operators}
+
+    def run(self) -> Placement:
+        for name, node in self.graph.nodes.items():
+            if name not in self.producers:
+                self.views[name] = _dense(node)
+        self._place_parts_in_concats()
+        for operator in self.graph.operators:
+            out = self.graph.nodes[operator.out]
+            if isinstance(operator, ops.Alias):
+                self.views[out.name] = self._alias(operator, out)
+                continue
+            self.views.setdefault(out.name, _dense(out))
+            if not isinstance(operator, ops.Concat):
+                self.result.work.append(operator)
+                continue
+            for name, slot in self._slots(operator):
+                if _canonical(self.views[name]) != _canonical(slot):
+                    self._copy(name, operator, slot=slot)
+        for label, name in self.graph.outputs.items():
+            self.result.outputs[label] = self._as_output(name)
+        return self.result
+
+    def _slots(self, concat: ops.Concat) -> list[tuple[Name, View]]:
+        whole = self.views.setdefault(concat.out, _dense(self.graph.nodes[concat.out]))
+        slots, start, rank = [], 0, len(whole.shape)
+        for name in concat.inputs:
+            shape = self.graph.nodes[name].shape
+            starts = tuple(start * (axis == concat.axis) for axis in range(rank))
+            slots.append((name, _sliced(whole, starts, (1,) * rank, shape)))
+            start += shape[concat.axis]
+        return slots
+
+    def _place_parts_in_concats(self) -> None:
+        """Let an operator write straight into the concat that takes its result."""
+        uses = Counter(name for operator in self.graph.operators for name in operator.reads)
+        outputs = set(self.graph.outputs.values())
+        for concat in reversed(self.graph.operators):
+            if not isinstance(concat, ops.Concat):
+                continue
+            for name, slot in self._slots(concat):
+                view: View | None = slot
+                while view and isinstance(alias := self.producers.get(name), ops.Reshape):
+                    name, view = alias.x, _reshaped(view, self.graph.nodes[alias.x].shape)
+                producer = self.producers.get(name)
+                free = name not in self.views and name not in outputs
+                # Within a concat of concats, the verifier could not tell all parts apart.
+                simple = not isinstance(producer, ops.Concat) or uses[name] == 1
+                if view and free and simple and not isinstance(producer, ops.Alias):
+                    self.views[name] = view
+
+    def _alias(self, alias: ops.Alias, out: Node) -> View:
+        view = self.views[alias.x]
+        match alias:
+            case ops.Transpose(order=order):
+                return replace(view, shape=out.shape, strides=tuple(view.strides[i] for i in order))
+            case ops.Slice(starts=starts, steps=steps):
+                return _sliced(view, starts, steps, out.shape)
+            case ops.Broadcast():
+                strides = (*[0] * (out.rank - len(view.shape)), *_canonical(view).strides)
+                return replace(view, shape=out.shape, strides=strides)
+        if reshaped := _reshaped(view, out.shape):
+            return reshaped
+        x = self.graph.nodes[alias.x]
+        copy = self._copy(x.name, alias, layouts_for_reshape(x.shape, x.layout, out.shape)[0])
+        reshaped = _reshaped(self.views[copy], out.shape)
+        assert reshaped
+        return reshaped
+
+    def _copy(
+        self, name: Name, cause: Operator, layout: Layout = (), slot: View | None = None
+    ) -> Name:
+        source, nodes = self.result.nodes[name], self.result.nodes
+        copy = Node("tensor", Name(f"copy{len(nodes)}"), source.dtype, source.shape, layout)
+        nodes[copy.name], self.views[copy.name] = copy, slot or _dense(copy)
+        self.result.work.append(
+            ops.Map(copy.name, (name,), IDENTITY, layer=cause.layer, ops=cause.ops)
+        )
+        return copy.name
+
+    def _as_output(self, name: Name) -> Name:
+        """The node whose memory holds exactly this tensor, row-major."""
+        view, node = self.views[name], self.graph.nodes[name]
+        owner, flat = self.result.nodes[Name(view.memory)], _reshaped(view, (node.size,))
+        computed = owner.constant is None and owner.name not in self.graph.inputs.values()
+        whole = owner.size == node.size and flat and (flat.strides == (1,) or node.size == 1)
+        if computed and whole and owner.name not in self.result.outputs.values():
+            return owner.name
+        return self._copy(name, self.producers[name], row_major(node.rank))

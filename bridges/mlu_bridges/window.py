@@ -1,0 +1,56 @@
+"""The geometry of a sliding window, from ONNX's attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlu_bridges.registry import Op, valid
+from mlu_sim.dtypes import Shape
+from mlu_sim.index import ceil_div
+from mlu_sim.operands import window_span
+
+
+@dataclass(frozen=True)
+class Window:
+    """One entry for each pixel axis."""
+
+    taps: Shape
+    strides: Shape
+    dilations: Shape
+    before: Shape
+    after: Shape
+    outputs: Shape
+
+    @staticmethod
+    def of(op: Op, pixels: Sequence[int], taps: Sequence[int]) -> Window:
+        rank = len(pixels)
+        strides, dilations = steps_of(op, rank)
+        pads, mode = op.get("pads") or [0] * 2 * rank, op.get("auto_pad", "NOTSET")
+        valid(len(taps) == rank and len(pads) == 2 * rank, f"The window needs {rank} axes.")
+        valid(min(taps) >= 1, "The window is empty.")
+        axes = []
+        for i, (size, stride, dilation) in enumerate(zip(pixels, strides, dilations, strict=True)):
+            before, after = (0, 0) if mode == "VALID" else (pads[i], pads[rank + i])
+            if mode in ("SAME_UPPER", "SAME_LOWER"):
+                span = window_span(ceil_div(size, stride), taps[i], stride, dilation)
+                before, after = split_padding(max(span - size, 0), mode)
+            slack = size + before + after - window_span(1, taps[i], stride, dilation)
+            outputs = (ceil_div(slack, stride) if op.get("ceil_mode") else slack // stride) + 1
+            if op.get("ceil_mode") and (outputs - 1) * stride >= size + before:
+                outputs -= 1  # the last window may not start in the padding
+            valid(outputs >= 1, f"The input's {list(pixels)} pixels are fewer than the window's.")
+            axes.append((before, after, outputs))
+        return Window(tuple(taps), strides, dilations, *zip(*axes, strict=True))
+
+
+def steps_of(op: Op, rank: int) -> tuple[Shape, Shape]:
+    strides, dilations = (tuple(op.get(name) or [1] * rank) for name in ("strides", "dilations"))
+    valid(len(strides) == len(dilations) == rank, f"Strides and dilations need {rank} axes.")
+    valid(min(strides + dilations) >= 1, "A stride or a dilation is not positive.")
+    return strides, dilations
+
+
+def split_padding(total: int, mode: str) -> tuple[int, int]:
+    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    return before, total - before
