@@ -1,0 +1,29 @@
+"""Compile ONNX and Paddle models for an MLU-like accelerator; simulate values and cycles."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mlu_sim import Error
+
+if TYPE_CHECKING:
+    from lite_mlu.loading import load
+    from lite_mlu.model import Model, Result
+    from lite_mlu.options import ImageInput
+    from lite_mlu.reports.report import Report
+
+__all__ = ["Error", "ImageInput", "Model", "Report", "Result", "load"]
+
+# Imported on first use, so that `lite-mlu --help` starts at once.
+_HOMES = {
+    "load": "loading",
+    "Model": "model",
+    "Result": "model",
+    "ImageInput": "options",
+    "Report": "reports.report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

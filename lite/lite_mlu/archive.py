@@ -1,0 +1,96 @@
+"""The .lmlu file: a zip of the model in its own format and a manifest of how to compile it.
+
+It holds no program, which is built again in moments for whatever shape comes. The format thus
+does not depend on the compiler's insides, and old files gain from better schedules.
+"""
+
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from lite_mlu.frontends import read_model
+from lite_mlu.frontends.raw import check_downloaded
+from lite_mlu.network import Network
+from lite_mlu.options import Options
+from mlu_sim import limits
+from mlu_sim.chip import describe_invalid
+from mlu_sim.dtypes import Shape
+from mlu_sim.errors import Error
+from mlu_sim.files import DAMAGED_ARCHIVE, reading, replacing
+
+SUFFIX = ".lmlu"
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+_MANIFEST_BYTES = 1 << 28
+
+
+class _Manifest(BaseModel):
+    version: int
+    files: list[
+        Literal["model.onnx", "weights.bin", "model.pdmodel", "model.json", "model.pdiparams"]
+    ]
+    options: Options
+    shapes: dict[str, Shape]
+
+
+def write_archive(
+    path: Path, network: Network, options: Options, shapes: Mapping[str, Shape]
+) -> None:
+    files = network.files()
+    described = {
+        "version": FORMAT_VERSION,
+        "files": list(files),
+        "options": options,
+        "shapes": shapes,
+    }
+    manifest = _Manifest.model_validate(described).model_dump_json(indent=1).encode()
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, data in {_MANIFEST: manifest, **files}.items():
+            archive.writestr(zipfile.ZipInfo(name), data)  # with a fixed date, so that it repeats
+
+
+def read_archive(path: Path) -> tuple[Network, Options, dict[str, Shape]]:
+    check_downloaded(path)
+    with (
+        reading(path, "a .lmlu file", *DAMAGED_ARCHIVE, LookupError, TypeError, OverflowError),
+        zipfile.ZipFile(path) as archive,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        too_large = archive.getinfo(_MANIFEST).file_size > _MANIFEST_BYTES
+        if (
+            too_large
+            or sum(member.file_size for member in archive.infolist()) > limits.MEMORY_BYTES
+        ):
+            raise Error(
+                f"{path} unpacks to more than the limit of {limits.MEMORY_BYTES >> 30} GiB."
+            )
+        manifest = _manifest(json.loads(archive.read(_MANIFEST)), path)
+        for name in manifest.files:
+            with archive.open(name) as member, Path(folder, name).open("wb") as file:
+                shutil.copyfileobj(member, file)
+        try:
+            network = read_model(Path(folder, manifest.files[0]))
+        except Error as fault:
+            raise Error(f"{path} is damaged: {str(fault).replace(folder, str(path))}") from None
+    return replace(network, source=str(path)), manifest.options, manifest.shapes
+
+
+def _manifest(content: dict[str, object], path: Path) -> _Manifest:
+    if content["version"] != FORMAT_VERSION:
+        raise Error(
+            f"{path} has format version {content['version']}, and this lite-mlu reads version "
+            f"{FORMAT_VERSION}. A newer lite-mlu wrote it: upgrade to open it."
+        )
+    try:
+        return _Manifest.model_validate(content)
+    except ValidationError as invalid:
+        raise Error(f"{path} has a damaged manifest: {describe_invalid(invalid)}") from None
+    except Error as fault:
+        raise Error(f"{path} has a damaged manifest: {fault}") from None

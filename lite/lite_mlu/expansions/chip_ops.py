@@ -1,0 +1,30 @@
+"""The chip's own `convert` and `axpy` in standard operators, for when they stay on the host."""
+
+from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
+from mlu_sim.dtypes import FLOAT32, is_float, value_range
+
+
+@expands("lite.Axpy")
+def axpy(g: Emitter, op: Call) -> Value:
+    return g("Add", g("Mul", op[0], op.get("alpha", 1.0)), op[1])
+
+
+def scaled(g: Emitter, op: Call) -> Value:
+    """A conversion's value before it is rounded."""
+    x = g("Sub", g("Cast", op[0], to=FLOAT32), op.get("in_zero", 0))
+    x = g("Div" if op.get("divide") else "Mul", x, op.get("alpha", 1.0))
+    return g("Add", x, op.get("shift", 0.0))
+
+
+@expands("lite.Convert")
+def convert(g: Emitter, op: Call) -> Value:
+    x, dtype = scaled(g, op), op.get("to")
+    if is_float(dtype):
+        return g("Cast", x, to=dtype)
+    rounded = g("Round", x)
+    if op.get("away"):
+        tie = g("Equal", g("Abs", g("Sub", x, rounded)), 0.5)
+        rounded = g("Where", tie, g("Add", x, g("Mul", g("Sign", x), 0.5)), rounded)
+    low, high = value_range(dtype)
+    shifted = g("Add", rounded, op.get("out_zero", 0))
+    return g("Cast", g("Clip", shifted, op.get("low", low), op.get("high", high)), to=dtype)

@@ -1,0 +1,1 @@
+"""Reads Paddle's and Paddle-Lite's model files, without paddlepaddle."""

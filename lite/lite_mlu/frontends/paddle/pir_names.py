@@ -1,0 +1,116 @@
+"""How PIR's operators are called in a ProgramDesc.
+
+An entry is `type: input slots > output slots; old attribute=new attribute`. A slot in lower case
+is an attribute that PIR passes as an operand. What is left out is `X > Out` under the same name.
+"""
+
+import re
+from typing import NamedTuple
+
+_BINARY = {
+    "add": "elementwise_add",
+    "subtract": "elementwise_sub",
+    "multiply": "elementwise_mul",
+    "divide": "elementwise_div",
+    "maximum": "elementwise_max",
+    "minimum": "elementwise_min",
+    "remainder": "elementwise_mod",
+    "floor_divide": "elementwise_floordiv",
+    **{name: name for name in ("elementwise_pow", "bmm", "equal", "not_equal")},
+    **{f"{a}_{b}": f"{a}_{b}" for a in ("less", "greater") for b in ("than", "equal")},
+    **{f"{a}_{b}": f"logical_{b}" for a in ("logical", "bitwise") for b in ("and", "or", "xor")},
+}
+_INTERPOLATION = "X OutSize SizeTensor Scale"
+_ENTRIES = {
+    **{name: f"{kind}: X Y" for name, kind in _BINARY.items()},
+    **{
+        name: f"reduce_{name}: X dim; keepdim=keep_dim axis=dim"
+        for name in ("sum", "mean", "max", "min", "prod", "any", "all")
+    },
+    **{name: f"{name}: Input Filter > Output" for name in ("conv2d", "depthwise_conv2d")},
+    **{
+        name: f"{name}: Input Filter output_size > Output"
+        for name in ("conv2d_transpose", "depthwise_conv2d_transpose")
+    },
+    **{
+        f"{name}_interp": f"{name}_interp_v2: {_INTERPOLATION}"
+        for name in ("nearest", "bilinear", "bicubic")
+    },
+    **{f"arg{name}": f"arg_{name}: X axis" for name in ("max", "min")},
+    "matmul": "matmul_v2: X Y; transpose_x=trans_x transpose_y=trans_y",
+    "batch_norm": "batch_norm: X Mean Variance Scale Bias > Y; data_format=data_layout",
+    "layer_norm": "layer_norm: X Scale Bias > Y",
+    "instance_norm": "instance_norm: X Scale Bias > Y",
+    "group_norm": "group_norm: X Scale Bias > Y; data_format=data_layout",
+    "pool2d": "pool2d: X ksize",
+    "hardsigmoid": "hard_sigmoid",
+    "hardswish": "hard_swish",
+    "leaky_relu": "leaky_relu; negative_slope=alpha",
+    "prelu": "prelu: X Alpha",
+    "pow": "pow; y=factor",
+    "clip": "clip: X min max",
+    "scale": "scale: X scale",
+    "add_n": "sum",
+    "dropout": "dropout: X Seed dropout_prob; p=dropout_prob mode=dropout_implementation",
+    "where": "where: Condition X Y",
+    "cast": "cast; dtype=out_dtype",
+    "reshape": "reshape2: X shape",
+    "transpose": "transpose2; perm=axis",
+    "flatten": "flatten_contiguous_range",
+    "squeeze": "squeeze2: X axes",
+    "unsqueeze": "unsqueeze2: X axes",
+    "concat": "concat: X axis",
+    "stack": "stack > Y",
+    "unstack": "unstack > Y",
+    "unbind": "unstack > Y",
+    "split": "split: X sections axis",
+    "split_with_num": "split: X axis",
+    "slice": "slice: Input starts ends",
+    "strided_slice": "strided_slice: Input starts ends strides",
+    "expand": "expand_v2: X shape",
+    "expand_as": "expand_as_v2: X Y",
+    "tile": "tile: X repeat_times",
+    "gather": "gather: X Index axis",
+    "gather_nd": "gather_nd: X Index",
+    "index_select": "index_select: X Index; axis=dim",
+    "embedding": "lookup_table_v2: Ids W",
+    "topk": "top_k_v2: X k > Out Indices",
+    "cumsum": "cumsum: X axis",
+    "roll": "roll: X shifts",
+    "pad3d": "pad3d: X paddings; pad_value=value",
+    "channel_shuffle": "shuffle_channel; groups=group",
+    "grid_sample": "grid_sampler: X Grid > Output",
+    "nonzero": "where_index: Condition",
+    "shape": "shape: Input",
+    "shape64": "shape64: Input",
+    "full": "fill_constant",
+    "full_with_tensor": "fill_constant: value shape",
+    "full_like": "fill_any_like: X value",
+    "full_int_array": "assign_value; value=values",
+    "arange": "range: Start End Step",
+    "rnn": "rnn: Input PreState WeightList SequenceLength > Out DropoutState State",
+    "prior_box": "prior_box: Input Image > Boxes Variances",
+    "box_coder": "box_coder: PriorBox PriorBoxVar TargetBox > OutputBox",
+    "yolo_box": "yolo_box: X ImgSize > Boxes Scores",
+    "multiclass_nms3": "multiclass_nms3: BBoxes Scores RoisNum > Out Index NmsRoisNum",
+    "quantize_linear": "quantize_linear: X Scale ZeroPoint > Y",
+    "dequantize_linear": "dequantize_linear: X Scale ZeroPoint > Y",
+}
+
+
+class Signature(NamedTuple):
+    kind: str
+    inputs: list[str]
+    outputs: list[str]
+    renames: dict[str, str]
+
+
+def signature_of(name: str) -> Signature:
+    entry = _ENTRIES.get(name, name)
+
+    def after(mark: str, default: str) -> list[str]:
+        found = re.search(f"{mark}([^:>;]*)", entry) if name in _ENTRIES else None
+        return (found[1] if found else default).split()
+
+    renames = dict(pair.split("=") for pair in after(";", ""))
+    return Signature(after("^", name)[0], after(":", "X"), after(">", "Out"), renames)

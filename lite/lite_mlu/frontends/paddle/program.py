@@ -1,0 +1,115 @@
+"""A Paddle program in the terms that both of its formats share."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lite_mlu.network import Input, Network, SourceOp, checked, distinct
+from mlu_bridges.constants import Constant
+from mlu_sim.dtypes import INT8, Array
+from mlu_sim.errors import Error
+
+# Attributes of a SourceOp that say how many of its inputs and outputs each slot has, and which
+# slots hold integer weights with what steps.
+INPUT_SLOTS, OUTPUT_SLOTS, WEIGHT_STEPS = "@inputs", "@outputs", "@weight_steps"
+_REWRITTEN = "@write"
+MAIN_RESULTS = ("Out", "Output", "Y")
+_FAKE_DEQUANTIZERS = ("fake_dequantize_max_abs", "fake_channel_wise_dequantize_max_abs")
+
+
+@dataclass(frozen=True)
+class PaddleOp:
+    type: str  # as in the file
+    kind: str  # as ProgramDesc calls it
+    inputs: Mapping[str, Sequence[str]]
+    outputs: Mapping[str, Sequence[str]]
+    attributes: Mapping[str, Any]
+
+
+@dataclass
+class PaddleProgram:
+    inputs: list[Input] = field(default_factory=list)
+    outputs: list[tuple[str, str]] = field(default_factory=list)  # each one's name and variable
+    parameters: list[str] = field(default_factory=list)
+    ops: list[PaddleOp] = field(default_factory=list)
+
+
+def variable_of(value: str) -> str:
+    """The name that the program has for a value."""
+    return value.partition(_REWRITTEN)[0]
+
+
+def to_network(
+    program: PaddleProgram,
+    parameters: Mapping[str, Array],
+    source: str,
+    files: Callable[[], dict[str, bytes]],
+) -> Network:
+    """A variable can be written many times. Each write becomes a value of its own."""
+    weights, operators = dict(parameters), []
+    writes = Counter([*weights, *(spec.name for spec in program.inputs)])
+    dequantized = {
+        n for op in program.ops if op.kind in _FAKE_DEQUANTIZERS for n in op.inputs.get("X", ())
+    }
+
+    def value(variable: str) -> str:
+        return variable if writes[variable] <= 1 else f"{variable}{_REWRITTEN}{writes[variable]}"
+
+    for op in program.ops:
+        results = [name for names in op.outputs.values() for name in names]
+        steps = _weight_steps(op, weights, not dequantized.isdisjoint(results))
+        inputs = tuple(value(name) for names in op.inputs.values() for name in names)
+        outputs = []
+        for name in results:
+            writes[name] += 1
+            outputs.append(value(name))
+        counts = [
+            {slot: len(names) for slot, names in side.items()} for side in (op.inputs, op.outputs)
+        ]
+        attributes = {
+            **op.attributes,
+            INPUT_SLOTS: counts[0],
+            OUTPUT_SLOTS: counts[1],
+            WEIGHT_STEPS: steps,
+        }
+        main = [name for slot in MAIN_RESULTS for name in op.outputs.get(slot, ())] + results
+        operators.append(
+            SourceOp(
+                main[0] if main else "",
+                op.type,
+                f"paddle.{op.kind}",
+                1,
+                inputs,
+                tuple(outputs),
+                attributes,
+            )
+        )
+    if not program.inputs:
+        raise Error(f"{source} has no inputs. Export an inference model with paddle.jit.save.")
+    labels = distinct(label for label, _ in program.outputs)
+    fetched = {label: value(pair[1]) for label, pair in zip(labels, program.outputs, strict=True)}
+    constants = {name: Constant.stored(array) for name, array in weights.items()}
+    return checked(
+        Network(source, tuple(program.inputs), fetched, constants, tuple(operators), files)
+    )
+
+
+def _weight_steps(op: PaddleOp, weights: dict[str, Array], dequantized: bool) -> dict[str, Any]:
+    """The slots that hold codes. Codes that sit in a float tensor are moved to an int8 one."""
+    steps = {}
+    for slot, names in op.inputs.items():
+        if len(names) != 1 or names[0] not in weights:
+            continue
+        array = weights[names[0]]
+        if given := op.attributes.get(f"{names[0]}_quant_scale"):
+            steps[slot] = given
+        elif dequantized and slot in ("Filter", "Y", "W") and _holds_int8(array):
+            weights[names[0]], steps[slot] = array.astype(INT8), [1.0]
+    return steps
+
+
+def _holds_int8(array: Array) -> bool:
+    return bool((np.clip(np.rint(array), -128, 127) == array).all())

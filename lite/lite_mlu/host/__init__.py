@@ -1,0 +1,1 @@
+"""Runs single operators on the host: what the chip refuses, and what is folded at build time."""

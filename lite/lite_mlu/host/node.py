@@ -1,0 +1,58 @@
+"""One operator for the host, and its form as an ONNX node."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+
+@dataclass(frozen=True, eq=False)
+class HostNode:
+    kind: str
+    version: int
+    attributes: Mapping[str, Any]
+    given: tuple[bool, ...]  # which inputs are present
+    wanted: tuple[bool, ...]  # and which outputs
+    captured: tuple[str, ...] = ()  # outer values of its subgraphs, passed after the inputs
+
+    @property
+    def domain(self) -> str:
+        return self.kind.rpartition(".")[0]
+
+    @property
+    def type(self) -> str:
+        return self.kind.rpartition(".")[2]
+
+    @property
+    def input_names(self) -> list[str]:
+        return [f"<input {i}>" for i, given in enumerate(self.given) if given] + list(self.captured)
+
+    @cached_property
+    def schema(self) -> onnx.defs.OpSchema | None:
+        if not onnx.defs.has(self.type, self.version, self.domain):
+            return None
+        return onnx.defs.get_schema(self.type, self.version, self.domain)
+
+    @cached_property
+    def proto(self) -> onnx.NodeProto:
+        inputs = [f"<input {i}>" * given for i, given in enumerate(self.given)]
+        outputs = [f"<output {i}>" * wanted for i, wanted in enumerate(self.wanted)]
+        attributes = {name: _encoded(value) for name, value in self.attributes.items()}
+        return helper.make_node(self.type, inputs, outputs, domain=self.domain, **attributes)
+
+    @cached_property
+    def key(self) -> bytes:
+        """Equal for nodes that compute the same function."""
+        return self.version.to_bytes(8, "big", signed=True) + bytes(self.proto.SerializeToString())
+
+
+def _encoded(value: Any) -> Any:
+    if isinstance(value, np.dtype):
+        return helper.np_dtype_to_tensor_dtype(value)
+    return onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,99 @@
+"""`lite_mlu.load`."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+
+from lite_mlu import archive
+from lite_mlu.expansions import expansions
+from lite_mlu.frontends import read_model
+from lite_mlu.frontends.onnx_format import from_proto
+from lite_mlu.host.runner import can_run
+from lite_mlu.host_rules import read_host_rules, unmatched
+from lite_mlu.model import Model
+from lite_mlu.network import Network
+from lite_mlu.options import ImageInput, Options
+from lite_mlu.quantization.calibration import DEFAULT_METHOD, calibrate
+from lite_mlu.quantization.scale_table import read_scales
+from mlu_bridges.registry import converters
+from mlu_sim.chip import DEFAULT_CHIP, Chip, load_chip
+from mlu_sim.dtypes import Shape
+from mlu_sim.errors import Error, suggestion
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def load(
+    model: PathLike | onnx.ModelProto,
+    chip: PathLike | Chip | None = None,
+    overrides: Mapping[str, object] | None = None,
+    precision: str | None = None,
+    calibration: Iterable[Mapping[str, Any]] | PathLike | None = None,
+    *,
+    calibration_method: str = DEFAULT_METHOD,
+    scales: PathLike | None = None,
+    layer_precision: Mapping[str, str] | None = None,
+    per_channel: bool | None = None,
+    partition_config: PathLike | None = None,
+    min_subgraph_size: int | None = None,
+    image_input: ImageInput | None = None,
+) -> Model:
+    """Read a model for a chip. docs/api.md describes the options.
+
+    An option that is None takes its default, or for a .lmlu file the value that was saved.
+    """
+    network, saved, shapes = _read(model)
+    chosen = {
+        "chip": load_chip(chip or saved.chip, overrides),
+        "precision": precision,
+        "scales": read_scales(Path(scales)) if scales else None,
+        "layer_precision": layer_precision,
+        "per_channel": per_channel,
+        "host_rules": read_host_rules(partition_config) or None,
+        "min_subgraph_size": min_subgraph_size,
+        "image_input": image_input,
+    }
+    options = saved.changed(**{key: value for key, value in chosen.items() if value is not None})
+    loaded = from_network(network, options, shapes)
+    if calibration is not None:
+        loaded = loaded.with_options(scales=calibrate(loaded, calibration, calibration_method))
+    elif options.needs_scales and not options.scales:
+        raise Error(
+            "An integer precision needs calibration data: pass calibration=[{'input': array}, ...] "
+            "or --calibration FILE.npz, or a saved table as scales= or --scales."
+        )
+    return loaded
+
+
+def _read(model: PathLike | onnx.ModelProto) -> tuple[Network, Options, dict[str, Shape]]:
+    if not isinstance(model, str | os.PathLike | onnx.ModelProto):
+        raise Error(f"A model is a path or an onnx.ModelProto, not {type(model).__name__}.")
+    if not isinstance(model, onnx.ModelProto) and Path(model).suffix.lower() == archive.SUFFIX:
+        return archive.read_archive(Path(model))
+    network = from_proto(model) if isinstance(model, onnx.ModelProto) else read_model(Path(model))
+    return network, Options(chip=load_chip(DEFAULT_CHIP)), {}
+
+
+def from_network(
+    network: Network, options: Options, shapes: Mapping[str, Shape] | None = None
+) -> Model:
+    """Check that every operator is known, and that the options name things that exist."""
+    unknown = {
+        op.type
+        for op in network.operators
+        if not (op.kind in converters() or op.kind in expansions() or can_run(op.kind, op.version))
+    }
+    if unknown:
+        raise Error(
+            f"{network.source} has operators that lite-mlu does not know: {', '.join(sorted(unknown))}."
+        )
+    layers = [op.name for op in network.operators]
+    for name in options.layer_precision.keys() - set(layers):
+        raise Error(f"The model has no layer {name!r}. {suggestion(name, layers)}")
+    for line in unmatched(options.host_rules, network.operators):
+        warnings.warn(f"The partition config's line {line!r} matches no operator.", stacklevel=3)
+    return Model(network, options, shapes)

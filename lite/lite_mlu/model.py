@@ -1,0 +1,153 @@
+"""A loaded model: run it, or estimate its cycles."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lite_mlu.archive import write_archive
+from lite_mlu.feeds import complete_shapes, conform, mismatch
+from lite_mlu.first_conv import with_image_input
+from lite_mlu.host_rules import matches
+from lite_mlu.network import Input, Network, SourceOp
+from lite_mlu.options import Options
+from lite_mlu.planning.plan import HostStep, Plan
+from lite_mlu.planning.planner import Planner, Strategy
+from lite_mlu.reports.report import HostOp, Report
+from mlu_sim.dtypes import Array, Shape
+from mlu_sim.errors import Error
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: dict[str, Array]
+    report: Report
+
+
+class Model:
+    """Made by `lite_mlu.load`. It builds for each new shape, and is safe to share among threads."""
+
+    def __init__(
+        self, network: Network, options: Options, default_shapes: Mapping[str, Shape] | None = None
+    ) -> None:
+        self.original, self.options = network, options
+        self.default_shapes = dict(default_shapes or {})
+        self.network = (
+            with_image_input(network, options.image_input) if options.image_input else network
+        )
+        self.strategy = Strategy(
+            options.chip, options.for_bridges(), self._held_back, options.min_subgraph_size
+        )
+        self._planner = Planner(self.network, self.strategy)
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self.network.inputs
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self.network.outputs)
+
+    @property
+    def builds(self) -> int:
+        """How many subgraphs have been built so far."""
+        return self._planner.builds
+
+    def with_options(self, **changes: Any) -> Model:
+        """The same network and weights, with some of its `options` changed."""
+        return Model(self.original, self.options.changed(**changes), self.default_shapes)
+
+    def run(self, feeds: Mapping[str, Any]) -> Result:
+        arrays = conform(self.inputs, feeds)
+        shapes = {name: array.shape for name, array in arrays.items()}
+        with self._explaining(shapes):
+            values, plans = self._planner.run(arrays)
+        outputs, taken = {}, set(map(id, arrays.values()))
+        for label, name in self.network.outputs.items():
+            if name not in values:
+                raise Error(f"The output {label!r} is one that only training computes.")
+            value = values[name]
+            # An output that is an input, a constant or another output gets memory of its own.
+            shared = isinstance(value, np.ndarray) and (
+                id(value) in taken or not value.flags.writeable
+            )
+            outputs[label] = value.copy() if shared else value
+            taken.add(id(value))
+        return Result(outputs, self._report(plans, shapes))
+
+    def estimate(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Report:
+        """The report that a run would give, without any arithmetic."""
+        return self._report([self.plan(shapes)], self.shapes(shapes))
+
+    def shapes(self, given: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:
+        """A shape for every input: as given, as saved with the model, or as it declares."""
+        return complete_shapes(self.inputs, given or self.default_shapes)
+
+    def plan(
+        self, shapes: Mapping[str, Sequence[int]] | None = None, partial: bool = False
+    ) -> Plan:
+        """The steps of a run. With `partial`, as far as the shapes do not depend on data."""
+        complete = self.shapes(shapes)
+        with self._explaining(complete):
+            plan = self._planner.first_plan(
+                {i.name: (i.dtype, complete[i.name]) for i in self.inputs}
+            )
+        if plan.remainder and not partial:
+            raise Error(
+                f"The shapes after {plan.remainder.blocker} depend on data, so the cycles cannot "
+                "be estimated. Run the model on real inputs instead."
+            )
+        return plan
+
+    def save(
+        self, path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]] | None = None
+    ) -> None:
+        """Write a .lmlu file. `shapes` become the defaults of the model that is loaded from it."""
+        defaults = self.shapes(shapes) if shapes else self.default_shapes
+        write_archive(Path(path), self.original, self.options, defaults)
+
+    def _held_back(self, op: SourceOp) -> str | None:
+        kept = any(matches(rule, op) for rule in self.options.host_rules)
+        return "The partition config keeps it on the host." if kept else None
+
+    @contextlib.contextmanager
+    def _explaining(self, shapes: Mapping[str, Shape]) -> Iterator[None]:
+        """Where declared sizes are only hints, an input that departs from them is the suspect."""
+        try:
+            yield
+        except Error as fault:
+            hints = filter(None, (mismatch(spec, shapes[spec.name]) for spec in self.inputs))
+            raise Error(" ".join([str(fault), *hints])) from fault.__cause__
+        except MemoryError:
+            raise Error(
+                f"This machine has too little memory to simulate {self.network.source}."
+            ) from None
+
+    @cached_property
+    def _described_options(self) -> dict[str, Any]:
+        return self.options.model_dump(mode="json", exclude={"chip"})
+
+    def _report(self, plans: Sequence[Plan], shapes: Mapping[str, Shape]) -> Report:
+        on_host = [step for plan in plans for step in plan.steps if isinstance(step, HostStep)]
+        host_ops = dict.fromkeys(HostOp(s.source.name, s.source.type, s.reason) for s in on_host)
+        context = {
+            "model": self.network.source,
+            "shapes": {name: list(shape) for name, shape in shapes.items()},
+            "options": self._described_options,
+        }
+        timings = [build.timing for plan in plans for build in plan.builds]
+        return Report(
+            self.options.chip, timings, list(host_ops), sum(s.macs for s in on_host), context
+        )
+
+    def host_twin(self, **changes: Any) -> Planner:
+        """Runs the same network wholly on the host, as a reference."""
+        strategy = Strategy(self.options.chip, held_back=lambda op: "It is the reference.")
+        return Planner(self.network, replace(strategy, **changes))

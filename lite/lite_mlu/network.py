@@ -1,0 +1,128 @@
+"""A model as it was read. It never changes, whatever shapes it is later built for."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlu_bridges.constants import Constant
+from mlu_sim import limits
+from mlu_sim.dtypes import DType
+from mlu_sim.errors import Error
+
+
+@dataclass(frozen=True, eq=False)
+class SourceOp:
+    """An operator of the user's model. An absent input or output has the name ''."""
+
+    name: str
+    type: str  # as in the file
+    kind: str  # its key in the registries: `Conv`, `com.microsoft.QGemm`, `paddle.fc`
+    version: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    captured: tuple[str, ...] = ()  # the outer values that its subgraphs read
+
+    @property
+    def reads(self) -> list[str]:
+        return [name for name in self.inputs + self.captured if name]
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name!r}"
+
+
+@dataclass(frozen=True)
+class Input:
+    """`shape` has a name or None for each free size, and is None if even the rank is free."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+    binding: bool = True  # whether its sizes are more than hints
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return f"{self.dtype}[...]"
+        return f"{self.dtype}[{', '.join('?' if n is None else str(n) for n in self.shape)}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    source: str  # what messages call it
+    inputs: tuple[Input, ...]
+    outputs: Mapping[str, str]  # the value behind each output
+    constants: Mapping[str, Constant]
+    operators: tuple[SourceOp, ...]
+    files: Callable[[], dict[str, bytes]]  # the model in its own format, main file first
+
+
+def checked(network: Network) -> Network:
+    """With the operators that the outputs need, in an order in which they can run, named apart."""
+    if len(network.operators) > limits.NODES:
+        raise Error(f"{network.source} has over {limits.NODES:,} operators, which is the limit.")
+    if not network.outputs:
+        raise Error(f"{network.source} has no outputs.")
+    given = {spec.name for spec in network.inputs} | network.constants.keys()
+    producers: dict[str, int] = {}
+    for position, op in enumerate(network.operators):
+        for name in filter(None, op.outputs):
+            if name in producers or name in given:
+                raise Error(f"In {network.source}, the value {name!r} is written twice.")
+            producers[name] = position
+    needed, pending = set(), list(network.outputs.values())
+    while pending:
+        name = pending.pop()
+        if name not in producers and name not in given:
+            raise Error(f"In {network.source}, nothing computes the value {name!r}.")
+        if name in producers and producers[name] not in needed:
+            needed.add(producers[name])
+            pending += network.operators[producers[name]].reads
+    ordered = _in_order(network, sorted(needed), producers)
+    used = {name for op in ordered for name in op.reads} | set(network.outputs.values())
+    names = distinct(op.name or op.outputs[0] or op.type for op in ordered)
+    return replace(
+        network,
+        constants={name: value for name, value in network.constants.items() if name in used},
+        operators=tuple(replace(op, name=name) for op, name in zip(ordered, names, strict=True)),
+    )
+
+
+def _in_order(network: Network, needed: Sequence[int], producers: dict[str, int]) -> list[SourceOp]:
+    """The file's own order, as far as the data allows."""
+    missing, consumers = {}, defaultdict(list)
+    for position in needed:
+        sources = {producers[n] for n in network.operators[position].reads if n in producers}
+        missing[position] = len(sources)
+        for source in sources:
+            consumers[source].append(position)
+    ready, ordered = [position for position in needed if not missing[position]], []
+    while ready:
+        position = heapq.heappop(ready)
+        ordered.append(network.operators[position])
+        for consumer in consumers[position]:
+            missing[consumer] -= 1
+            if not missing[consumer]:
+                heapq.heappush(ready, consumer)
+    if stuck := [network.operators[position] for position in needed if missing[position]]:
+        raise Error(f"{network.source} has a cycle, at or before its {stuck[0].type} operator.")
+    return ordered
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """The names, with `#2`, `#3` and so on after the repeats."""
+    wanted = list(names)
+    taken, repeats, result = set(wanted), dict[str, int](), []
+    for name in wanted:
+        unique = name
+        if name in repeats:
+            while unique in taken:
+                repeats[name] += 1
+                unique = f"{name}#{repeats[name]}"
+        repeats.setdefault(name, 1)
+        taken.add(unique)
+        result.append(unique)
+    return result

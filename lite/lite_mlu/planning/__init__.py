@@ -1,0 +1,1 @@
+"""From a network and the shapes of its inputs to the steps that run it."""

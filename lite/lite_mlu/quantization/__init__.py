@@ -1,0 +1,1 @@
+"""Takes float models to narrower formats, and shows what that costs."""

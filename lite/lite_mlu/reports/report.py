@@ -1,0 +1,147 @@
+"""Where the operators ran and where the cycles went."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mlu_sim.chip import Chip
+from mlu_sim.timing import KernelTiming, Timing
+
+REPORT_VERSION = 1
+# A resource that is busy for less of a layer's time than this is not what bounds it.
+_BOUNDING_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class HostOp:
+    name: str
+    type: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    subgraph: int
+    ops: list[str]
+    cycles: int
+    matrix_cycles: int
+    vector_cycles: int
+    macs: int
+    format: str | None
+    dram_bytes: int
+    gsram_bytes: int
+    memory_bytes: dict[str, int]
+    energy_joules: float
+    bound: str
+
+
+@dataclass(frozen=True)
+class Report:
+    chip: Chip
+    timings: Sequence[Timing]  # one for each subgraph
+    host_ops: Sequence[HostOp] = ()
+    host_macs: int = 0
+    context: Mapping[str, Any] | None = None  # the model, the shapes and the options
+
+    @property
+    def cycles(self) -> int:
+        return sum(timing.cycles for timing in self.timings)
+
+    @property
+    def seconds(self) -> float:
+        return self.cycles / self.chip.clock_hz
+
+    @property
+    def macs(self) -> dict[str, int]:
+        return dict(sum((k.macs for timing in self.timings for k in timing.kernels), Counter()))
+
+    @property
+    def utilization(self) -> float:
+        """The share of the matrix units' peak that does useful MACs."""
+        peaks = self.chip.peak_macs_per_cycle
+        return sum(count / peaks[name] for name, count in self.macs.items()) / max(self.cycles, 1)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """A layer can take several kernels, as a softmax over long rows does."""
+        layers = []
+        for subgraph, timing in enumerate(self.timings):
+            by_name: dict[str, list[KernelTiming]] = {}
+            for kernel in timing.kernels:
+                by_name.setdefault(kernel.layer, []).append(kernel)
+            layers += [_layer(kernels, subgraph, self.chip) for kernels in by_name.values()]
+        return layers
+
+    def to_dict(self) -> dict[str, Any]:
+        chip, layers = self.chip, self.layers
+        derived = {
+            "peak_macs_per_cycle": chip.peak_macs_per_cycle,
+            "dram_bytes_per_cycle": chip.dram.bytes_per_cycle,
+        }
+        return {
+            "version": REPORT_VERSION,
+            **copy.deepcopy(dict(self.context or {})),
+            "chip": chip.model_dump() | derived,
+            "cycles": self.cycles,
+            "seconds": self.seconds,
+            "utilization": self.utilization,
+            "dram_bytes": sum(layer.dram_bytes for layer in layers),
+            "energy_joules": sum(layer.energy_joules for layer in layers),
+            "macs": self.macs,
+            "host_macs": self.host_macs,
+            "subgraphs": [_subgraph(timing) for timing in self.timings],
+            "host_ops": [asdict(op) for op in self.host_ops],
+            "layers": [asdict(layer) for layer in layers],
+        }
+
+
+def _subgraph(timing: Timing) -> dict[str, Any]:
+    program = timing.verified.program
+    return {
+        "inputs": [buffer.name for buffer in program.inputs],
+        "outputs": [buffer.name for buffer in program.outputs],
+        "layers": list(dict.fromkeys(kernel.layer for kernel in timing.kernels)),
+        "cycles": timing.cycles,
+        "dram_scratch_bytes": program.dram_bytes,
+        "gsram_bytes": program.gsram_bytes,
+    }
+
+
+def _layer(kernels: Sequence[KernelTiming], subgraph: int, chip: Chip) -> Layer:
+    def total(field: str) -> int:
+        return sum(getattr(kernel, field) for kernel in kernels)
+
+    macs, prices = sum((kernel.macs for kernel in kernels), Counter()), chip.energy
+    picojoules = (
+        sum(count * getattr(prices.mac, name) for name, count in macs.items())
+        + total("vector_steps") * prices.vector_step
+        + total("dram_bytes") * prices.dram_byte
+        + total("gsram_bytes") * prices.sram_byte
+        + total("local_bytes") * prices.local_byte
+    )
+    busy = {
+        "latency": total("cycles") * _BOUNDING_SHARE,
+        "matrix": total("matrix_cycles"),
+        "vector": total("vector_cycles"),
+        "dram": total("dram_bytes") / chip.dram.bytes_per_cycle,
+    }
+    return Layer(
+        name=kernels[0].layer,
+        subgraph=subgraph,
+        ops=list(dict.fromkeys(op for kernel in kernels for op in kernel.ops)),
+        cycles=total("cycles"),
+        matrix_cycles=total("matrix_cycles"),
+        vector_cycles=total("vector_cycles"),
+        macs=macs.total(),
+        format=next(iter(macs), None),
+        dram_bytes=total("dram_bytes"),
+        gsram_bytes=total("gsram_bytes"),
+        memory_bytes={m: max(k.memory_used[m] for k in kernels) for m in kernels[0].memory_used},
+        energy_joules=picojoules * 1e-12,
+        bound=max(busy, key=busy.__getitem__),
+    )
