@@ -79,7 +79,7 @@ def spell_fields(record: Any, skip: Sequence[str] = ()) -> list[str]:
 
 def construct(kind: type[T], arguments: Arguments, **given: object) -> T:
     """Build a dataclass from parsed arguments, which must have the types that it declares."""
-    hints = _hints(kind)
+    hints = _hints(typing.cast(Any, kind))
     fields = dataclasses.fields(typing.cast(Any, kind))
     order = [field.name for field in fields if not field.kw_only and field.name not in given]
     if len(arguments.positional) > len(order):

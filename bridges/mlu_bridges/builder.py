@@ -244,7 +244,7 @@ class Builder:
         *args: object,
     ) -> Node:
         if x.constant:
-            return self.const(x.constant.rearranged((kind, shape, args), shape, move))
+            return self.const(x.constant.rearranged((kind.__name__, shape, args), shape, move))
         if coded := self.coded(x):  # move the integers, so that the next product still sees them
             moved = self._alias(kind, coded.codes, shape, move, *args)
             return self.dequantize(coded._replace(codes=moved), x.dtype)

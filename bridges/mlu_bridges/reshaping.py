@@ -1,5 +1,6 @@
 """When a reshape can leave the data where it is."""
 
+import itertools
 from collections.abc import Sequence
 
 from mlu_bridges.graph import Layout
@@ -28,7 +29,7 @@ def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     """Strides that show the same memory in a new shape, if there are any."""
     result = [0] * len(new)
     for left, right in _blocks(old, new):
-        if any(strides[a] != strides[b] * old[b] for a, b in zip(left, left[1:], strict=False)):
+        if any(strides[a] != strides[b] * old[b] for a, b in itertools.pairwise(left)):
             return None
         step = strides[left[-1]]
         for axis in reversed(right):

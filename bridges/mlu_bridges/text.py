@@ -87,7 +87,7 @@ class _Lines(Values):
                 lookup(str(mnemonic), _OPERATORS, "operator"), arguments, out=Name(out)
             )
         named = dict(arguments.named)
-        origin = {key: named.pop(key) for key in ("layer", "ops") if key in named}
+        origin: dict[str, Any] = {key: named.pop(key) for key in ("layer", "ops") if key in named}
         function = construct(NAMED_FUNCTIONS[mnemonic], Arguments([], named))
         return construct(
             Map, Arguments(arguments.positional, origin), out=Name(out), function=function

@@ -9,13 +9,19 @@ if TYPE_CHECKING:
     from lite_mlu.loading import load
     from lite_mlu.model import Model, Result
     from lite_mlu.options import ImageInput
+    from lite_mlu.quantization.comparison import compare
+    from lite_mlu.quantization.widening import widen
     from lite_mlu.reports.report import Report
+    from lite_mlu.sweeping.runner import sweep
 
-__all__ = ["Error", "ImageInput", "Model", "Report", "Result", "load"]
+__all__ = ["Error", "ImageInput", "Model", "Report", "Result", "compare", "load", "sweep", "widen"]
 
 # Imported on first use, so that `lite-mlu --help` starts at once.
 _HOMES = {
     "load": "loading",
+    "compare": "quantization.comparison",
+    "widen": "quantization.widening",
+    "sweep": "sweeping.runner",
     "Model": "model",
     "Result": "model",
     "ImageInput": "options",

@@ -1,7 +1,7 @@
 """Inputs from files: NumPy's formats and images."""
 
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -104,7 +104,7 @@ def _read_image(path: Path, spec: Input, images: ImageFormat) -> Array:
 
 def stream_feeds(
     path: Path, inputs: Sequence[Input], images: ImageFormat | None = None
-) -> Iterator[dict[str, Array]]:
+) -> Generator[dict[str, Array], None, None]:
     """Batches from a file, or from each file in a folder, without holding them all."""
     with reading(path, "data"):
         files = sorted(path.rglob("*")) if path.is_dir() else [path]

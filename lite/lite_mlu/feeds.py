@@ -82,11 +82,15 @@ def check_shape(spec: Input, shape: Shape) -> None:
 
 
 def complete_shapes(
-    inputs: Sequence[Input], given: Mapping[str, Sequence[int]]
+    inputs: Sequence[Input], given: Mapping[str, Sequence[int]], guess: int | None = None
 ) -> dict[str, Shape]:
-    """A shape for every input. A free first axis is 1, or as another input has it by that name."""
+    """A shape for every input. A free first axis is 1, and other free sizes are `guess`.
+
+    A size that has a name is the same as in the inputs that are given.
+    """
     check_names(inputs, given, complete=False)
-    shapes, named = {}, {}
+    shapes: dict[str, Shape] = {}
+    named: dict[int | str, int] = {}
     for spec in (spec for spec in inputs if spec.name in given):
         try:
             shapes[spec.name] = tuple(map(operator.index, given[spec.name]))
@@ -95,6 +99,7 @@ def complete_shapes(
         named |= {k: n for k, n in zip(spec.shape or (), shapes[spec.name], strict=False) if k}
     for spec in (spec for spec in inputs if spec.name not in given):
         sizes = [n if isinstance(n, int) else named.get(n or "") for n in spec.shape or ()]
+        sizes[1:] = [guess if size is None else size for size in sizes[1:]]
         if spec.shape is None or None in sizes[1:]:
             raise Error(
                 f"The input {spec.name!r} is {spec}: give its shape, as in --shape {spec.name}=1,3,..."

@@ -49,7 +49,11 @@ def with_image_input(network: Network, image: ImageInput) -> Network:
 
     if any(spec.name in op.captured for op in network.operators):
         raise Error(f"A subgraph reads {spec.name!r}, so it cannot be an image input.")
-    pixels = replace(spec, dtype=UINT8, shape=tuple(spec.shape[axis] for axis in back))
+    pixels = replace(
+        spec,
+        dtype=UINT8 if image.uint8 else spec.dtype,
+        shape=tuple(spec.shape[axis] for axis in back),
+    )
     return checked(
         replace(
             network,

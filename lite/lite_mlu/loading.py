@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from lite_mlu import archive
+from lite_mlu.data_files import ImageFormat, stream_feeds
 from lite_mlu.expansions import expansions
 from lite_mlu.frontends import read_model
 from lite_mlu.frontends.onnx_format import from_proto
@@ -34,7 +35,8 @@ def load(
     precision: str | None = None,
     calibration: Iterable[Mapping[str, Any]] | PathLike | None = None,
     *,
-    calibration_method: str = DEFAULT_METHOD,
+    calibration_method: str | None = None,
+    calibration_images: ImageFormat | None = None,
     scales: PathLike | None = None,
     layer_precision: Mapping[str, str] | None = None,
     per_channel: bool | None = None,
@@ -60,7 +62,10 @@ def load(
     options = saved.changed(**{key: value for key, value in chosen.items() if value is not None})
     loaded = from_network(network, options, shapes)
     if calibration is not None:
-        loaded = loaded.with_options(scales=calibrate(loaded, calibration, calibration_method))
+        if isinstance(calibration, str | os.PathLike):
+            calibration = stream_feeds(Path(calibration), loaded.inputs, calibration_images)
+        ranges = calibrate(loaded, calibration, calibration_method or DEFAULT_METHOD)
+        loaded = loaded.with_options(scales=ranges)
     elif options.needs_scales and not options.scales:
         raise Error(
             "An integer precision needs calibration data: pass calibration=[{'input': array}, ...] "

@@ -20,6 +20,7 @@ from lite_mlu.network import Input, Network, SourceOp
 from lite_mlu.options import Options
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.planning.planner import Planner, Strategy
+from lite_mlu.quantization.scale_table import write_scales
 from lite_mlu.reports.report import HostOp, Report
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
@@ -86,9 +87,23 @@ class Model:
         """The report that a run would give, without any arithmetic."""
         return self._report([self.plan(shapes)], self.shapes(shapes))
 
-    def shapes(self, given: Mapping[str, Sequence[int]] | None = None) -> dict[str, Shape]:
+    def shapes(
+        self, given: Mapping[str, Sequence[int]] | None = None, guess: int | None = None
+    ) -> dict[str, Shape]:
         """A shape for every input: as given, as saved with the model, or as it declares."""
-        return complete_shapes(self.inputs, given or self.default_shapes)
+        return complete_shapes(self.inputs, given or self.default_shapes, guess)
+
+    @property
+    def has_default_shapes(self) -> bool:
+        known = (
+            spec.shape is not None and all(isinstance(n, int) for n in spec.shape[1:])
+            for spec in self.inputs
+        )
+        return bool(self.default_shapes) or all(known)
+
+    def plans(self, feeds: Mapping[str, Any]) -> list[Plan]:
+        """The steps of a run, in one plan more for each shape that depends on data."""
+        return self._planner.run(conform(self.inputs, feeds))[1]
 
     def plan(
         self, shapes: Mapping[str, Sequence[int]] | None = None, partial: bool = False
@@ -113,6 +128,12 @@ class Model:
         defaults = self.shapes(shapes) if shapes else self.default_shapes
         write_archive(Path(path), self.original, self.options, defaults)
 
+    def save_scales(self, path: str | os.PathLike[str]) -> None:
+        """Write the calibrated ranges as a table that `load` takes as `scales`."""
+        if not self.options.scales:
+            raise Error("There are no scales to save: give calibration data.")
+        write_scales(Path(path), self.options.scales)
+
     def _held_back(self, op: SourceOp) -> str | None:
         kept = any(matches(rule, op) for rule in self.options.host_rules)
         return "The partition config keeps it on the host." if kept else None
@@ -134,14 +155,15 @@ class Model:
     def _described_options(self) -> dict[str, Any]:
         return self.options.model_dump(mode="json", exclude={"chip"})
 
+    def describe(self, shapes: Mapping[str, Shape]) -> dict[str, Any]:
+        """What a figure depends on, besides the chip."""
+        sizes = {name: list(shape) for name, shape in shapes.items()}
+        return {"model": self.network.source, "shapes": sizes, "options": self._described_options}
+
     def _report(self, plans: Sequence[Plan], shapes: Mapping[str, Shape]) -> Report:
         on_host = [step for plan in plans for step in plan.steps if isinstance(step, HostStep)]
         host_ops = dict.fromkeys(HostOp(s.source.name, s.source.type, s.reason) for s in on_host)
-        context = {
-            "model": self.network.source,
-            "shapes": {name: list(shape) for name, shape in shapes.items()},
-            "options": self._described_options,
-        }
+        context = self.describe(shapes)
         timings = [build.timing for plan in plans for build in plan.builds]
         return Report(
             self.options.chip, timings, list(host_ops), sum(s.macs for s in on_host), context

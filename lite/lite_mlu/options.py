@@ -23,9 +23,10 @@ class _Record(BaseModel):
 class ImageInput(_Record):
     """Feed an input as uint8 pixels. The chip computes (pixel - mean) / std for each channel."""
 
-    mean: tuple[float, ...] = Field((0.0,), min_length=1)
-    std: tuple[float, ...] = Field((1.0,), min_length=1)
+    mean: tuple[float, ...] = Field(default=(0.0,), min_length=1)
+    std: tuple[float, ...] = Field(default=(1.0,), min_length=1)
     layout: Literal["NCHW", "NHWC"] = "NCHW"
+    uint8: bool = True  # False keeps the model's own float type
     name: str | None = None  # of the input, if the model has several with four axes
 
     @field_validator("std")
@@ -61,7 +62,7 @@ class Options(_Record):
     per_channel: bool = True
     scales: tuple[ScaleEntry, ...] = ()
     host_rules: tuple[HostRule, ...] = ()
-    min_subgraph_size: int = Field(1, ge=1)
+    min_subgraph_size: int = Field(default=1, ge=1)
     image_input: ImageInput | None = None
 
     @property

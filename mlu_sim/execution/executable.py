@@ -90,7 +90,7 @@ class Executable:
         for kernel in self._kernels:
             _run_kernel(kernel, addresses)
             if arrays[FLAGS].any():
-                raise Error(_FAULTS[Fault(arrays[FLAGS].argmax())].format(kernel.layer))
+                raise Error(_FAULTS[Fault(int(arrays[FLAGS].argmax()))].format(kernel.layer))
         self._spare_rooms.append(rooms)
         return {buffer.name: array for buffer, array in outputs.items()}
 

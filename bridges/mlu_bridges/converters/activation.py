@@ -41,7 +41,7 @@ def _gelu(x: Term, op: Op) -> Term:
 
 
 def _celu(x: Term, op: Op) -> Term:
-    alpha = op.get("alpha", 1.0)
+    alpha: float = op.get("alpha", 1.0)
     return x.max(0.0) + ((apply("exp", x / alpha) - 1.0) * alpha).min(0.0)
 
 

@@ -42,9 +42,10 @@ def matmul(graph: Builder, op: Op) -> Node:
 @bridge("Gemm")
 def gemm(graph: Builder, op: Op) -> Node:
     a, b, c = op[0], op[1], op.optional(2)
-    valid(a.rank == b.rank == 2, "The operands are not matrices.")
-    x = _swapped(graph, a) if op.get("transA") else a
-    out = _real_product(graph, x, b if op.get("transB") else _swapped(graph, b))
+    valid(b.rank == 2, "The second operand is not a matrix.")
+    a = _swapped(graph, a) if op.get("transA") and a.rank > 1 else a
+    b = _swapped(graph, b) if op.get("transB") else b
+    out = _as_numpy_does(graph, a, b, lambda x, w: _real_product(graph, x, w))
     alpha, beta = op.get("alpha", 1.0), op.get("beta", 1.0)
     if c is None or beta == 0 or c.constant:
         bias = c.constant.array().astype(FLOAT32) * beta if c and c.constant and beta else 0

@@ -47,7 +47,8 @@ def pad(graph: Builder, op: Op) -> Node:
         require(value is not None, rule)
         return graph.pad(x, widths[0].tolist(), widths[1].tolist(), value or 0)
     require(mode in ("reflect", "edge", "wrap"), "The mode is constant, reflect, edge or wrap.")
-    require(widths.min() >= 0, "Only constant padding is negative.")
+    cuts, widths = np.maximum(-widths, 0), np.maximum(widths, 0)
+    x = graph.slice(x, dict(enumerate(map(range, cuts[0], x.shape - cuts[1]))))
     for axis in np.flatnonzero(widths.any(0)).tolist():
         sources = np.pad(np.arange(x.shape[axis], dtype=np.int32), widths[:, axis], mode)
         x = graph.gather(x, graph.const(sources), axis)

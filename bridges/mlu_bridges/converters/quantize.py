@@ -28,8 +28,11 @@ def _parameters(graph: Builder, op: Op, codes: DType) -> list[Node]:
     return lined
 
 
-def _encode(x: Term, scale: Operand, zero: Operand, dtype: DType) -> Term:
-    return (apply("round", x.cast(FLOAT32) / scale) + zero).saturate(dtype)
+def _encoded(graph: Builder, x: Node, scale: Node, zero: Node) -> Node:
+    def encode(x: Term, scale: Operand, offset: Operand) -> Term:
+        return (apply("round", x.cast(FLOAT32) / scale) + offset).saturate(zero.dtype)
+
+    return graph.map(encode, x, scale, zero, dtype=zero.dtype)
 
 
 @bridge("QuantizeLinear")
@@ -39,9 +42,7 @@ def quantize(graph: Builder, op: Op) -> Node:
     scale, zero = _parameters(graph, op, dtype)
     step, offset = scalar(scale), scalar(zero)
     if step is None or offset is None or op[0].dtype != FLOAT32:
-        return graph.map(
-            lambda *terms: _encode(*terms, dtype=dtype), op[0], scale, zero, dtype=dtype
-        )
+        return _encoded(graph, op[0], scale, zero)
     return graph.apply(Conversion(step, out_zero=int(offset), divide=True), [op[0]], dtype)
 
 
@@ -71,8 +72,7 @@ def dynamic_quantize(graph: Builder, op: Op) -> list[Node]:
 
     scale = graph.map(step, least, greatest)
     zero = graph.map(lambda low, s: (-low.min(0.0) / s).saturate(UINT8), least, scale, dtype=UINT8)
-    codes = graph.map(lambda *terms: _encode(*terms, dtype=UINT8), x, scale, zero, dtype=UINT8)
-    return [codes, graph.reshape(scale, ()), graph.reshape(zero, ())]
+    return [_encoded(graph, x, scale, zero), graph.reshape(scale, ()), graph.reshape(zero, ())]
 
 
 @bridge("lite.Convert")

@@ -16,7 +16,7 @@ from mlu_sim.formula import Term
 class _Stretch(NamedTuple):
     before: int
     after: int
-    scale: np.float32
+    scale: float
     exact_after: float  # before it was rounded down
 
 
@@ -38,19 +38,19 @@ def _stretches(op: Op) -> dict[int, _Stretch]:
     valid(np.isfinite(sizes).all() and sizes.min() > 0, "A size or a scale is not positive.")
     limits.check_tensor("The result", list(map(int, sizes)), x.dtype.itemsize)
     rows = zip(axes, sizes, scales, exact, strict=True)
-    return {a: _Stretch(x.shape[a], int(n), scale, float(e)) for a, n, scale, e in rows}
+    return {a: _Stretch(x.shape[a], int(n), float(scale), float(e)) for a, n, scale, e in rows}
 
 
 def _coordinates(op: Op, stretch: _Stretch) -> Array:
     """Where each output lies in the input. float32 settles ties as onnxruntime does."""
     before, after, scale, exact = stretch
-    at = np.arange(after, dtype=FLOAT32)
+    at = np.arange(after, dtype=np.float32)
     default = "asymmetric" if op.version < 11 else "half_pixel"
     match op.get("coordinate_transformation_mode", default):
         case "asymmetric":
             return at / scale
         case "align_corners":
-            return at * (before - 1) / (exact - 1) if after > 1 else at
+            return at * (before - 1) / (after - 1) if after > 1 else at
         case "pytorch_half_pixel" if after == 1:
             return at
         case "tf_half_pixel_for_nn":
@@ -72,7 +72,7 @@ def _nearest(op: Op, stretch: _Stretch) -> Array:
 def _neighbours(op: Op, stretch: _Stretch) -> tuple[Array, Array]:
     """Indices and weights, each [neighbour, output]."""
     at, cubic = _coordinates(op, stretch).astype(float), op.get("mode") == "cubic"
-    squeeze = min(float(stretch.scale), 1) if op.get("antialias") else 1
+    squeeze = min(stretch.scale, 1) if op.get("antialias") else 1
     radius = math.ceil((2 if cubic else 1) / squeeze)
     indices = np.floor(at) + np.arange(1 - radius, radius + 1)[:, None]
     d = np.abs(indices - at) * squeeze

@@ -239,7 +239,7 @@ class KernelWriter:
             [self._own_tile(operand, position) for operand in self.outputs],
             [self._tile(stream, slot, position) for stream, slot in self.temporaries],
             position.extents,
-            self.workload.gathered and _box(self.workload.gathered, position),
+            _box(self.workload.gathered, position) if self.workload.gathered else None,
         )
         for work in self.job.compute(tiles):
             if self.partial and isinstance(work, isa.Accumulating):

@@ -1,1 +1,16 @@
+"""The `lite-mlu` command. Nothing heavy is imported until a command runs."""
 
+import sys
+
+from lite_mlu.cli.commands import app
+from lite_mlu.cli.progress import note, showing_progress
+from mlu_sim import Error
+
+
+def main() -> None:
+    try:
+        with showing_progress():
+            app()
+    except Error as refusal:
+        note(f"lite-mlu: {refusal}")
+        sys.exit(1)

@@ -40,7 +40,7 @@ class Value:
 
     @property
     def constant(self) -> Constant | None:
-        return self.node and self.node.constant
+        return self.node.constant if self.node else None
 
 
 # Numbers take the type of the first value among the inputs. Lists and ranges are int64.
@@ -58,6 +58,9 @@ class Emitter(Protocol):
 
     def codes(self, value: Value) -> Value | None:
         """The integers behind a float tensor that only holds them."""
+
+    def watch(self, role: str, value: Value) -> None:
+        """Make a value available to whoever inspects this operator."""
 
     def read(self, value: Value) -> Array:
         """The elements of a value. If they depend on data, the operator is planned at run time."""

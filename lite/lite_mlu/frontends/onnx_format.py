@@ -59,7 +59,7 @@ def _network(proto: ModelProto, source: str, folder: Path | None) -> Network:
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
     opsets = {_domain(opset.domain): opset.version for opset in proto.opset_import}
-    if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
+    if any(_is_outdated(node, opsets.get("", OLDEST_OPSET)) for node in proto.graph.node):
         raise Error(
             f"{source} uses opset {opsets['']}, and the oldest that lite-mlu reads is "
             f"{OLDEST_OPSET}. Upgrade it with onnx.version_converter."
@@ -84,6 +84,13 @@ def _network(proto: ModelProto, source: str, folder: Path | None) -> Network:
         functools.partial(_files, skeleton, weights),
     )
     return checked(network)
+
+
+def _is_outdated(node: NodeProto, opset: int) -> bool:
+    """Whether the operator changed its meaning between `opset` and the oldest that we read."""
+    if opset >= OLDEST_OPSET or not onnx.defs.has(node.op_type, OLDEST_OPSET, node.domain):
+        return False
+    return bool(onnx.defs.get_schema(node.op_type, OLDEST_OPSET, node.domain).since_version > opset)
 
 
 def _domain(name: str) -> str:
@@ -149,7 +156,7 @@ def _captured(node: NodeProto, depth: int = 0) -> tuple[str, ...]:
     for graph in _subgraphs(node):
         if depth >= limits.NESTING:
             raise Error(f"Subgraphs nest more than {limits.NESTING} deep, which is the limit.")
-        own = {value.name for value in (*graph.input, *graph.initializer)}
+        own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
         read = [
             name for inner in graph.node for name in (*inner.input, *_captured(inner, depth + 1))

@@ -22,7 +22,7 @@ _DEFAULT_OPSET = 21
 class TensorList(list[Array]):
     """An ONNX sequence, which knows its element type even when it is empty."""
 
-    element_type = onnx.TensorProto.FLOAT
+    element_type: int = onnx.TensorProto.FLOAT
 
 
 def can_run(kind: str, version: int) -> bool:
@@ -49,7 +49,7 @@ def run_node(node: HostNode, inputs: Sequence[Any]) -> list[Any]:
 
 def _element_type(value: Any) -> int:
     if isinstance(value, TensorList):
-        return int(value.element_type)
+        return value.element_type
     return int(helper.np_dtype_to_tensor_dtype(np.asarray(value).dtype))
 
 

@@ -82,10 +82,10 @@ def _needed(
     operators: Sequence[Operator], calls: Sequence[HostCall], results: Iterable[Key]
 ) -> list[Operator | HostCall]:
     """In the order of the walk, without what no result depends on."""
-    numbered = [(call.after - 0.5, call) for call in calls]
-    ordered = sorted([*numbered, *enumerate(operators)], key=lambda pair: pair[0])
+    numbered: list[tuple[float, Operator | HostCall]] = [(call.after - 0.5, call) for call in calls]
+    numbered += enumerate(operators)
     wanted, kept = set(results), []
-    for _, item in reversed(ordered):
+    for _, item in reversed(sorted(numbered, key=lambda pair: pair[0])):
         if not wanted.isdisjoint(_writes(item)):
             wanted.update(_reads(item))
             kept.append(item)

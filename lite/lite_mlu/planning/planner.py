@@ -28,13 +28,13 @@ from mlu_sim.formula import IDENTITY
 # What planning knows of a value: all of it, its type and shape, or that it is no tensor.
 Known: TypeAlias = Constant | tuple[DType, Shape] | None
 CACHED_SHAPES = 32
-_OPERAND = "\0operand "
+_WATCHED = "\0watched "
 _HOST_BYTES = 1 << 30  # kept ready for shapes other than the present one
 
 
-def tapped_operands(results: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
-    """The products' operands among a run's results, by layer and role."""
-    parts = ((name.partition(_OPERAND), value) for name, value in results.items())
+def watched_values(results: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    """The watched values among a run's results, by layer and role."""
+    parts = ((name.partition(_WATCHED), value) for name, value in results.items())
     return {(layer, role): value for (layer, mark, role), value in parts if mark}
 
 
@@ -48,7 +48,7 @@ class Strategy:
     min_subgraph_size: int = 1
     overrides: Mapping[str, Expansion] = field(default_factory=dict)
     taps: frozenset[str] = frozenset()
-    taps_operands: bool = False
+    taps_watched: bool = False
 
 
 class Planner:
@@ -136,11 +136,11 @@ class Planner:
     def _results(self, walk: Specializer) -> dict[str, Value]:
         """The outputs and taps that this plan reaches, and what the remainder reads."""
         wanted = [*self.network.outputs.values(), *sorted(self.strategy.taps)]
-        if self.strategy.taps_operands:
+        if self.strategy.taps_watched:
             walk.values |= {
-                _OPERAND.join(key): v for key, v in walk.operands.items() if not v.constant
+                _WATCHED.join(key): v for key, v in walk.watched.items() if not v.constant
             }
-            wanted += [name for name in walk.values if _OPERAND in name]
+            wanted += [name for name in walk.values if _WATCHED in name]
         results = {name: walk.values[name] for name in wanted if name in walk.values}
         if not walk.deferred and not walk.host_calls:
             _give_each_its_own_buffer(walk.builder, results)

@@ -65,8 +65,8 @@ class Specializer:
     overrides: Mapping[str, Expansion] = field(default_factory=dict)
     values: dict[str, Value] = field(default_factory=dict)
     host_calls: list[HostCall] = field(default_factory=list)
-    # The real operands of each product, by layer and role.
-    operands: dict[tuple[str, str], Value] = field(default_factory=dict)
+    # By layer and role: the operands `x` and `w` of each product, and what expansions watch.
+    watched: dict[tuple[str, str], Value] = field(default_factory=dict)
     # What waits for a shape or a value that only a run gives, and the first cause of that.
     deferred: list[SourceOp] = field(default_factory=list)
     blocker: SourceOp | None = None
@@ -126,9 +126,8 @@ class Specializer:
             ]
             return [self.const(sizes if node.kind == "Shape" else np.array(sizes.prod()))]
         if node.kind in PRODUCTS:
-            self.operands |= {
-                (self._op.name, role): v for role, v in zip("xw", given, strict=False)
-            }
+            for role, operand in zip("xw", given, strict=False):
+                self.watch(role, operand)
         constant = all(value.constant for value in given) and not node.type.startswith(
             _NEVER_FOLDED
         )
@@ -141,8 +140,8 @@ class Specializer:
                     return self._convert(node, inputs)
             expansion = expansions().get(node.kind)
         if expansion:
-            results = expansion(self, Call(node.kind, inputs, node.attributes))
-            return [results] if isinstance(results, Value) else results
+            emitted = expansion(self, Call(node.kind, inputs, node.attributes))
+            return [emitted] if isinstance(emitted, Value) else emitted
         if not constant and self._reason is None:
             unconverted = f"The chip has no converter for {node.type}."
             raise Refusal("An input is no tensor." if node.kind in converters() else unconverted)
@@ -157,7 +156,7 @@ class Specializer:
                     code if isinstance(code, np.dtype) else helper.tensor_dtype_to_np_dtype(code)
                 )
         count = max((i + 1 for i, wanted in enumerate(node.wanted) if wanted), default=0)
-        op = Op(node.kind, node.version, [v and v.node for v in inputs], attributes, count)
+        op = Op(node.kind, node.version, [v.node if v else None for v in inputs], attributes, count)
         results = converters()[node.kind](self.builder, op)
         return [Value(result) for result in ([results] if isinstance(results, Node) else results)]
 
@@ -192,14 +191,13 @@ class Specializer:
         constants = [value.constant for value in inputs if value.constant]
         compute = functools.cache(lambda: run_node(node, [c.array() for c in constants]))
         if node.schema and all(inferred) and sum(constant.size for constant in constants) > _SMALL:
-            return [
-                self.const(
-                    Constant.made(
-                        (node.key, i, *constants), lambda i=i: Constant.stored(compute()[i])
-                    )
+
+            def remembered(i: int) -> Constant:
+                return Constant.made(
+                    (node.key, i, *constants), lambda: Constant.stored(compute()[i])
                 )
-                for i in range(len(inferred))
-            ]
+
+            return [self.const(remembered(i)) for i in range(len(inferred))]
         if all(isinstance(result, np.ndarray) for result in compute()):
             return [self.const(result) for result in compute()]
         self._reason = self._reason or "Its result is no tensor."
@@ -223,6 +221,9 @@ class Specializer:
     def codes(self, value: Value) -> Value | None:
         coded = self.builder.coded(value.tensor)
         return Value(coded.codes) if coded and (coded.scale, coded.zero) == (1, 0) else None
+
+    def watch(self, role: str, value: Value) -> None:
+        self.watched[self._op.name, role] = value
 
     def read(self, value: Value) -> Array:
         if value.constant is None:

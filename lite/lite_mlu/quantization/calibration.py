@@ -1,19 +1,16 @@
 """Finds the range of each product's operands, by running the float model on the host."""
 
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lite_mlu.data_files import stream_feeds
 from lite_mlu.feeds import conform
 from lite_mlu.model import Model
 from lite_mlu.options import ScaleEntry
-from lite_mlu.planning.planner import tapped_operands
+from lite_mlu.planning.planner import watched_values
 from lite_mlu.quantization.histogram import METHODS, Histogram
 from mlu_sim.dtypes import is_float
 from mlu_sim.errors import Error
@@ -26,16 +23,14 @@ _log = logging.getLogger(__name__)
 
 def calibrate(
     model: Model,
-    data: Iterable[Mapping[str, Any]] | str | os.PathLike[str],
+    data: Iterable[Mapping[str, Any]],
     method: str = DEFAULT_METHOD,
 ) -> tuple[ScaleEntry, ...]:
     """Ranges for both integer formats. The data is read once, a batch at a time."""
     choose = lookup(method, METHODS, "calibration method")
-    if isinstance(data, str | os.PathLike):
-        data = stream_feeds(Path(data), model.inputs)
-    elif isinstance(data, Mapping):
+    if isinstance(data, Mapping):
         data = [data]
-    reference, count = model.host_twin(taps_operands=True), 0
+    reference, count = model.host_twin(taps_watched=True), 0
     histograms: dict[tuple[str, str], Histogram] = defaultdict(Histogram)
     for count, feeds in enumerate(data, 1):
         _log.info("Calibrating on batch %d", count)
@@ -43,7 +38,7 @@ def calibrate(
             values, _ = reference.run(conform(model.inputs, feeds))
         except Error as fault:
             raise Error(f"Calibration batch {count}: {fault}") from None
-        for (layer, role), operand in tapped_operands(values).items():
+        for (layer, role), operand in watched_values(values).items():
             if not is_float(operand.dtype):
                 continue
             if not np.isfinite(operand).all():
@@ -54,7 +49,9 @@ def calibrate(
     if not count:
         raise Error("The calibration data is empty.")
     return tuple(
-        ScaleEntry(layer=layer, operand=role, format=name, low=low, high=high)
+        ScaleEntry.model_validate(
+            {"layer": layer, "operand": role, "format": name, "low": low, "high": high}
+        )
         for (layer, role), histogram in histograms.items()
         for name, levels in _LEVELS.items()
         for low, high in [choose(histogram, levels)]

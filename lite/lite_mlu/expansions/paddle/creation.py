@@ -41,7 +41,7 @@ def fill_like(g: Emitter, op: PaddleCall) -> Value:
 @imports("assign_value")
 def assign_value(g: Emitter, op: PaddleCall) -> Value:
     names = ("values", *(f"{kind}_values" for kind in ("fp32", "fp64", "int32", "int64", "bool")))
-    values = next(filter(None, map(op.get, names)), [])
+    values: list[float] = next(filter(None, map(op.get, names)), [])
     return g.const(np.array(values, op.dtype("dtype")).reshape(op.get("shape", [len(values)])))
 
 

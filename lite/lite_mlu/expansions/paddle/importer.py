@@ -10,8 +10,15 @@ import numpy as np
 
 from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
 from lite_mlu.frontends.paddle.messages import DATA_TYPES
-from lite_mlu.frontends.paddle.program import INPUT_SLOTS, MAIN_RESULTS, OUTPUT_SLOTS, WEIGHT_STEPS
-from mlu_sim.dtypes import FLOAT32, STORED, DType
+from lite_mlu.frontends.paddle.program import (
+    INPUT_SLOTS,
+    MAIN_RESULTS,
+    OUTPUT_SLOTS,
+    WEIGHT_STEPS,
+    holds_int8,
+)
+from mlu_bridges.builder import along
+from mlu_sim.dtypes import FLOAT32, INT8, STORED, Array, DType, is_float
 from mlu_sim.errors import Error
 
 
@@ -82,15 +89,16 @@ class PaddleCall:
 
 
 def dequantize(g: Emitter, codes: Value, steps: Any, axis: int = 0) -> Value:
-    scale = np.asarray(steps, FLOAT32).ravel()
+    scale: Array = np.asarray(steps, FLOAT32).ravel()
     scale = scale[:1].reshape(()) if len(set(scale.tolist())) == 1 else scale
-    if codes.dtype.kind == "f":  # Paddle often keeps codes in float tensors
-        codes = g("Cast", codes, to=np.dtype(np.int8 if _fits_int8(g, codes) else np.int32))
+    codes = g.codes(codes) or codes
+    if is_float(codes.dtype):  # Paddle often keeps codes in float tensors
+        if not (codes.constant and holds_int8(g.read(codes))):
+            return g(
+                "Mul", codes, along(scale, axis % codes.rank, codes.rank) if scale.ndim else scale
+            )
+        codes = g("Cast", codes, to=INT8)
     return g("DequantizeLinear", codes, scale, axis=axis)
-
-
-def _fits_int8(g: Emitter, codes: Value) -> bool:
-    return codes.constant is not None and -128 <= g.read(codes).min() <= g.read(codes).max() <= 127
 
 
 Results: TypeAlias = Value | Mapping[str, Value | Sequence[Value]]

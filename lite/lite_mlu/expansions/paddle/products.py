@@ -28,13 +28,14 @@ def _product(
 ) -> Value:
     """Call `compute` on real operands. Paddle-Lite's int8 kernels take and may give codes."""
     x, w = op[slots[0]], op.weight(slots[1], channel_axis)
-    if not (op.get("enable_int8") and x.dtype == INT8):
+    if not (op.get("enable_int8") and w.dtype == INT8):
         return compute(x, w)
 
     def steps(*names: str) -> list[float]:
         return next(filter(None, map(op.numbers, names)))
 
-    x = dequantize(g, x, steps(f"{slots[0]}0_scale", "input_scale"))
+    if x.dtype == INT8 or "int8" in op.get(KERNEL, "") or "fp32" in op.get(KERNEL, ""):
+        x = dequantize(g, x, steps(f"{slots[0]}0_scale", "input_scale"))
     w = dequantize(g, w, steps(f"{slots[1]}0_scale", "weight_scale"), channel_axis)
     out = compute(x, w)
     if "int8out" not in op.get(KERNEL, "").replace("_", ""):

@@ -4,6 +4,7 @@ import numpy as np
 
 from lite_mlu.expansions.emitter import Emitter, Value
 from lite_mlu.expansions.paddle.importer import PaddleCall, dequantize, imports
+from mlu_bridges.builder import along
 from mlu_sim.dtypes import BFLOAT16, FLOAT32, INT8, INT16, UINT8, Array
 from mlu_sim.errors import Error
 
@@ -22,7 +23,7 @@ def _quantize(
     peaks = peaks.astype(FLOAT32)
     gains = top * (1 / np.where(peaks <= 1e-30, peaks + 1e-6, peaks))
     if gains.size > 1:
-        x = g("Mul", x, gains.reshape([-1 if i == axis % x.rank else 1 for i in range(x.rank)]))
+        x = g("Mul", x, along(gains, axis % x.rank, x.rank))
     alpha, dtype = 1.0 if gains.size > 1 else gains.item(), INT8 if top < 128 else INT16
     return g("lite.Convert", x, to=dtype, alpha=alpha, away=away, low=-top - (not away), high=top)
 
@@ -65,7 +66,7 @@ def fake_dequantize_channels(g: Emitter, op: PaddleCall) -> Value:
     tops = [2 ** (bits - 1) - 1 for bits in op.get("quant_bits", [8, 8])[: 1 + len(rest)]]
     steps = (peaks * np.prod(rest) / np.prod(tops)).astype(FLOAT32)
     axis = x.rank - 1 if rest and x.rank == 3 and x.shape[-1] == steps.size else axis
-    return g("Mul", x, steps.reshape([-1 if i == axis else 1 for i in range(x.rank)]))
+    return g("Mul", x, along(steps, axis, x.rank))
 
 
 @imports("moving_average_abs_max_scale")
@@ -87,19 +88,8 @@ def quantize_linear(g: Emitter, op: PaddleCall) -> Value:
 def dequantize_linear(g: Emitter, op: PaddleCall) -> Value:
     if op.get("only_observer"):
         return op["X"]
-    x, steps, axis = (
-        op["X"],
-        g.read(op["Scale"]).astype(FLOAT32) / _top_code(op),
-        op.get("quant_axis", -1),
-    )
-    codes = g.codes(x) or (x if x.dtype.kind != "f" or _holds_integers(g, x) else None)
-    if codes:
-        return dequantize(g, codes, steps, axis)
-    return g("Mul", x, steps.reshape([-1 if i == axis else 1 for i in range(x.rank)]))
-
-
-def _holds_integers(g: Emitter, x: Value) -> bool:
-    return x.constant is not None and bool((np.rint(g.read(x)) == g.read(x)).all())
+    steps = g.read(op["Scale"]).astype(FLOAT32) / _top_code(op)
+    return dequantize(g, op["X"], steps, op.get("quant_axis", -1))
 
 
 def lite_quantize(g: Emitter, x: Value, step: float) -> Value:
@@ -109,7 +99,7 @@ def lite_quantize(g: Emitter, x: Value, step: float) -> Value:
 @imports("calib", "calib_once")
 def calib(g: Emitter, op: PaddleCall) -> Value:
     x, kernel = op["Input"], op.get(KERNEL, "")
-    if x.dtype == INT8:
+    if x.dtype == INT8 or "int8_to" in kernel:
         return dequantize(g, x, op.get("scale"))
     if "to_int8" in kernel or not kernel:
         return lite_quantize(g, x, op.get("scale"))

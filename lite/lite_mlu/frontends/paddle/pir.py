@@ -88,5 +88,5 @@ def _attribute(attribute: dict[str, Any]) -> Any:
         return list(map(_attribute, attribute["D"]))
     if "VD" in attribute:  # what JSON has no number for: "INF", "-INF" or "NaN"
         return float(attribute["VD"])
-    value = attribute.get("D")
+    value: Any = attribute.get("D")
     return value[1] if attribute["#"] == "1.a_scalar" else value

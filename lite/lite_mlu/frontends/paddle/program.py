@@ -106,10 +106,10 @@ def _weight_steps(op: PaddleOp, weights: dict[str, Array], dequantized: bool) ->
         array = weights[names[0]]
         if given := op.attributes.get(f"{names[0]}_quant_scale"):
             steps[slot] = given
-        elif dequantized and slot in ("Filter", "Y", "W") and _holds_int8(array):
+        elif dequantized and slot in ("Filter", "Y", "W") and holds_int8(array):
             weights[names[0]], steps[slot] = array.astype(INT8), [1.0]
     return steps
 
 
-def _holds_int8(array: Array) -> bool:
+def holds_int8(array: Array) -> bool:
     return bool((np.clip(np.rint(array), -128, 127) == array).all())

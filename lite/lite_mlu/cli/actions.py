@@ -1,0 +1,181 @@
+"""What each command does."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import platformdirs
+
+from lite_mlu.cli import tables
+from lite_mlu.cli.flags import ChipFlags, InputFlags, ReportFlags, literal, pairs
+from lite_mlu.cli.job import Job, given_feeds, seeded_feeds
+from lite_mlu.cli.progress import clear, note
+from lite_mlu.network import Input
+from lite_mlu.planning.plan import HostStep, Plan
+from lite_mlu.quantization.comparison import compare
+from lite_mlu.reports.advice import try_changes
+from lite_mlu.reports.chrome_trace import write_trace
+from lite_mlu.reports.pages import comparison_page, report_page, sweep_page
+from lite_mlu.reports.report import Report
+from lite_mlu.support import placements, supported
+from lite_mlu.sweeping.runner import sweep
+from mlu_bridges.text import print_graph
+from mlu_sim.assembly import disassemble, load_program, save_program
+from mlu_sim.chip import Chip, load_chip
+from mlu_sim.errors import Error
+from mlu_sim.execution import Executable
+from mlu_sim.files import write_arrays, write_text
+from mlu_sim.timing import measure
+from mlu_sim.verifier import verify
+
+__all__ = ["Job"]
+_GUESSED_SIZE = 64
+
+
+def _write_json(path: Path | None, content: object) -> None:
+    if path:
+        write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def _write_reports(
+    flags: ReportFlags, report: Report, again: Callable[[Chip], Report] | None
+) -> None:
+    """`again` gives the report for another chip."""
+    _write_json(flags.json, flags.json and report.to_dict())
+    if flags.trace:
+        write_trace(flags.trace, report)
+    if flags.html:
+        write_text(flags.html, report_page(report, try_changes(report, again) if again else ()))
+
+
+def run(job: Job, reports: ReportFlags, output: Path | None) -> None:
+    model, feeds = job.model, job.feeds()
+    result, shapes = model.run(feeds), {name: array.shape for name, array in feeds.items()}
+
+    def again(chip: Chip) -> Report:
+        other = model.with_options(chip=chip)
+        return (
+            other.run(feeds).report
+            if other.plan(shapes, partial=True).remainder
+            else other.estimate(shapes)
+        )
+
+    if output:
+        write_arrays(output, result.outputs)
+    _write_reports(reports, result.report, again)
+    tables.show_outputs(result.outputs)
+    tables.show_report(result.report)
+
+
+def compile_model(job: Job, reports: ReportFlags, emit: str | None, output: Path | None) -> None:
+    model = job.model
+    if output and not emit:
+        shaped = job.data.files or job.data.shapes or model.has_default_shapes
+        plan = model.plan(job.shapes, partial=True) if shaped else None
+        model.save(output, job.shapes if shaped else None)
+        if plan is None or plan.remainder:
+            note(f"Saved {output}. Its cycles are known only once it has its inputs.")
+            return
+    report = model.estimate(job.shapes)
+    if emit:
+        _emit(model.plan(job.shapes), emit, output)
+    _write_reports(reports, report, lambda chip: model.with_options(chip=chip).estimate(job.shapes))
+    if output or not emit:
+        tables.show_report(report)
+
+
+def _emit(plan: Plan, form: str, output: Path | None) -> None:
+    if form == "asm" and output:
+        on_host = [step for step in plan.steps if isinstance(step, HostStep)]
+        if len(plan.builds) != 1 or on_host:
+            cause = f" {on_host[0].source} is on the host: {on_host[0].reason}" if on_host else ""
+            raise Error(f"Only a model that is one subgraph can stand alone as a program.{cause}")
+        save_program(plan.builds[0].program, output)
+        return
+    parts = (disassemble(b.program) if form == "asm" else print_graph(b.graph) for b in plan.builds)
+    text = "\n".join(f"# subgraph {number}\n{part}" for number, part in enumerate(parts))
+    if output:
+        write_text(output, text)
+    else:
+        clear()
+        sys.stdout.write(text)
+
+
+def list_operators(job: Job | None, json_file: Path | None) -> None:
+    if job is None:
+        _write_json(json_file, [row._asdict() for row in supported()])
+        tables.show_supported(supported())
+        return
+    model = job.model
+    if job.data.files:
+        plans = model.plans(job.feeds())
+    else:
+        shapes = model.shapes(job.data.given_shapes, _GUESSED_SIZE)
+        if not job.data.shapes and not model.has_default_shapes:
+            note(f"No --shape was given, so free sizes are taken as {_GUESSED_SIZE}.")
+        plans = [model.plan(shapes, partial=True)]
+    _write_json(json_file, [row._asdict() for row in placements(model, plans)])
+    tables.show_placements(placements(model, plans))
+
+
+def compare_layers(job: Job, reports: ReportFlags) -> None:
+    comparison = compare(job.model, job.feeds(or_calibration=True))
+    _write_json(reports.json, comparison.to_dict())
+    if reports.trace:
+        write_trace(reports.trace, comparison.report)
+    if reports.html:
+        write_text(reports.html, comparison_page(comparison))
+    tables.show_comparison(comparison)
+
+
+def sweep_designs(
+    job: Job,
+    vary: Sequence[str],
+    reports: ReportFlags,
+    csv: Path | None,
+    jobs: int | None,
+    scheduler: str | None,
+) -> None:
+    grid: dict[str, list[object]] = {}
+    for item in vary:
+        ((key, text),) = pairs([item], "--vary").items()
+        grid.setdefault(key, []).extend(literal(word) for word in text.split(",") if word.strip())
+    if csv:
+        journal = csv.with_name(f"{csv.name}.journal")
+    else:
+        name = hashlib.sha256(bytes(job.path.resolve())).hexdigest()[:24]
+        journal = platformdirs.user_cache_path("lite-mlu", ensure_exists=True) / f"{name}.journal"
+    result = sweep(
+        job.model, grid, job.shapes, journal=journal, csv_file=csv, jobs=jobs, scheduler=scheduler
+    )
+    _write_json(reports.json, result.to_dict())
+    if reports.html:
+        write_text(reports.html, sweep_page(result))
+    tables.show_sweep(result)
+
+
+def simulate(
+    path: Path, chip: ChipFlags, data: InputFlags, reports: ReportFlags, output: Path | None
+) -> None:
+    program = load_program(path)
+    program = replace(program, chip=load_chip(chip.chip or program.chip, chip.overrides))
+    inputs = [Input(buffer.name, buffer.dtype, buffer.shape) for buffer in program.inputs]
+    shapes = {buffer.name: buffer.shape for buffer in program.inputs}
+    try:
+        verified = verify(program)
+    except Error as fault:
+        raise Error(f"{path}: {fault}") from None
+    outputs = Executable(verified).run(
+        given_feeds(data, inputs) if data.files else seeded_feeds(inputs, shapes)
+    )
+    report = Report(
+        program.chip, [measure(verified)], context={"model": str(path), "shapes": shapes}
+    )
+    if output:
+        write_arrays(output, outputs)
+    _write_reports(reports, report, None)
+    tables.show_outputs(outputs)
+    tables.show_report(report)

@@ -1,0 +1,150 @@
+"""The commands and their arguments. `actions` does the work."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from lite_mlu.cli.flags import ChipFlags, CompileFlags, InputFlags, ReportFlags, with_groups
+
+app = typer.Typer(
+    help="Compile ONNX and Paddle models for an MLU-like accelerator; simulate values and cycles.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_MODEL_HELP = "An ONNX, Paddle or .lmlu file, or a Paddle model's folder or prefix."
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
+OutputFile = Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Write the outputs.")]
+
+
+@app.command()
+@with_groups
+def run(
+    path: ModelPath,
+    chip: ChipFlags,
+    how: CompileFlags,
+    data: InputFlags,
+    reports: ReportFlags,
+    output: OutputFile = None,
+) -> None:
+    """Run a model on the simulator. Without --input it gets seeded random data."""
+    from lite_mlu.cli import actions
+
+    actions.run(actions.Job(path, chip, how, data), reports, output)
+
+
+@app.command("compile")
+@with_groups
+def compile_(
+    path: ModelPath,
+    chip: ChipFlags,
+    how: CompileFlags,
+    data: InputFlags,
+    reports: ReportFlags,
+    emit: Annotated[
+        Literal["graph", "asm"] | None, typer.Option(help="Print the MLU graph or the program.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Write what --emit prints, or else a .lmlu file."
+        ),
+    ] = None,
+) -> None:
+    """Partition a model and count its cycles, without computing values."""
+    from lite_mlu.cli import actions
+
+    if output and not emit and output.suffix.lower() != ".lmlu":
+        raise typer.BadParameter("Without --emit, the file's name ends in .lmlu.", param_hint="-o")
+    actions.compile_model(actions.Job(path, chip, how, data), reports, emit, output)
+
+
+@app.command()
+@with_groups
+def ops(
+    chip: ChipFlags,
+    how: CompileFlags,
+    data: InputFlags,
+    path: Annotated[Path | None, typer.Argument(metavar="[MODEL]", help=_MODEL_HELP)] = None,
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the list as JSON.")
+    ] = None,
+) -> None:
+    """List the supported operators, or the place of each one in a model and why."""
+    from lite_mlu.cli import actions
+
+    actions.list_operators(actions.Job(path, chip, how, data) if path else None, json)
+
+
+@app.command()
+@with_groups
+def compare(
+    path: ModelPath, chip: ChipFlags, how: CompileFlags, data: InputFlags, reports: ReportFlags
+) -> None:
+    """Show each layer's error against the host reference, the worst first."""
+    from lite_mlu.cli import actions
+
+    actions.compare_layers(actions.Job(path, chip, how, data), reports)
+
+
+@app.command()
+@with_groups
+def sweep(
+    path: ModelPath,
+    vary: Annotated[
+        list[str],
+        typer.Option(
+            metavar="KEY=V1,V2", help="A chip key, chip, batch or precision, and its values."
+        ),
+    ],
+    chip: ChipFlags,
+    how: CompileFlags,
+    data: InputFlags,
+    reports: ReportFlags,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the table as CSV.")
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Processes to use; by default all cores.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
+    ] = None,
+) -> None:
+    """Estimate a model over a grid of designs. An interrupted sweep resumes when run again."""
+    from lite_mlu.cli import actions
+
+    if reports.trace:
+        raise typer.BadParameter("A sweep has no one timeline; use compile.", param_hint="--trace")
+    actions.sweep_designs(actions.Job(path, chip, how, data), vary, reports, csv, jobs, scheduler)
+
+
+@app.command()
+def chips(
+    name: Annotated[str | None, typer.Argument(help="A preset to print as TOML.")] = None,
+) -> None:
+    """List the preset chips, or print one as a file to copy."""
+    from lite_mlu.cli.tables import show_chips
+
+    show_chips(name)
+
+
+@app.command()
+@with_groups
+def sim(
+    path: Annotated[
+        Path, typer.Argument(metavar="FILE.asm", help="A program, as compile --emit asm writes it.")
+    ],
+    chip: ChipFlags,
+    reports: ReportFlags,
+    files: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="[NAME=]FILE", help="An .npz or .npy file."),
+    ] = None,
+    output: OutputFile = None,
+) -> None:
+    """Verify a program and run it, by default on the chip that it names."""
+    from lite_mlu.cli import actions
+
+    actions.simulate(path, chip, InputFlags(files), reports, output)

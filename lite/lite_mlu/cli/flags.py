@@ -1,0 +1,171 @@
+"""The groups of options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
+
+T = TypeVar("T")
+
+
+def _option(panel: str) -> Callable[..., Any]:
+    def option(flag: str, metavar: str | None, text: str, **more: Any) -> Any:
+        return typer.Option(flag, metavar=metavar, help=text, rich_help_panel=panel, **more)
+
+    return option
+
+
+_chip, _precision, _data, _report = map(_option, ("Chip", "Precision", "Inputs", "Reports"))
+
+
+@dataclass(frozen=True)
+class ChipFlags:
+    chip: Annotated[
+        str | None, _chip("--chip", "NAME|FILE", "A preset or a TOML file; by default mlu370.")
+    ] = None
+    settings: Annotated[
+        list[str] | None, _chip("--set", "KEY=VALUE", "Change a key of the chip.")
+    ] = None
+
+    @property
+    def overrides(self) -> dict[str, object]:
+        return {key: literal(value) for key, value in pairs(self.settings, "--set").items()}
+
+
+@dataclass(frozen=True)
+class CompileFlags:
+    precision: Annotated[
+        Literal["model", "float16", "bfloat16", "int16", "int8"] | None,
+        _precision("--precision", None, "The format of the products; by default the model's own."),
+    ] = None
+    calibration: Annotated[
+        Path | None,
+        _precision("--calibration", "PATH", "An .npz file, or a folder of them or of images."),
+    ] = None
+    method: Annotated[
+        Literal["mse", "percentile", "abs-max"] | None,
+        _precision("--calibration-method", None, "How ranges are chosen; by default mse."),
+    ] = None
+    scales: Annotated[Path | None, _precision("--scales", "FILE", "Use a saved scale table.")] = (
+        None
+    )
+    save_scales: Annotated[
+        Path | None, _precision("--save-scales", "FILE", "Write the scale table.")
+    ] = None
+    per_tensor: Annotated[
+        bool, _precision("--per-tensor", None, "One scale for each filter, not for each channel.")
+    ] = False
+    layers: Annotated[
+        list[str] | None, _precision("--layer", "NAME=PRECISION", "The format of one layer.")
+    ] = None
+    max_error: Annotated[
+        float | None,
+        _precision("--max-error", "E", "Widen layers until the relative error is within E."),
+    ] = None
+    partition_config: Annotated[
+        Path | None, _chip("--partition-config", "FILE", "Operators to keep on the host.")
+    ] = None
+    min_subgraph_size: Annotated[
+        int | None, _chip("--min-subgraph-size", "N", "Leave smaller subgraphs to the host.", min=1)
+    ] = None
+
+
+@dataclass(frozen=True)
+class InputFlags:
+    files: Annotated[
+        list[str] | None, _data("--input", "[NAME=]FILE", "An .npz, .npy or image file.")
+    ] = None
+    shapes: Annotated[
+        list[str] | None, _data("--shape", "NAME=1,3,224,224", "The shape of an input.")
+    ] = None
+    size: Annotated[str | None, _data("--size", "HEIGHT,WIDTH", "Resize images to this.")] = None
+    mean: Annotated[
+        str, _data("--mean", "R,G,B", "Subtract this from images, on a scale of 0 to 1.")
+    ] = "0"
+    std: Annotated[str, _data("--std", "R,G,B", "Then divide them by this.")] = "1"
+    bgr: Annotated[
+        bool, _data("--bgr", None, "The model takes blue first, as do mean and std.")
+    ] = False
+    first_conv: Annotated[
+        Literal["NCHW", "NHWC"] | None,
+        _data(
+            "--first-conv",
+            None,
+            "Feed uint8 pixels in this layout, and normalize them on the chip.",
+        ),
+    ] = None
+
+    @property
+    def given_shapes(self) -> dict[str, tuple[int, ...]]:
+        named = pairs(self.shapes, "--shape")
+        return {
+            name: numbers(text.replace("x", ","), int, "--shape") for name, text in named.items()
+        }
+
+
+@dataclass(frozen=True)
+class ReportFlags:
+    json: Annotated[Path | None, _report("--json", "FILE", "Write the report as JSON.")] = None
+    html: Annotated[
+        Path | None, _report("--html", "FILE", "Write it as a page that opens offline.")
+    ] = None
+    trace: Annotated[Path | None, _report("--trace", "FILE", "Write a timeline for Perfetto.")] = (
+        None
+    )
+
+
+def pairs(items: Sequence[str] | None, flag: str) -> dict[str, str]:
+    """A name may itself hold '=', so the value starts after the last."""
+    split = [item.rpartition("=") for item in items or ()]
+    for name, _, value in split:
+        if not name:
+            raise typer.BadParameter(f"{value!r} is not of the form NAME=VALUE.", param_hint=flag)
+    return {name.strip(): value.strip() for name, _, value in split}
+
+
+def numbers(text: str, kind: Callable[[str], T], flag: str) -> tuple[T, ...]:
+    try:
+        return tuple(kind(item) for item in text.strip("[]() ").replace(",", " ").split())
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a list of numbers.", param_hint=flag) from None
+
+
+def literal(text: str) -> object:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return {"true": True, "false": False}.get(text.strip().lower(), text.strip())
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread each parameter that is a dataclass of flags into options of the command."""
+    parameters, groups = [], {}
+    for parameter in inspect.signature(command).parameters.values():
+        if not (
+            isinstance(parameter.annotation, type)
+            and dataclasses.is_dataclass(parameter.annotation)
+        ):
+            parameters.append(parameter)
+            continue
+        groups[parameter.name] = parameter.annotation
+        for own in inspect.signature(parameter.annotation).parameters.values():
+            parameters.append(own.replace(name=f"{parameter.name}_{own.name}"))
+
+    @functools.wraps(command, assigned=("__name__", "__doc__"))
+    def spread(**values: Any) -> None:
+        for name, group in groups.items():
+            fields = (field.name for field in dataclasses.fields(group))
+            values[name] = group(**{field: values.pop(f"{name}_{field}") for field in fields})
+        command(**values)
+
+    keyword_only = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    vars(spread)["__signature__"] = inspect.Signature(keyword_only)
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return spread

@@ -1,0 +1,121 @@
+"""From a command's flags to a loaded model and its inputs."""
+
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import typer
+
+from lite_mlu.cli import tables
+from lite_mlu.cli.flags import ChipFlags, CompileFlags, InputFlags, numbers, pairs
+from lite_mlu.cli.progress import note
+from lite_mlu.data_files import ImageFormat, read_feeds, stream_feeds
+from lite_mlu.feeds import conform, random_feeds
+from lite_mlu.loading import load
+from lite_mlu.model import Model
+from lite_mlu.network import Input
+from lite_mlu.options import ImageInput
+from lite_mlu.quantization.widening import widen
+from mlu_sim.dtypes import Array, Shape
+from mlu_sim.errors import Error
+
+_JUDGED_BYTES = 16 << 20  # of the calibration data, for --max-error
+
+
+def image_format(flags: InputFlags) -> ImageFormat:
+    size = numbers(flags.size.replace("x", ","), int, "--size") if flags.size else ()
+    if flags.size and (len(size) not in (1, 2) or min(size) < 1):
+        raise typer.BadParameter("It takes one or two positive numbers.", param_hint="--size")
+    mean, std = numbers(flags.mean, float, "--mean"), numbers(flags.std, float, "--std")
+    return ImageFormat((size[0], size[-1]) if size else None, mean, std, flags.bgr)
+
+
+def given_feeds(flags: InputFlags, inputs: Sequence[Input]) -> dict[str, Array]:
+    feeds: dict[str, Array] = {}
+    for item in flags.files or ():
+        # Both a name and a path may hold '=', so look for a name that the model has.
+        name = next((spec.name for spec in inputs if item.startswith(f"{spec.name}=")), None)
+        if name is None and "=" in item and not Path(item).exists():
+            name = item.partition("=")[0]
+        path = Path(item[len(name) + 1 :] if name else item).expanduser()
+        feeds |= read_feeds(path, inputs, name, image_format(flags))
+    return conform(inputs, feeds)
+
+
+def seeded_feeds(inputs: Sequence[Input], shapes: dict[str, Shape]) -> dict[str, Array]:
+    note("No --input was given, so the inputs are seeded random data.")
+    return random_feeds(inputs, shapes)
+
+
+class Job:
+    def __init__(self, path: Path, chip: ChipFlags, how: CompileFlags, data: InputFlags) -> None:
+        self.path, self.chip, self.how, self.data = path, chip, how, data
+
+    @cached_property
+    def model(self) -> Model:
+        how, images = self.how, image_format(self.data)
+        pixels = self.data.first_conv and ImageInput(
+            mean=tuple(255 * m for m in images.mean),
+            std=tuple(255 * s for s in images.std),
+            layout=self.data.first_conv,
+        )
+        model = load(
+            self.path,
+            self.chip.chip,
+            self.chip.overrides,
+            how.precision,
+            how.calibration,
+            calibration_method=how.method,
+            calibration_images=images,
+            scales=how.scales,
+            layer_precision=pairs(how.layers, "--layer") or None,
+            per_channel=False if how.per_tensor else None,
+            partition_config=how.partition_config,
+            min_subgraph_size=how.min_subgraph_size,
+            image_input=pixels,
+        )
+        if how.save_scales:
+            model.save_scales(how.save_scales)
+        if how.max_error is None:
+            return model
+        widening = widen(model, self._judged_batches(model), how.max_error)
+        tables.show_widening(widening)
+        return widening.model
+
+    def _judged_batches(self, model: Model) -> Iterator[dict[str, Array]]:
+        if self.data.files:
+            yield given_feeds(self.data, model.inputs)
+            return
+        if not self.how.calibration:
+            raise Error("--max-error needs data to measure on: give --input or --calibration.")
+        taken = 0
+        with contextlib.closing(self._calibration_batches(model)) as batches:
+            for feeds in batches:
+                yield feeds
+                taken += sum(array.nbytes for array in feeds.values())
+                if taken >= _JUDGED_BYTES:
+                    return
+
+    def _calibration_batches(self, model: Model) -> Generator[dict[str, Array], None, None]:
+        assert self.how.calibration
+        return stream_feeds(self.how.calibration, model.inputs, image_format(self.data))
+
+    def feeds(self, or_calibration: bool = False) -> dict[str, Array]:
+        """The --input files, or else the first calibration batch if allowed, or else random data."""
+        if not self.data.files:
+            if or_calibration and self.how.calibration:
+                note("No --input was given, so the inputs are the first batch of --calibration.")
+                return next(self._calibration_batches(self.model))
+            return seeded_feeds(self.model.inputs, self.shapes)
+        feeds = given_feeds(self.data, self.model.inputs)
+        for name, shape in self.data.given_shapes.items():
+            if name not in feeds or feeds[name].shape != shape:
+                raise Error(f"--shape {name}={list(shape)} does not agree with --input.")
+        return feeds
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        if self.data.files:
+            return {name: array.shape for name, array in self.feeds().items()}
+        return self.model.shapes(self.data.given_shapes)

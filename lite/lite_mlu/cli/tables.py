@@ -1,0 +1,224 @@
+"""What the commands print."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lite_mlu.cli.progress import clear, note, printable
+from lite_mlu.reports.units import decibels, scaled
+from mlu_sim.chip import PRESETS, load_chip
+from mlu_sim.dtypes import is_float
+from mlu_sim.files import read_text
+from mlu_sim.notation import lookup
+
+if TYPE_CHECKING:
+    from lite_mlu.quantization.comparison import Comparison
+    from lite_mlu.quantization.widening import Widening
+    from lite_mlu.reports.report import Report
+    from lite_mlu.support import Placement, Support
+    from lite_mlu.sweeping.runner import Sweep
+
+_LAYERS_SHOWN = 12
+_WIDTH_OF_A_FILE = 160
+
+
+def _say(text: str = "") -> None:
+    clear()
+    print(printable(text))
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with '>' is over a column of numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        numeric = heading.startswith(">")
+        table.add_column(
+            Text(heading.lstrip(">")),
+            justify="right" if numeric else "left",
+            overflow="fold",
+            no_wrap=numeric,
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    clear()
+    Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_FILE).print(table)
+    print()
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def show_outputs(outputs: Mapping[str, Any]) -> None:
+    def row(name: str, value: Any) -> list[str]:
+        if not isinstance(value, np.ndarray):
+            return [name, f"a sequence of {len(value or ())}", ""]
+        first = value.ravel()[:10].tolist()
+        shown = [f"{float(item):.3g}" if is_float(value.dtype) else str(item) for item in first]
+        return [
+            name,
+            f"{value.dtype}{list(value.shape)}",
+            " ".join(shown + ["..."] * (value.size > 10)),
+        ]
+
+    _table(["Output", "Type", "Values"], (row(*item) for item in outputs.items()))
+
+
+def show_report(report: Report) -> None:
+    data, layers = report.to_dict(), report.layers
+    longest = sorted(layers, key=lambda layer: -layer.cycles)[:_LAYERS_SHOWN]
+    if layers:
+        _table(
+            ["Layer", "Operators", ">Cycles", ">Share", "Bound by"],
+            (
+                [
+                    layer.name,
+                    " ".join(layer.ops),
+                    f"{layer.cycles:,}",
+                    f"{layer.cycles / report.cycles:.0%}",
+                    layer.bound,
+                ]
+                for layer in (layers if len(layers) <= _LAYERS_SHOWN else longest)
+            ),
+        )
+    if len(layers) > _LAYERS_SHOWN:
+        _say(f"These are the longest of {len(layers)} layers; --html and --json list all.\n")
+    reasons = Counter((op.type, op.reason) for op in report.host_ops)
+    if reasons:
+        _table(
+            ["On the host", ">Count", "Why"],
+            ([type_, n, why] for (type_, why), n in reasons.items()),
+        )
+    host = (
+        f"{_count(len(report.host_ops), 'operator')} on the host"
+        if reasons
+        else "nothing on the host"
+    )
+    macs = ", ".join(f"{count:,} {name}" for name, count in report.macs.items()) or "no"
+    _say(f"Placement    {_count(len(report.timings), 'subgraph')} on {report.chip.name}, {host}")
+    _say(
+        f"Cycles       {report.cycles:,} ({scaled(report.seconds, 's')}{', without the host' * bool(reasons)})"
+    )
+    _say(f"Utilization  {report.utilization:.1%} of the matrix units' peak, for {macs} MACs")
+    _say(f"DRAM         {scaled(data['dram_bytes'], 'B')}")
+    _say(f"Energy       {scaled(data['energy_joules'], 'J')}")
+
+
+def show_chips(name: str | None) -> None:
+    if name:
+        sys.stdout.write(read_text(lookup(name, PRESETS, "preset chip")))
+        return
+    _table(
+        ["Chip", ">Clusters x cores", ">NRAM / WRAM / SRAM, KiB", ">Array", ">DRAM", "Formats"],
+        (
+            [
+                chip.name,
+                f"{chip.clusters} x {chip.cores_per_cluster}",
+                " / ".join(
+                    str(n >> 10) for n in (chip.nram_bytes, chip.wram_bytes, chip.sram_bytes)
+                ),
+                f"{chip.matrix.rows} x {chip.matrix.cols}",
+                scaled(chip.dram.bytes_per_cycle * chip.clock_hz, "B/s"),
+                " ".join(chip.peak_macs_per_cycle),
+            ]
+            for chip in map(load_chip, PRESETS)
+        ),
+    )
+
+
+def show_supported(rows: Sequence[Support]) -> None:
+    _table(
+        ["Format", "Operators", "Constraints"],
+        ([r.family, " ".join(r.types), " ".join(r.rules)] for r in rows),
+    )
+
+
+def show_placements(rows: Sequence[Placement]) -> None:
+    _table(["Operator", "Type", "Place", "Why"], rows)
+    places = Counter(
+        "on the chip" if row.place.startswith("subgraph") else row.place for row in rows
+    )
+    _say(
+        ", ".join(
+            f"{count} {place.replace('host', 'on the host')}" for place, count in places.items()
+        )
+    )
+
+
+def show_comparison(comparison: Comparison) -> None:
+    _table(
+        ["Layer", "Type", ">dB alone", ">Cosine", ">dB so far", ">Cosine", ">Saturated"],
+        (
+            [
+                layer.name,
+                layer.type,
+                *(
+                    text
+                    for d in (layer.alone, layer.so_far)
+                    for text in (decibels(d.sqnr_db), f"{d.cosine:.5f}")
+                ),
+                f"{layer.saturated:.2%}",
+            ]
+            for layer in comparison.layers[:_LAYERS_SHOWN]
+        ),
+    )
+    if len(comparison.layers) > _LAYERS_SHOWN:
+        _say(
+            f"These are the worst of {len(comparison.layers)} layers; --html and --json list all.\n"
+        )
+    _table(
+        ["Output", ">Relative error", ">SQNR, dB", ">Cosine"],
+        (
+            [name, f"{d.relative_error:.3g}", decibels(d.sqnr_db), f"{d.cosine:.5f}"]
+            for name, d in comparison.outputs.items()
+        ),
+    )
+
+
+def show_widening(widening: Widening) -> None:
+    before, after = widening.before, widening.after
+    if not widening.widened:
+        note(f"The error is {after.error:.3g} already, so no layer was widened.")
+        return
+    note(
+        f"Widening {_count(len(widening.widened), 'layer')} took the error from {before.error:.3g} to "
+        f"{after.error:.3g}, and the cycles from {before.cycles:,} to {after.cycles:,} "
+        f"({after.cycles / before.cycles - 1:+.1%}):"
+    )
+    note("".join(f"  {name}={precision}\n" for name, precision in widening.widened.items()))
+
+
+def show_sweep(sweep: Sweep) -> None:
+    def figures(f: Mapping[str, Any]) -> list[object]:
+        if not f:
+            return [""] * 5
+        timing = [f"{f['cycles']:,}", scaled(f["seconds_per_item"], "s"), f"{f['utilization']:.1%}"]
+        return [*timing, f["host_ops"], f["bound"]]
+
+    _table(
+        [
+            *sweep.rows[0].settings,
+            ">Cycles",
+            ">Per item",
+            ">Utilization",
+            ">Host ops",
+            "Bound by",
+            "",
+        ],
+        (
+            [*row.settings.values(), *figures(row.figures), row.error or "*" * row.pareto]
+            for row in sweep.rows
+        ),
+    )
+    _say(
+        "* On the Pareto front: no other point is as fast with no more MACs, memory and bandwidth."
+    )

@@ -1,0 +1,77 @@
+"""What bounds a model, and which change to the chip would help most."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lite_mlu.reports.report import Report
+from mlu_sim.chip import Chip, load_chip
+from mlu_sim.errors import Error
+
+BOUNDS = {
+    "matrix": "the matrix units",
+    "vector": "the vector units",
+    "dram": "DRAM bandwidth",
+    "latency": "latency and on-chip copies",
+}
+_DOUBLED = (
+    "clusters",
+    "matrix.rows",
+    "matrix.cols",
+    "vector.bytes_per_cycle",
+    "dram.bytes_per_cycle",
+    "sram.bytes_per_cycle",
+    "port.bytes_per_cycle",
+    "nram_bytes",
+    "wram_bytes",
+    "sram_bytes",
+)
+_HALVED = ("dram.latency", "sram.latency", "barrier_cycles")
+_NOTICEABLE = 0.005
+_log = logging.getLogger(__name__)
+
+
+class Change(NamedTuple):
+    verb: str
+    key: str
+    value: float
+    cycles: int
+    saving: float  # as a share of the present cycles
+
+
+def try_changes(report: Report, estimate: Callable[[Chip], Report]) -> list[Change]:
+    """Compile again for the chip with one parameter improved at a time. The best comes first."""
+    settings, changes = report.chip.settings(), []
+    for key in (*_DOUBLED, *_HALVED) if report.cycles else ():
+        _log.info("Trying another %s", key)
+        verb, value = (
+            ("Doubling", settings[key] * 2) if key in _DOUBLED else ("Halving", settings[key] // 2)
+        )
+        try:
+            cycles = estimate(load_chip(report.chip, {key: value})).cycles
+        except Error:  # the key is at its limit already
+            continue
+        changes.append(Change(verb, key, value, cycles, 1 - cycles / report.cycles))
+    return sorted(changes, key=lambda change: change.cycles)
+
+
+def bound_shares(report: Report) -> list[tuple[str, float]]:
+    """The share of the cycles in layers with each bound, the largest first."""
+    cycles: Counter[str] = Counter()
+    for layer in report.layers:
+        cycles[layer.bound] += layer.cycles
+    return [(bound, count / max(report.cycles, 1)) for bound, count in cycles.most_common()]
+
+
+def verdict(report: Report, changes: list[Change]) -> str:
+    if not report.cycles:
+        return "Nothing runs on the chip."
+    bound, share = bound_shares(report)[0]
+    sentence = f"{share:.0%} of the cycles are in layers bound by {BOUNDS[bound]}"
+    if not changes:
+        return f"{sentence}."
+    best = changes[0]
+    if best.saving < _NOTICEABLE:
+        return f"{sentence}, and no single change to the chip helps."
+    return f"{sentence}; {best.verb.lower()} {best.key} would help most, saving {best.saving:.0%}."

@@ -1,0 +1,18 @@
+"""Quantities as people read them."""
+
+import math
+
+EXACT_DB = 200.0  # stands for no error, and its negative for no signal, since JSON has no infinity
+_PREFIXES = {-4: "p", -3: "n", -2: "µ", -1: "m", 0: "", 1: "k", 2: "M", 3: "G", 4: "T", 5: "P"}
+
+
+def decibels(value: float) -> str:
+    return "exact" if value == EXACT_DB else f"{value:.1f}"
+
+
+def scaled(value: float, unit: str = "") -> str:
+    """Three digits and an SI prefix: 1.23 ms, 45.6 MB."""
+    value = float(f"{value:.3g}")
+    power = math.floor(math.log10(abs(value)) / 3) if value else 0
+    power = min(max(power, min(_PREFIXES)), max(_PREFIXES))
+    return f"{value / 1000**power:.3g} {_PREFIXES[power]}{unit}".strip()

@@ -1,0 +1,121 @@
+"""Which operators lite-mlu takes, read from the registries. This also writes docs/operators.md."""
+
+import ast
+import functools
+import inspect
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lite_mlu.expansions import expansions
+from lite_mlu.model import Model
+from lite_mlu.planning.plan import ChipStep, Plan
+from mlu_bridges.registry import converters
+
+# Calls whose last argument is a rule that a converter refuses by.
+_RULE_CALLS = ("require", "constant", "ints")
+_HOST_IMPORTERS = {
+    "box_coder", "cumsum", "gather_nd", "grid_sampler", "multiclass_nms", "multiclass_nms2",
+    "multiclass_nms3", "rnn", "where_index", "yolo_box",
+}  # fmt: skip
+_PREAMBLE = """\
+# Operators
+
+`python -m lite_mlu.support > docs/operators.md` writes this page from the registries.
+`lite-mlu ops MODEL` says where each operator of a model runs, and why.
+
+An operator that breaks a constraint runs on the host, and so does any other standard ONNX or
+onnxruntime operator, `If` and `Loop` included. One whose inputs are all known at build time, such
+as shape arithmetic, is folded. These constraints hold for all:
+
+- Tensors are bool, int8, uint8, int16, uint16, int32, int64, float16, bfloat16 or float32.
+- The matrix unit has the format of a product (see [quantization](quantization.md)).
+- An input is empty only if the result is.
+"""
+
+
+class Support(NamedTuple):
+    family: str
+    types: list[str]
+    rules: list[str]
+
+
+class Placement(NamedTuple):
+    name: str
+    type: str
+    place: str
+    reason: str = ""
+
+
+@functools.cache
+def _rules(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The sentences that a converter, or a helper in its module, can refuse with."""
+    rules: list[str] = []
+    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
+        texts: list[ast.AST] = []
+        if isinstance(node, ast.Call):
+            called = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
+            helper = function.__globals__.get(called)
+            if called in _RULE_CALLS:
+                texts = [node.args[-1]]
+            elif called.startswith("_") and inspect.isfunction(helper) and helper is not function:
+                rules += _rules(helper)
+        elif isinstance(node, ast.Assign) and "rule" in ast.unparse(node.targets[0]):
+            texts = [getattr(node.value, "elts", [node.value])[-1]]
+        rules += [
+            text.value
+            for text in texts
+            if isinstance(text, ast.Constant) and isinstance(text.value, str)
+        ]
+    return tuple(dict.fromkeys(rules))
+
+
+def supported() -> list[Support]:
+    groups: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
+    for kind, converter in converters().items():
+        if not kind.startswith("lite."):
+            groups["ONNX", _rules(converter)].append(kind)
+    for kind in expansions():
+        domain, _, name = kind.rpartition(".")
+        if domain == "paddle":
+            groups["Paddle", ("It runs on the host.",) * (name in _HOST_IMPORTERS)].append(name)
+        elif domain != "lite":
+            groups["onnxruntime" if domain else "ONNX", ()].append(name)
+    rows = (
+        Support(family, sorted(types), list(rules)) for (family, rules), types in groups.items()
+    )
+    return sorted(rows, key=lambda row: (row.family, bool(row.rules), row.types))
+
+
+def placements(model: Model, plans: list[Plan]) -> list[Placement]:
+    """Where each operator ran. One that is in no step was folded, or changes nothing."""
+    places: dict[str, tuple[str, str]] = {}
+    subgraph = 0
+    for step in (step for plan in plans for step in plan.steps):
+        if isinstance(step, ChipStep):
+            places |= dict.fromkeys(step.layers, (f"subgraph {subgraph}", ""))
+            subgraph += 1
+        else:
+            places[step.source.name] = "host", step.reason
+    if remainder := plans[-1].remainder:
+        reason = f"Its shapes depend on the data, through {remainder.blocker}."
+        places |= {op.name: ("decided at run time", reason) for op in remainder.operators}
+    return [
+        Placement(op.name, op.type, *places.get(op.name, ("folded", "")))
+        for op in model.network.operators
+    ]
+
+
+def operators_page() -> str:
+    lines, family = [_PREAMBLE.rstrip()], None
+    for row in supported():
+        if row.family != family:
+            family = row.family
+            lines += ["", f"## {family}", "", "| Operators | Constraints |", "|---|---|"]
+        lines.append(f"| {', '.join(f'`{name}`' for name in row.types)} | {' '.join(row.rules)} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(operators_page(), end="")

@@ -1,0 +1,1 @@
+"""Estimates one model over a grid of chips, batches and precisions."""

@@ -1,0 +1,117 @@
+"""The points of a sweep, and what is measured at each."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from lite_mlu.archive import read_archive
+from lite_mlu.model import Model
+from mlu_sim.chip import KEYS, load_chip
+from mlu_sim.dtypes import Shape
+from mlu_sim.errors import Error, suggestion
+
+MOST_POINTS = 100_000
+_MODEL_KEYS = ("batch", "precision", "chip")
+
+
+@dataclass(frozen=True)
+class Row:
+    """A point's figures, or why it has none."""
+
+    settings: dict[str, Any]
+    figures: dict[str, Any] = field(default_factory=dict)
+    error: str = ""
+    pareto: bool = False
+
+
+def grid(vary: Mapping[str, Sequence[object]]) -> list[dict[str, Any]]:
+    for key, values in vary.items():
+        if key not in (*KEYS, *_MODEL_KEYS):
+            raise Error(f"A sweep cannot vary {key!r}. {suggestion(key, [*_MODEL_KEYS, *KEYS])}")
+        if isinstance(values, str) or not len(values):
+            raise Error(f"The sweep needs a list of values for {key!r}.")
+    if math.prod(map(len, vary.values())) > MOST_POINTS:
+        raise Error(f"The sweep has more than {MOST_POINTS:,} points, which is the limit.")
+    plain = ([v.item() if hasattr(v, "item") else v for v in values] for values in vary.values())
+    return [dict(zip(vary, values, strict=True)) for values in itertools.product(*plain)]
+
+
+@functools.lru_cache(maxsize=1)
+def _model_from(archive: bytes) -> Model:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.lmlu")
+        path.write_bytes(archive)
+        return Model(*read_archive(path))
+
+
+def evaluate_archived(settings: dict[str, Any], archive: bytes) -> Row:
+    """What a worker runs. The model travels as a .lmlu file, so workers share no disk."""
+    return evaluate(settings, _model_from(archive))
+
+
+def evaluate(settings: dict[str, Any], model: Model) -> Row:
+    overrides = {key: value for key, value in settings.items() if key not in _MODEL_KEYS}
+    try:
+        chip = load_chip(settings.get("chip", model.options.chip), overrides)
+        varied = model.with_options(
+            chip=chip, precision=settings.get("precision", model.options.precision)
+        )
+        shapes = _with_batch(model.shapes(), settings.get("batch"))
+        report = varied.estimate(shapes).to_dict()
+    except Error as refusal:
+        return Row(settings, error=str(refusal))
+    bounds: Counter[str] = Counter()
+    for layer in report["layers"]:
+        bounds[layer["bound"]] += layer["cycles"]
+    batch = next((shape[0] for shape in shapes.values() if shape), 1) or 1
+    own_memory = (chip.nram_bytes + chip.wram_bytes) * chip.cores
+    figures = {
+        key: report[key]
+        for key in ("cycles", "seconds", "utilization", "dram_bytes", "energy_joules")
+    }
+    figures |= {
+        "bound": max(bounds, key=bounds.__getitem__, default=""),
+        "host_ops": len(report["host_ops"]),
+        "host_macs_per_item": report["host_macs"] / batch,
+        "seconds_per_item": report["seconds"] / batch,
+        "mac_cells": chip.cores * chip.matrix.rows * chip.matrix.cols,
+        "on_chip_bytes": own_memory + chip.sram_bytes * chip.clusters,
+        "dram_bytes_per_second": chip.dram.bytes_per_cycle * chip.clock_hz,
+    }
+    return Row(settings, figures)
+
+
+def _with_batch(shapes: dict[str, Shape], batch: object) -> dict[str, Shape]:
+    if batch is None:
+        return shapes
+    if not isinstance(batch, int) or batch < 1:
+        raise Error(f"The batch is {batch!r}, not a positive integer.")
+    return {name: (batch, *shape[1:]) if shape else shape for name, shape in shapes.items()}
+
+
+def with_pareto_front(rows: Sequence[Row]) -> list[Row]:
+    """Mark the points that no other beats in time per item without more hardware.
+
+    Cycles leave out the host's work, so a point that leaves more to the host does not compete.
+    """
+    aims = ("seconds_per_item", "mac_cells", "on_chip_bytes", "dram_bytes_per_second")
+    built = [row.figures for row in rows if row.figures]
+    fewest = min((figures["host_macs_per_item"] for figures in built), default=0)
+
+    def costs(figures: Mapping[str, Any]) -> tuple[float, ...] | None:
+        competes = figures and figures["host_macs_per_item"] <= fewest * 1.001
+        return tuple(figures[aim] for aim in aims) if competes else None
+
+    front: list[tuple[float, ...]] = []
+    for point in sorted(set(filter(None, map(costs, built)))):
+        if not any(all(a <= b for a, b in zip(other, point, strict=True)) for other in front):
+            front.append(point)
+    return [replace(row, pareto=costs(row.figures) in front) for row in rows]

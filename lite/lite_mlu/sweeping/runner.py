@@ -1,0 +1,110 @@
+"""`lite_mlu.sweep`."""
+
+import contextlib
+import csv
+import hashlib
+import importlib.metadata
+import io
+import logging
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lite_mlu.feeds import random_feeds
+from lite_mlu.model import Model
+from lite_mlu.quantization.calibration import calibrate
+from lite_mlu.reports.report import REPORT_VERSION
+from lite_mlu.sweeping.journal import Journal, key_of
+from lite_mlu.sweeping.points import Row, evaluate, grid, with_pareto_front
+from lite_mlu.sweeping.workers import on_cluster, on_processes
+from mlu_sim.execution.executable import host_threads
+from mlu_sim.files import write_text
+
+_POINTS_PER_WORKER = 4  # fewer do not repay the start of a process
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    rows: list[Row]
+    context: dict[str, Any]  # the model, shapes, options and chip that the points vary
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": REPORT_VERSION, **self.context, "points": list(map(asdict, self.rows))}
+
+    def to_csv(self) -> str:
+        cells = [row.settings | row.figures for row in self.rows]
+        text = io.StringIO()
+        writer = csv.DictWriter(
+            text, [*dict.fromkeys(key for row in cells for key in row), "pareto", "error"]
+        )
+        writer.writeheader()
+        for own, row in zip(cells, self.rows, strict=True):
+            own |= {"pareto": row.pareto, "error": row.error}
+            writer.writerow({key: _inert(value) for key, value in own.items()})
+        return text.getvalue()
+
+
+def _inert(value: object) -> object:
+    """Text that a spreadsheet would take for a formula gets an apostrophe."""
+    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if risky else value
+
+
+def sweep(
+    model: Model,
+    vary: Mapping[str, Sequence[object]],
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    journal: str | os.PathLike[str] | None = None,
+    csv_file: str | os.PathLike[str] | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> Sweep:
+    """Estimate every combination of the values in `vary`.
+
+    Finished points go to `journal`, from which an interrupted sweep resumes. `csv_file` is written
+    at the end, and with the finished points if the sweep is interrupted.
+    """
+    points, model = grid(vary), _prepared(model, vary, shapes)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(Path(folder, "model.lmlu"))
+        archive = Path(folder, "model.lmlu").read_bytes()
+    fingerprint = hashlib.sha256(archive).hexdigest()[:24] + importlib.metadata.version("lite-mlu")
+    done = Journal(Path(journal) if journal else None, fingerprint)
+    pending = [point for point in points if key_of(point) not in done.rows]
+    jobs = jobs or min(host_threads(), len(pending) // _POINTS_PER_WORKER)
+    if scheduler:
+        rows = on_cluster(pending, archive, scheduler)
+    elif jobs > 1:
+        rows = on_processes(pending, archive, jobs)
+    else:
+        rows = (evaluate(point, model) for point in pending)
+    try:
+        with contextlib.closing(rows):
+            for count, row in enumerate(rows, len(points) - len(pending) + 1):
+                done.add(row)
+                _log.info("Swept %d of %d points", count, len(points))
+    finally:
+        finished = [done.rows[key] for key in map(key_of, points) if key in done.rows]
+        result = Sweep(
+            with_pareto_front(finished),
+            model.describe(model.shapes()) | {"chip": model.options.chip.model_dump()},
+        )
+        if csv_file and finished:
+            write_text(Path(csv_file), result.to_csv())
+    done.discard()
+    return result
+
+
+def _prepared(
+    model: Model, vary: Mapping[str, Sequence[object]], shapes: Mapping[str, Sequence[int]] | None
+) -> Model:
+    """With its shapes fixed, and with scales. Random data will do: a sweep computes no values."""
+    complete, options = model.shapes(shapes), model.options
+    if not options.scales and {"int8", "int16"} & set(vary.get("precision", ())):
+        options = options.changed(scales=calibrate(model, [random_feeds(model.inputs, complete)]))
+    return Model(model.original, options, complete)
