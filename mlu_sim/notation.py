@@ -54,7 +54,7 @@ def spell(value: object) -> str:
 
 
 def _spell_formula(formula: Formula) -> str:
-    names = [f"x{i}" for i in range(formula.arity)] + [f"t{i}" for i in range(len(formula.steps))]
+    names = [f"x{i}" for i in range(formula.arity)] + [f"s{i}" for i in range(len(formula.steps))]
     steps = []
     for name, step in zip(names[formula.arity :], formula.steps, strict=True):
         args = (names[arg.position] if isinstance(arg, Ref) else spell(arg) for arg in step.args)

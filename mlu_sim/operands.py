@@ -44,7 +44,7 @@ class View:
 
 @dataclass(frozen=True)
 class Box:
-    """The part of a view that starts at `origin`. It has the shape of the tile it is copied with."""
+    """The part of a view that starts at `origin`. Its shape is that of the copy's tile."""
 
     view: View
     origin: tuple[Index, ...]

@@ -64,7 +64,11 @@ def write_onnx(layers: list[Layer], path: Path, quantized: bool) -> None:
         else:
             weights[w] = real
         x = add("Gemm", name, x, w, f"{name}.bias")
-        x = add("Softmax", "probabilities", x) if name == layers[-1].name else add("Relu", f"{name}.relu", x)
+        x = (
+            add("Softmax", "probabilities", x)
+            if name == layers[-1].name
+            else add("Relu", f"{name}.relu", x)
+        )
     graph = helper.make_graph(
         nodes,
         "digits",
@@ -72,7 +76,9 @@ def write_onnx(layers: list[Layer], path: Path, quantized: bool) -> None:
         [helper.make_tensor_value_info(x, TensorProto.FLOAT, ["batch", 10])],
         [numpy_helper.from_array(array, name) for name, array in weights.items()],
     )
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path
+    )
 
 
 def write_paddle_lite(layers: list[Layer], folder: Path) -> None:
@@ -87,13 +93,23 @@ def write_paddle_lite(layers: list[Layer], folder: Path) -> None:
         variable.type.dense.tensor.dims.extend(dims)
         return variable.type.dense.tensor
 
-    def add(kind: str, inputs: dict[str, str], out: str, kernel: str = "def", **values: Any) -> None:
+    def add(
+        kind: str, inputs: dict[str, str], out: str, kernel: str = "def", **values: Any
+    ) -> None:
         op = block.ops.add(type=kind)
         op.outputs.add(name="Out", variables=[out])
         for slot, name in inputs.items():
             op.inputs.add(name=slot, variables=[name])
-        for name, value in (values | {"__@kernel_type_attr@__": f"{kind}/{kernel}".encode()}).items():
-            fields = {int: (0, "i"), float: (1, "f"), bytes: (2, "s"), list: (4, "floats"), bool: (6, "b")}
+        for name, value in (
+            values | {"__@kernel_type_attr@__": f"{kind}/{kernel}".encode()}
+        ).items():
+            fields = {
+                int: (0, "i"),
+                float: (1, "f"),
+                bytes: (2, "s"),
+                list: (4, "floats"),
+                bool: (6, "b"),
+            }
             number, field = fields[type(value)]
             op.attrs.add(name=name, type=number, **{field: value})
 
@@ -112,7 +128,9 @@ def write_paddle_lite(layers: list[Layer], folder: Path) -> None:
     parameters = b""
     for name, array in sorted(weights.items()):
         description = declare(name, array.dtype, array.shape).SerializeToString()
-        parameters += struct.pack("<IQIi", 0, 0, 0, len(description)) + description + array.tobytes()
+        parameters += (
+            struct.pack("<IQIi", 0, 0, 0, len(description)) + description + array.tobytes()
+        )
     folder.mkdir(exist_ok=True)
     (folder / "model").write_bytes(program.SerializeToString())
     (folder / "params").write_bytes(parameters)
@@ -121,7 +139,9 @@ def write_paddle_lite(layers: list[Layer], folder: Path) -> None:
 def main() -> None:
     digits = load_digits()
     images = (digits.data / 16).astype(np.float32)
-    seen, unseen, seen_labels, labels = train_test_split(images, digits.target, test_size=200, random_state=0)
+    seen, unseen, seen_labels, labels = train_test_split(
+        images, digits.target, test_size=200, random_state=0
+    )
     layers = train(seen, seen_labels)
     write_onnx(layers, HERE / "digits_float.onnx", quantized=False)
     write_onnx(layers, HERE / "digits_int8.onnx", quantized=True)

@@ -102,7 +102,8 @@ def complete_shapes(
         sizes[1:] = [guess if size is None else size for size in sizes[1:]]
         if spec.shape is None or None in sizes[1:]:
             raise Error(
-                f"The input {spec.name!r} is {spec}: give its shape, as in --shape {spec.name}=1,3,..."
+                f"The input {spec.name!r} is {spec}, so its shape has to be given: "
+                f"--shape {spec.name}=SIZE,SIZE,..."
             )
         shapes[spec.name] = tuple(1 if size is None else size for size in sizes)
     for spec in inputs:
@@ -111,7 +112,7 @@ def complete_shapes(
 
 
 def random_feeds(inputs: Sequence[Input], shapes: Mapping[str, Shape]) -> dict[str, Array]:
-    """Seeded data: floats in [0, 1), bytes over their range, and wider integers 0 or 1 (safe ids)."""
+    """Seeded: floats in [0, 1), bytes over their range, and wider integers 0 or 1 (safe ids)."""
     random, feeds = np.random.default_rng(0), {}
     for spec in inputs:
         shape = shapes[spec.name]

@@ -93,9 +93,8 @@ def from_network(
         if not (op.kind in converters() or op.kind in expansions() or can_run(op.kind, op.version))
     }
     if unknown:
-        raise Error(
-            f"{network.source} has operators that lite-mlu does not know: {', '.join(sorted(unknown))}."
-        )
+        listed = ", ".join(sorted(unknown))
+        raise Error(f"{network.source} has operators that lite-mlu does not know: {listed}.")
     layers = [op.name for op in network.operators]
     for name in options.layer_precision.keys() - set(layers):
         raise Error(f"The model has no layer {name!r}. {suggestion(name, layers)}")

@@ -40,7 +40,8 @@ __all__ = [
 
 TargetType = enum.Enum(
     "TargetType",
-    "Unk Host X86 CUDA ARM OpenCL Any FPGA NPU XPU BM MLU RKNPU APU HUAWEI_ASCEND_NPU IMAGINATION_NNA INTEL_FPGA Metal NNAdapter",
+    "Unk Host X86 CUDA ARM OpenCL Any FPGA NPU XPU BM MLU RKNPU APU "
+    "HUAWEI_ASCEND_NPU IMAGINATION_NNA INTEL_FPGA Metal NNAdapter",
 )
 PrecisionType = enum.Enum(
     "PrecisionType", "Unk FP32 INT8 INT32 Any FP16 BOOL INT64 INT16 UINT8 FP64"
@@ -51,7 +52,8 @@ DataLayoutType = enum.Enum(
 )
 PowerMode = enum.Enum(
     "PowerMode",
-    "LITE_POWER_HIGH LITE_POWER_LOW LITE_POWER_FULL LITE_POWER_NO_BIND LITE_POWER_RAND_HIGH LITE_POWER_RAND_LOW",
+    "LITE_POWER_HIGH LITE_POWER_LOW LITE_POWER_FULL LITE_POWER_NO_BIND "
+    "LITE_POWER_RAND_HIGH LITE_POWER_RAND_LOW",
 )
 
 
@@ -155,7 +157,8 @@ class CxxConfig:
         size = min(cores, chip.cores_per_cluster)
         if not 1 <= cores <= chip.cores or cores % size:
             raise Error(
-                f"{chip.name} runs on part of one cluster or on whole ones, up to {chip.cores} cores; not on {cores}."
+                f"{chip.name} runs on part of one cluster or on whole ones, "
+                f"up to {chip.cores} cores; not on {cores}."
             )
         return load_chip(chip, {"clusters": cores // size, "cores_per_cluster": size})
 
@@ -201,7 +204,8 @@ class Tensor:
             raise Error(f"The tensor {self._name!r} has no data yet.")
         if self._array.size != math.prod(self._shape):
             raise Error(
-                f"The tensor {self._name!r} has {self._array.size} values and the shape {self.shape()}."
+                f"The tensor {self._name!r} has {self._array.size} values "
+                f"and the shape {self.shape()}."
             )
         return self._array.reshape(self._shape)
 

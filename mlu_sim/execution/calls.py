@@ -146,7 +146,7 @@ def _unrolled(reduced: Sequence[Axis]) -> tuple[int | None, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _without_literals(formula: Formula, _text: str) -> tuple[Formula, tuple[float, ...]]:
-    """Literals become arguments, so that one routine serves every scale. `_text` tells 1 from 1.0."""
+    """Literals become arguments, so one routine serves every scale. `_text` tells 1 from 1.0."""
     literals = [arg for step in formula.steps for arg in step.args if not isinstance(arg, Ref)]
     arity, places = formula.arity, iter(range(formula.arity, formula.arity + len(literals)))
 

@@ -57,7 +57,7 @@ def vector_cycles(chip: Chip, elements: Ints, passes: int) -> Ints:
 
 
 def spilled_passes(chip: Chip, epilogue: Formula) -> int:
-    """The passes of an epilogue that the matrix unit's output pipeline leaves to the vector unit."""
+    """The passes of an epilogue that the output pipeline leaves to the vector unit."""
     primitives = [PRIMITIVES[step.op] for step in epilogue.steps]
     piped = sum(primitive.passes for primitive in primitives if primitive.in_epilogue)
     return epilogue.passes - min(piped, chip.matrix.epilogue_steps)

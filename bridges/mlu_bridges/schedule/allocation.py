@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mlu_bridges.schedule.tiling import staging_bytes
+from mlu_bridges.schedule.tiling import tile_capacity
 from mlu_bridges.schedule.workload import Job
 from mlu_sim.chip import Chip
 from mlu_sim.index import round_up
-from mlu_sim.operands import DRAM, GSRAM
+from mlu_sim.operands import DRAM, GSRAM, SRAM
 
 
 @dataclass
@@ -47,7 +47,7 @@ def allocate(jobs: Sequence[Job], sizes: Mapping[str, int], chip: Chip) -> Alloc
     """A tensor's bytes are free again after the last kernel that uses it."""
     used = [[owner for owner in owners(job) if owner in sizes] for job in jobs]
     last_use = {owner: turn for turn, names in enumerate(used) for owner in names}
-    on_chip = (chip.sram_bytes - staging_bytes(chip)) * chip.clusters
+    on_chip = (chip.sram_bytes - tile_capacity(chip)[SRAM]) * chip.clusters
     arenas = {GSRAM: _Arena(on_chip), DRAM: _Arena(float("inf"))}
     addresses: dict[str, tuple[str, int]] = {}
     for turn, names in enumerate(used):

@@ -9,13 +9,14 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mlu_bridges.schedule.tiling import BANKS, Tiling, alignment, is_staged, other, staging_bytes
+from mlu_bridges.schedule.banks import Request, lay_out
+from mlu_bridges.schedule.tiling import BANKS, Tiling, is_staged, other
 from mlu_bridges.schedule.workload import SPLIT_ROLES, Job, Role, Stream, Tiles
 from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.formula import IDENTITY
 from mlu_sim.index import CORE, Index, Variable, ceil_div, combine, round_up
-from mlu_sim.operands import NRAM, SRAM, WRAM, Box, Tile, dense_strides
+from mlu_sim.operands import SRAM, Box, Tile, dense_strides
 from mlu_sim.program import Kernel, Let, Loop, Statement
 from mlu_sim.trace import Region
 
@@ -23,20 +24,10 @@ from mlu_sim.trace import Region
 _TOP, _OUTER, _INNER, _SUM = range(4)
 
 
-class _Slot(NamedTuple):
-    """The banks of an operand in one memory."""
-
-    region: Region
-    banks: int
-
-
-@dataclass(frozen=True)
-class _Operand:
+class _Operand(NamedTuple):
     name: str
     stream: Stream
     level: int
-    slot: _Slot
-    staging: _Slot | None = None
 
 
 @dataclass(frozen=True)
@@ -57,26 +48,30 @@ class KernelWriter:
         constants: Collection[str],
         before: Sequence[Region],
     ) -> None:
-        """`before` is what the previous kernel occupies. Filters that avoid it load early."""
+        """`before` is what the previous kernel occupies."""
         self.job, self.workload, self.tile, self.grid = job, job.workload, tiling.tile, tiling.grid
-        self.chip, self.constants, self.before = chip, constants, before
+        workload, self.chip = job.workload, chip
         self.counts = [
-            ceil_div(a.size, n) for a, n in zip(self.workload.axes, self.tile, strict=True)
+            ceil_div(axis.size, n) for axis, n in zip(workload.axes, self.tile, strict=True)
         ]
         self.tiles = {
-            r: math.prod(self.counts[i] for i in self.workload.axes_with(r)) for r in SPLIT_ROLES
+            r: math.prod(self.counts[i] for i in workload.axes_with(r)) for r in SPLIT_ROLES
         }
         self.cores = self._cores()
         self.turns = {role: ceil_div(self.tiles[role], self.cores[role]) for role in SPLIT_ROLES}
-        self.regions: list[Region] = []
-        self.inputs = [self._operand(f"in{i}", s) for i, s in enumerate(self.workload.inputs)]
-        self.outputs = [
-            self._operand(f"out{i}", s, _INNER) for i, s in enumerate(self.workload.outputs)
+        self.nest = [self.grid.outer, other(self.grid.outer), SPLIT_ROLES[2]]
+        self.inputs = [
+            _Operand(f"in{i}", s, self._level_of(s)) for i, s in enumerate(workload.inputs)
         ]
-        self.temporaries = [(s, self._reserve(s, NRAM, 1)) for s in self.workload.temporaries]
-        summed = self.workload.partial if self.tiles["k"] > 1 else None
-        self.partial = summed and (summed, self._reserve(summed, NRAM, 1))
-        self.worker: isa.Queue = "load" if self.workload.gathered else "compute"
+        self.outputs = [_Operand(f"out{i}", s, _INNER) for i, s in enumerate(workload.outputs)]
+        self.kept = [_Operand(f"kept{i}", s, _TOP) for i, s in enumerate(workload.temporaries)]
+        self.sums = (
+            [_Operand("sums", workload.partial, _TOP)]
+            if workload.partial and self.tiles["k"] > 1
+            else []
+        )
+        self.slots = lay_out(dict(self._requests(constants)), before, chip)
+        self.worker: isa.Queue = "load" if workload.gathered else "compute"
         self._fenced: set[isa.Queue] = set()
 
     def write(self) -> Kernel:
@@ -92,38 +87,27 @@ class KernelWriter:
             cores[grid.fast] = round_up(cores[grid.fast], self.chip.cores_per_cluster)
         return cores
 
-    def _operand(self, name: str, stream: Stream, level: int | None = None) -> _Operand:
-        roles = [self.grid.outer, other(self.grid.outer), SPLIT_ROLES[2]]
-        varies = [self.workload.follows(stream, role) and self.tiles[role] > 1 for role in roles]
-        level = level or max((i for i, changes in enumerate(varies, 1) if changes), default=_TOP)
-        banks = min(math.prod(self.turns[role] for role in roles[:level]), BANKS)
-        staged = is_staged(self.workload, stream, self.grid)
-        staging = self._reserve(stream, SRAM, banks) if staged else None
-        return _Operand(name, stream, level, self._reserve(stream, stream.memory, banks), staging)
-
-    def _reserve(self, stream: Stream, memory: str, banks: int) -> _Slot:
-        """Kernels take WRAM and SRAM from alternate ends, to leave room for the next one's filters."""
-        step = alignment(self.chip)
-        size = banks * round_up(stream.bytes(self.tile), step)
-        start = sum(region.end - region.start for region in self.regions if region.memory == memory)
-        if memory != NRAM and any(r.memory == memory and r.start == 0 for r in self.before):
-            top = (
-                self.chip.wram_bytes // step * step if memory == WRAM else staging_bytes(self.chip)
-            )
-            start = top - start - size
-        self.regions.append(Region(memory, start, start + size))
-        return _Slot(self.regions[-1], banks)
-
-    def _tile(self, stream: Stream, slot: _Slot, position: _Position, turn: Index = 0) -> Tile:
-        (memory, start, end), banks = vars(slot.region).values(), slot.banks
-        offset = start + turn % banks * ((end - start) // banks)
-        strides = dense_strides(stream.extents(self.tile), stream.order)
-        return Tile(
-            memory, offset, stream.view.dtype, tuple(stream.extents(position.extents)), strides
+    def _level_of(self, stream: Stream) -> int:
+        """An operand is copied in the innermost loop in which it changes."""
+        varies = (
+            self.workload.follows(stream, role) and self.tiles[role] > 1 for role in self.nest
         )
+        return max((level for level, changes in enumerate(varies, 1) if changes), default=_TOP)
 
-    def _own_tile(self, operand: _Operand, position: _Position) -> Tile:
-        return self._tile(operand.stream, operand.slot, position, position.turns[operand.level])
+    def _requests(self, constants: Collection[str]) -> Iterator[tuple[str, Request]]:
+        for name, stream, level in (*self.inputs, *self.outputs, *self.kept, *self.sums):
+            banks = min(math.prod(self.turns[role] for role in self.nest[:level]), BANKS)
+            constant = name.startswith("in") and stream.view.memory in constants
+            request = Request(stream.memory, stream.bytes(self.tile), banks, constant)
+            yield name, request
+            if is_staged(self.workload, stream, self.grid):
+                yield f"{name}_shared", request._replace(memory=SRAM)
+
+    def _tile(self, operand: _Operand, position: _Position) -> Tile:
+        stream, slot = operand.stream, self.slots[operand.name]
+        offset, shape = slot.offset(position.turns[operand.level]), stream.extents(position.extents)
+        strides = dense_strides(stream.extents(self.tile), stream.order)
+        return Tile(slot.region.memory, offset, stream.view.dtype, tuple(shape), strides)
 
     def _fence(self, queue: isa.Queue) -> Iterator[Statement]:
         if queue not in self._fenced:
@@ -132,17 +116,16 @@ class KernelWriter:
 
     def _level(self, level: int, position: _Position) -> Iterator[Statement]:
         operands = [operand for operand in self.inputs if operand.level == level]
-        for operand in operands:
-            yield from self._bring(operand, position)
+        yield from self._bring(operands, position)
         if level == _INNER:
             yield from self._produce(position)
         else:
             yield from self._loop(level + 1, position)
-        yield from self._release(operands)
+        yield from self._release(operands, self.worker)
 
     def _loop(self, level: int, position: _Position) -> Iterator[Statement]:
         """The tiles of a role are dealt to its cores in turn."""
-        role = self.grid.outer if level == _OUTER else other(self.grid.outer)
+        role = self.nest[level - 1]
         cores, fast_cores = self.cores[role], self.cores[self.grid.fast]
         seat: Index = CORE % fast_cores if role == self.grid.fast else CORE // fast_cores
         seat = 0 if cores == 1 else CORE if cores == self.cores["m"] * self.cores["n"] else seat
@@ -179,52 +162,50 @@ class KernelWriter:
         turns = (*position.turns, position.turns[-1] * self.turns[role] + turn)
         return lets, _Position(tuple(starts), tuple(extents), turns)
 
-    def _bring(self, operand: _Operand, position: _Position) -> Iterator[Statement]:
-        stream, name, tile = operand.stream, operand.name, self._own_tile(operand, position)
-        source, fixed = _box(stream, position), stream.view.memory in self.constants
-        if operand.staging is None:
-            yield from self._fill(name, isa.Load(tile, source, stream.fill), operand.slot, fixed)
-            return
-        shared = self._tile(stream, operand.staging, position, position.turns[operand.level])
-        load = isa.Load(shared, source, stream.fill)
-        yield from self._fill(f"{name}_shared", load, operand.staging, fixed)
-        yield isa.Wait("move", f"{name}_shared_full")
-        yield from self._fill(name, isa.Move(tile, shared), operand.slot, True)
-        if operand.staging.banks > 1:
-            yield isa.Signal("move", f"{name}_shared_free")
+    def _bring(self, operands: Sequence[_Operand], position: _Position) -> Iterator[Statement]:
+        """What can load early comes first, ahead of the queue's barrier."""
+        for operand in sorted(operands, key=lambda operand: not self.slots[operand.name].early):
+            tile, source = self._tile(operand, position), _box(operand.stream, position)
+            shared = operand._replace(name=f"{operand.name}_shared")
+            if shared.name in self.slots:
+                staging = self._tile(shared, position)
+                yield from self._fill(shared.name, isa.Load(staging, source, operand.stream.fill))
+                yield isa.Wait("move", f"{shared.name}_full")
+                yield from self._fill(operand.name, isa.Move(tile, staging))
+                yield from self._release([shared], "move")
+            else:
+                yield from self._fill(operand.name, isa.Load(tile, source, operand.stream.fill))
+            yield isa.Wait(self.worker, f"{operand.name}_full")
 
-    def _fill(self, name: str, copy: isa.Work, slot: _Slot, ready: bool) -> Iterator[Statement]:
-        """`ready` says that no earlier kernel writes what is copied."""
-        queue = isa.queue_of(copy)
-        if not ready or any(slot.region.overlaps(region) for region in self.before):
+    def _fill(self, name: str, copy: isa.Work) -> Iterator[Statement]:
+        queue, slot = isa.queue_of(copy), self.slots[name]
+        if not slot.early:
             yield from self._fence(queue)
         if slot.banks > 1:
             yield isa.Wait(queue, f"{name}_free", slot.banks)
         yield copy
         yield isa.Signal(queue, f"{name}_full")
-        if isinstance(copy, isa.Move) or queue == "load":
-            yield isa.Wait(self.worker, f"{name}_full")
 
-    def _release(self, operands: Sequence[_Operand]) -> Iterator[Statement]:
+    def _release(self, operands: Sequence[_Operand], queue: isa.Queue) -> Iterator[Statement]:
         for operand in operands:
-            if operand.slot.banks > 1:
-                yield isa.Signal(self.worker, f"{operand.name}_free")
+            if self.slots[operand.name].banks > 1:
+                yield isa.Signal(queue, f"{operand.name}_free")
 
     def _produce(self, position: _Position) -> Iterator[Statement]:
-        """One tile of the results. The first and the last step of a sum differ, so they stand apart."""
+        """One tile of the results. The first and the last step of a sum stand apart."""
         steps = self.tiles["k"]
         if steps > 1:
             yield from self._step(0, position, "first")
         if steps > 2:
             yield Loop("k", steps - 2, tuple(self._step(Variable("k") + 1, position, "k")))
-        reused = self.outputs[0].slot.banks > 1
+        reused = self.slots[self.outputs[0].name].banks > 1
         if reused:
             yield isa.Wait(self.worker, "out_free", BANKS)
         yield from self._step(steps - 1, position, "last")
         yield isa.Signal(self.worker, "out_full")
         yield isa.Wait("store", "out_full")
         for operand in self.outputs:
-            yield isa.Store(_box(operand.stream, position), self._own_tile(operand, position))
+            yield isa.Store(_box(operand.stream, position), self._tile(operand, position))
         if reused:
             yield isa.Signal("store", "out_free")
 
@@ -232,23 +213,22 @@ class KernelWriter:
         lets, position = self._enter("k", number, number, outside, prefix)
         yield from lets
         operands = [operand for operand in self.inputs if operand.level == _SUM]
-        for operand in operands:
-            yield from self._bring(operand, position)
+        yield from self._bring(operands, position)
         tiles = Tiles(
-            [self._own_tile(operand, position) for operand in self.inputs],
-            [self._own_tile(operand, position) for operand in self.outputs],
-            [self._tile(stream, slot, position) for stream, slot in self.temporaries],
+            [self._tile(operand, position) for operand in self.inputs],
+            [self._tile(operand, position) for operand in self.outputs],
+            [self._tile(operand, position) for operand in self.kept],
             position.extents,
             _box(self.workload.gathered, position) if self.workload.gathered else None,
         )
         for work in self.job.compute(tiles):
-            if self.partial and isinstance(work, isa.Accumulating):
-                sums = self._tile(*self.partial, position)
+            if self.sums and isinstance(work, isa.Accumulating):
+                sums = self._tile(self.sums[0], position)
                 work = replace(work, partial=None if prefix == "first" else sums)
                 if prefix != "last":
                     work = replace(work, out=sums, epilogue=IDENTITY, extras=())
             yield work
-        yield from self._release(operands)
+        yield from self._release(operands, self.worker)
 
 
 def _box(stream: Stream, position: _Position) -> Box:

@@ -56,7 +56,7 @@ def schedule(graph: Graph, chip: Chip) -> Program:
             )
         writer = KernelWriter(job, tiling, chip, fixed, before)
         kernels.append(writer.write())
-        before = writer.regions
+        before = [slot.region for slot in writer.slots.values()]
     scratch = allocation.dram_bytes, allocation.gsram_bytes
     data = {str(node.name): _bound(node) for node in constants}
     return Program(chip, inputs, outputs, stored, *scratch, tuple(kernels), data)

@@ -1,4 +1,4 @@
-"""Chooses tile sizes, loop order and the split over cores, by estimating every candidate at once."""
+"""Chooses tile sizes, loop order and the split over cores, from an estimate of each candidate."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from mlu_bridges.schedule.workload import SPLIT_ROLES, Axis, Role, Stream, Workl
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.index import Ints, ceil_div, round_up
-from mlu_sim.operands import DRAM, GSRAM, NRAM, WRAM, View, dense_strides
+from mlu_sim.operands import DRAM, GSRAM, NRAM, SRAM, WRAM, View, dense_strides
 from mlu_sim.timing import costs
 
 BANKS = 2  # one is filled while the other is used
@@ -43,9 +43,10 @@ def alignment(chip: Chip) -> int:
     return 64 if min(chip.nram_bytes, chip.wram_bytes, chip.sram_bytes) >= 1 << 14 else 8
 
 
-def staging_bytes(chip: Chip) -> int:
-    """The part of a cluster's SRAM that is for shared operands. Activations get the rest."""
-    return chip.sram_bytes // 4 // alignment(chip) * alignment(chip)
+def tile_capacity(chip: Chip) -> dict[str, int]:
+    """The bytes for tiles in each memory. Most of the SRAM is for activations instead."""
+    sizes = {NRAM: chip.nram_bytes, WRAM: chip.wram_bytes, SRAM: chip.sram_bytes // 4}
+    return {memory: size - size % alignment(chip) for memory, size in sizes.items()}
 
 
 def other(role: Role) -> Role:
@@ -131,9 +132,7 @@ def _fitting_tiles(workload: Workload, chip: Chip, fine: bool) -> Array:
             used[operand.memory] += banks * round_up(operand.bytes(tile), alignment(chip))
     if workload.partial:
         used[NRAM][..., 1:] += round_up(workload.partial.bytes(tile), alignment(chip))
-    fits = (used[NRAM] <= chip.nram_bytes) & (
-        used[WRAM] <= chip.wram_bytes // alignment(chip) * alignment(chip)
-    )
+    fits = (used[NRAM] <= tile_capacity(chip)[NRAM]) & (used[WRAM] <= tile_capacity(chip)[WRAM])
     fits &= fits.cumsum(-1) <= _K_CHOICES
     columns = [np.broadcast_to(size, lengths)[fits] for size in tile]
     return np.array(columns, np.int64).T.reshape(int(fits.sum()), len(columns))
@@ -252,4 +251,4 @@ class _Estimate:
         ]
         cycles = functools.reduce(np.maximum, bounds)
         cycles = cycles + _CYCLES_PER_STEP * steps + _TRAFFIC_WEIGHT * (total[DRAM] + total[GSRAM])
-        return np.where(staging <= staging_bytes(chip), cycles, np.inf)
+        return np.where(staging <= tile_capacity(chip)[SRAM], cycles, np.inf)

@@ -102,7 +102,7 @@ class Job:
         return stream_feeds(self.how.calibration, model.inputs, image_format(self.data))
 
     def feeds(self, or_calibration: bool = False) -> dict[str, Array]:
-        """The --input files, or else the first calibration batch if allowed, or else random data."""
+        """The --input files, else the first calibration batch if allowed, else random data."""
         if not self.data.files:
             if or_calibration and self.how.calibration:
                 note("No --input was given, so the inputs are the first batch of --calibration.")

@@ -49,9 +49,11 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_FILE)
+    with console.capture() as captured:
+        console.print(table)
     clear()
-    Console(width=None if sys.stdout.isatty() else _WIDTH_OF_A_FILE).print(table)
-    print()
+    print(*(line.rstrip() for line in captured.get().splitlines()), "", sep="\n")
 
 
 def _count(number: int, noun: str) -> str:
@@ -105,10 +107,9 @@ def show_report(report: Report) -> None:
     )
     macs = ", ".join(f"{count:,} {name}" for name, count in report.macs.items()) or "no"
     _say(f"Placement    {_count(len(report.timings), 'subgraph')} on {report.chip.name}, {host}")
-    _say(
-        f"Cycles       {report.cycles:,} ({scaled(report.seconds, 's')}{', without the host' * bool(reasons)})"
-    )
-    _say(f"Utilization  {report.utilization:.1%} of the matrix units' peak, for {macs} MACs")
+    time = scaled(report.seconds, "s") + ", without the host" * bool(reasons)
+    _say(f"Cycles       {report.cycles:,} ({time})")
+    _say(f"Utilization  {100 * report.utilization:.2g}% of the matrix units' peak, for {macs} MACs")
     _say(f"DRAM         {scaled(data['dram_bytes'], 'B')}")
     _say(f"Energy       {scaled(data['energy_joules'], 'J')}")
 
@@ -190,9 +191,9 @@ def show_widening(widening: Widening) -> None:
         note(f"The error is {after.error:.3g} already, so no layer was widened.")
         return
     note(
-        f"Widening {_count(len(widening.widened), 'layer')} took the error from {before.error:.3g} to "
-        f"{after.error:.3g}, and the cycles from {before.cycles:,} to {after.cycles:,} "
-        f"({after.cycles / before.cycles - 1:+.1%}):"
+        f"Widening {_count(len(widening.widened), 'layer')} took the error from "
+        f"{before.error:.3g} to {after.error:.3g}, and the cycles from {before.cycles:,} to "
+        f"{after.cycles:,} ({after.cycles / before.cycles - 1:+.1%}):"
     )
     note("".join(f"  {name}={precision}\n" for name, precision in widening.widened.items()))
 

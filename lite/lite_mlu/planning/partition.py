@@ -85,7 +85,7 @@ def _needed(
     numbered: list[tuple[float, Operator | HostCall]] = [(call.after - 0.5, call) for call in calls]
     numbered += enumerate(operators)
     wanted, kept = set(results), []
-    for _, item in reversed(sorted(numbered, key=lambda pair: pair[0])):
+    for _, item in sorted(numbered, key=lambda pair: pair[0])[::-1]:
         if not wanted.isdisjoint(_writes(item)):
             wanted.update(_reads(item))
             kept.append(item)

@@ -142,7 +142,7 @@ class Planner:
             }
             wanted += [name for name in walk.values if _WATCHED in name]
         results = {name: walk.values[name] for name in wanted if name in walk.values}
-        if not walk.deferred and not walk.host_calls:
+        if not (walk.deferred or walk.host_calls or self.strategy.taps):
             _give_each_its_own_buffer(walk.builder, results)
         for name in (name for op in walk.deferred for name in op.reads):
             if name in walk.values and not walk.values[name].constant:

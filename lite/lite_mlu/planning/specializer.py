@@ -1,4 +1,4 @@
-"""One walk over a network for known input shapes: fold, convert for the chip, or leave to the host."""
+"""One walk over a network with known input shapes: fold, convert, or leave to the host."""
 
 from __future__ import annotations
 

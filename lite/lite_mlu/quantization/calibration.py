@@ -43,7 +43,7 @@ def calibrate(
                 continue
             if not np.isfinite(operand).all():
                 raise Error(
-                    f"In calibration batch {count}, a NaN or an infinity reaches the layer {layer!r}."
+                    f"In calibration batch {count}, a NaN or an infinity reaches layer {layer!r}."
                 )
             histograms[layer, role].add(operand)
     if not count:

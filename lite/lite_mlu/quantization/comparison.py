@@ -80,7 +80,7 @@ def _is_numeric(value: object) -> bool:
 
 
 def compare(model: Model, feeds: Mapping[str, Any]) -> Comparison:
-    """The reference is the model on the host, in floats, with its quantizers' rounding taken out."""
+    """The reference is the model on the host, with its quantizers' rounding taken out."""
     arrays, network = conform(model.inputs, feeds), model.network
     taps = frozenset(name for op in network.operators for name in op.outputs if name)
     reference, _ = model.host_twin(taps=taps, overrides=UNROUNDED, taps_watched=True).run(arrays)

@@ -67,9 +67,8 @@ def _events(report: Report) -> Iterator[dict[str, Any]]:
 def write_trace(path: Path, report: Report) -> None:
     about = {**(report.context or {}), "chip": report.chip.model_dump()}
     with replacing(path) as file:
-        file.write(
-            f'{{"displayTimeUnit": "ns", "otherData": {json.dumps(about)}, "traceEvents": ['.encode()
-        )
+        file.write(f'{{"displayTimeUnit": "ns", "otherData": {json.dumps(about)},'.encode())
+        file.write(b' "traceEvents": [')
         for number, event in enumerate(_events(report)):
             file.write(f"{',' if number else ''}\n{json.dumps(event)}".encode())
         file.write(b"\n]}\n")

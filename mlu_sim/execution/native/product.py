@@ -1,4 +1,6 @@
-"""The routine behind `matmul` and `conv`: out[b, r, n] = sum over t, k of x[b, r, t, k] * w[b, t, k, n].
+"""The routine behind `matmul` and `conv`.
+
+    out[b, r, n] = sum over t and k of x[b, r, t, k] * w[b, t, k, n]
 
 Batch b, row r and tap t each stand for several axes with any strides, so a convolution reads its
 windows where they lie. n is dense and padded to whole vectors in w and out.

@@ -18,7 +18,7 @@ def _top_code(op: PaddleCall) -> int:
 def _quantize(
     g: Emitter, op: PaddleCall, x: Value, peaks: Array, axis: int, default_rounding: int
 ) -> Value:
-    """Codes for values of magnitude up to `peaks`, one for all or for each position along `axis`."""
+    """Codes for magnitudes up to `peaks`: one for all, or one for each position along `axis`."""
     top, away = _top_code(op), op.get("round_type", default_rounding) == 1
     peaks = peaks.astype(FLOAT32)
     gains = top * (1 / np.where(peaks <= 1e-30, peaks + 1e-6, peaks))

@@ -1,0 +1,17 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_partition_config_from_the_environment(monkeypatch):
+    monkeypatch.delenv("SUBGRAPH_PARTITION_CONFIG_FILE", raising=False)
+    monkeypatch.delenv("SUBGRAPH_CUSTOM_PARTITION_CONFIG_FILE", raising=False)

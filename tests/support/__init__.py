@@ -1,0 +1,1 @@
+"""Oracles and model builders that the tests share."""

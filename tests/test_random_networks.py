@@ -1,0 +1,62 @@
+"""Random networks on random small chips, against three independent oracles."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import lite_mlu
+from mlu_bridges.text import parse_graph, print_graph
+from mlu_sim.assembly import assemble, disassemble
+from mlu_sim.execution import Executable
+from mlu_sim.timing import measure
+from mlu_sim.verifier import verify
+from support.graphs import assert_close, onnxruntime_outputs
+from support.plain_clock import PlainClock
+from support.plain_machine import run_plainly
+from support.random_graphs import RandomNet, random_chip
+
+
+def built(seed, length):
+    grown = RandomNet(seed, length)
+    model = lite_mlu.load(grown.net.model(*grown.outputs), overrides=random_chip(seed))
+    return model.plan({name: x.shape for name, x in grown.net.feeds.items()}).builds
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_values_are_onnxruntimes(seed):
+    grown = RandomNet(seed)
+    proto, feeds = grown.net.model(*grown.outputs), grown.net.feeds
+    result = lite_mlu.load(proto, overrides=random_chip(seed)).run(feeds)
+    assert {op.type for op in result.report.host_ops} <= {"CumSum"}
+    for got, want in zip(result.outputs.values(), onnxruntime_outputs(proto, feeds), strict=True):
+        assert_close(got, want, 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(100, 120))
+def test_values_are_those_of_one_instruction_at_a_time(seed):
+    random = np.random.default_rng(seed)
+    for build in built(seed, 4):
+        inputs = {b.name: random.random(b.shape).astype(b.dtype) for b in build.program.inputs}
+        expected, executable = run_plainly(build.program, inputs), Executable(build.timing.verified)
+        for name, got in executable.run(inputs).items():
+            assert_close(got, expected[name], 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(200, 225))
+def test_cycles_are_those_of_one_cycle_at_a_time(seed):
+    for build in built(seed, 3):
+        ends = itertools.accumulate(kernel.cycles for kernel in build.timing.kernels)
+        assert list(ends) == PlainClock(build.program).run()
+
+
+@pytest.mark.parametrize("seed", range(300, 315))
+def test_graphs_and_programs_parse_back(seed):
+    for build in built(seed, 7):
+        valueless = {name: replace(node, constant=None) for name, node in build.graph.nodes.items()}
+        assert parse_graph(print_graph(build.graph)) == replace(build.graph, nodes=valueless)
+        constants = {name: get() for name, get in build.program.data.items()}
+        again = assemble(disassemble(build.program), constants)
+        assert again == build.program
+        assert measure(verify(again)).cycles == build.timing.cycles
