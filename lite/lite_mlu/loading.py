@@ -96,7 +96,8 @@ def from_network(
         listed = ", ".join(sorted(unknown))
         raise Error(f"{network.source} has operators that lite-mlu does not know: {listed}.")
     layers = [op.name for op in network.operators]
-    for name in options.layer_precision.keys() - set(layers):
+    named = {*options.layer_precision, *(entry.layer for entry in options.scales)}
+    for name in sorted(named - set(layers)):
         raise Error(f"The model has no layer {name!r}. {suggestion(name, layers)}")
     for line in unmatched(options.host_rules, network.operators):
         warnings.warn(f"The partition config's line {line!r} matches no operator.", stacklevel=3)

@@ -73,7 +73,7 @@ class Model:
         outputs, taken = {}, set(map(id, arrays.values()))
         for label, name in self.network.outputs.items():
             if name not in values:
-                raise Error(f"The output {label!r} is one that only training computes.")
+                raise Error(f"The output {label!r} is one that lite-mlu does not compute.")
             value = values[name]
             # An output that is an input, a constant or another output gets memory of its own.
             shared = isinstance(value, np.ndarray) and (

@@ -67,6 +67,13 @@ def checked(network: Network) -> Network:
     if not network.outputs:
         raise Error(f"{network.source} has no outputs.")
     given = {spec.name for spec in network.inputs} | network.constants.keys()
+    words = (
+        w
+        for op in network.operators
+        for w in (op.name, op.type, *op.reads, *op.outputs, *op.attributes)
+    )
+    if not all(isinstance(word, str) for word in (*words, *given, *network.outputs)):
+        raise Error(f"{network.source} is damaged: a name in it is not UTF-8 text.")
     producers: dict[str, int] = {}
     for position, op in enumerate(network.operators):
         for name in filter(None, op.outputs):

@@ -7,13 +7,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from mlu_bridges.precision import Format, Precision, Range
 from mlu_sim.chip import Chip, describe_invalid
-from mlu_sim.errors import Error
+from mlu_sim.errors import Error, suggestion
 
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def __init__(self, /, **values: Any) -> None:
+        known = type(self).model_fields
+        for key in values.keys() - known.keys():
+            raise Error(f"There is no key {key!r}. {suggestion(key, known)}")
         try:
             super().__init__(**values)
         except ValidationError as invalid:

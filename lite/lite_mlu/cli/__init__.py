@@ -14,3 +14,6 @@ def main() -> None:
     except Error as refusal:
         note(f"lite-mlu: {refusal}")
         sys.exit(1)
+    except MemoryError as shortage:
+        note(f"lite-mlu: This machine has too little memory for that. {shortage}")
+        sys.exit(1)

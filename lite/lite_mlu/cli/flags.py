@@ -120,11 +120,12 @@ class ReportFlags:
 
 
 def pairs(items: Sequence[str] | None, flag: str) -> dict[str, str]:
-    """A name may itself hold '=', so the value starts after the last."""
-    split = [item.rpartition("=") for item in items or ()]
-    for name, _, value in split:
-        if not name:
-            raise typer.BadParameter(f"{value!r} is not of the form NAME=VALUE.", param_hint=flag)
+    """A model's names may hold '=', and so may a chip's values."""
+    cut = str.partition if flag in ("--set", "--vary") else str.rpartition
+    split = [cut(item, "=") for item in items or ()]
+    for name, sign, value in split:
+        if not (name and sign):
+            raise typer.BadParameter(f"{name or value!r} is not NAME=VALUE.", param_hint=flag)
     return {name.strip(): value.strip() for name, _, value in split}
 
 

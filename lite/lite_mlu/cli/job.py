@@ -107,6 +107,7 @@ class Job:
             if or_calibration and self.how.calibration:
                 note("No --input was given, so the inputs are the first batch of --calibration.")
                 return next(self._calibration_batches(self.model))
+            self.model.plan(self.shapes, partial=True)  # to refuse before any data is made
             return seeded_feeds(self.model.inputs, self.shapes)
         feeds = given_feeds(self.data, self.model.inputs)
         for name, shape in self.data.given_shapes.items():

@@ -104,7 +104,7 @@ class Specializer:
     def _place(self, op: SourceOp) -> Sequence[Value | None]:
         """All of an operator goes to the chip, or all of it to the host."""
         if missing := [name for name in op.reads if name not in self.values]:
-            raise Error(f"It reads {missing[0]!r}, an output that only training computes.")
+            raise Error(f"It reads {missing[0]!r}, an output that lite-mlu does not compute.")
         inputs = [self.values[name] if name else None for name in op.inputs + op.captured]
         present = tuple(map(bool, op.inputs))
         node = HostNode(

@@ -30,14 +30,20 @@ def calibrate(
     choose = lookup(method, METHODS, "calibration method")
     if isinstance(data, Mapping):
         data = [data]
-    reference, count = model.host_twin(taps_watched=True), 0
+    if not isinstance(data, Iterable):
+        raise Error(
+            f"Calibration data is a path or an iterable of dicts, not {type(data).__name__}."
+        )
+    reference, elements = model.host_twin(taps_watched=True), 0
     histograms: dict[tuple[str, str], Histogram] = defaultdict(Histogram)
     for count, feeds in enumerate(data, 1):
         _log.info("Calibrating on batch %d", count)
         try:
-            values, _ = reference.run(conform(model.inputs, feeds))
+            arrays = conform(model.inputs, feeds)
+            values, _ = reference.run(arrays)
         except Error as fault:
             raise Error(f"Calibration batch {count}: {fault}") from None
+        elements += sum(array.size for array in arrays.values())
         for (layer, role), operand in watched_values(values).items():
             if not is_float(operand.dtype):
                 continue
@@ -46,7 +52,7 @@ def calibrate(
                     f"In calibration batch {count}, a NaN or an infinity reaches layer {layer!r}."
                 )
             histograms[layer, role].add(operand)
-    if not count:
+    if not elements:
         raise Error("The calibration data is empty.")
     return tuple(
         ScaleEntry.model_validate(

@@ -12,10 +12,10 @@ from mlu_sim.errors import Error
 from mlu_sim.index import ceil_div
 
 
-@imports("pool2d")
+@imports("pool2d", "max_pool2d_with_index")
 def pool2d(g: Emitter, op: PaddleCall) -> Value:
     x, sizes = op.channels_first(op["X"]), op.numbers("ksize")
-    kind = "Max" if op.get("pooling_type") == "max" else "Average"
+    kind = "Max" if op.get("pooling_type", "max") == "max" else "Average"
     if op.get("global_pooling") or (op.get("adaptive") and sizes == [1, 1]):
         return op.own_layout(g(f"Global{kind}Pool", x))
     if op.get("adaptive"):
@@ -31,7 +31,15 @@ def pool2d(g: Emitter, op: PaddleCall) -> Value:
     if kind == "Average":
         window["count_include_pad"] = int(not op.get("exclusive", True))
     ceil_mode = int(op.get("ceil_mode", False))
-    return op.own_layout(g(f"{kind}Pool", x, kernel_shape=sizes, ceil_mode=ceil_mode, **window))
+    out = g(f"{kind}Pool", x, kernel_shape=sizes, ceil_mode=ceil_mode, **window)
+    if ceil_mode and "pads" in window:  # Paddle keeps a last window that covers only padding
+        axes = zip(padded, sizes, window["strides"], out.shape[2:], strict=True)
+        empty = [ceil_div(n - taps, stride) + 1 - have for n, taps, stride, have in axes]
+        value = (
+            np.finfo(FLOAT32).min if kind == "Max" else np.nan if op.get("exclusive", True) else 0
+        )
+        out = g("Pad", out, [0] * 6 + empty, value) if any(empty) else out
+    return op.own_layout(out)
 
 
 def _adaptive(g: Emitter, x: Value, axis: int, count: int, kind: str) -> Value:
@@ -136,6 +144,11 @@ def interpolate(g: Emitter, op: PaddleCall) -> Value:
     sizes = sizes or [op.get("out_h", -1), op.get("out_w", -1)]
     corners = op.get("align_corners", True)
     centred = method == "bicubic" or (method == "bilinear" and op.get("align_mode", 1) == 0)
+    own_ratio = scaled and op.type.endswith("_v2") and not corners
+    for axis, size in enumerate(sizes, 2):
+        if method == "bicubic" and size == 1 and not corners:  # Paddle then samples at -0.5
+            first, second = (g("Gather", x, [min(i, x.shape[axis] - 1)], axis=axis) for i in (0, 1))
+            x, own_ratio = g("Add", first, g("Mul", g("Sub", first, second), 3 / 32)), False
     settings = {
         "mode": {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}[method],
         "coordinate_transformation_mode": "align_corners"
@@ -145,9 +158,7 @@ def interpolate(g: Emitter, op: PaddleCall) -> Value:
         else "asymmetric",
         "nearest_mode": "round_prefer_ceil" if corners else "floor",
     }
-    if (
-        scaled and op.type.endswith("_v2") and not corners
-    ):  # only then is the scale itself the ratio
+    if own_ratio:  # otherwise the ratio is that of the sizes, which were rounded down
         return op.own_layout(
             g("Resize", x, None, np.array([1, 1, *(scales * 2)[:2]], FLOAT32), **settings)
         )

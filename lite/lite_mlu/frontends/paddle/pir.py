@@ -57,6 +57,10 @@ def _op(
     attributes: dict[str, Any],
 ) -> PaddleOp:
     kind, input_slots, output_slots, renames = signature_of(name.removesuffix("_"))
+    if any(operands[len(input_slots) :]):  # an operand that no importer would read
+        kind = f"{kind} with {len(operands)} operands"
+    # Results that no importer computes still get a slot, so that reading one is refused by name.
+    output_slots += [f"result {i}" for i in range(len(output_slots), len(results))]
     inputs = {slot: names for slot, names in zip(input_slots, operands, strict=False) if names}
     outputs = dict(zip(output_slots, results, strict=False))
     attributes = {renames.get(key, key): value for key, value in attributes.items()}

@@ -75,8 +75,12 @@ _ENTRIES = {
     "index_select": "index_select: X Index; axis=dim",
     "embedding": "lookup_table_v2: Ids W",
     "topk": "top_k_v2: X k > Out Indices",
+    "argsort": "argsort > Out Indices",
+    "linspace": "linspace: Start Stop Num",
+    "max_pool2d_with_index": "max_pool2d_with_index > Out Mask; kernel_size=ksize",
     "cumsum": "cumsum: X axis",
     "roll": "roll: X shifts",
+    "pad": "pad: X pad_value",
     "pad3d": "pad3d: X paddings; pad_value=value",
     "channel_shuffle": "shuffle_channel; groups=group",
     "grid_sample": "grid_sampler: X Grid > Output",
@@ -88,13 +92,25 @@ _ENTRIES = {
     "full_like": "fill_any_like: X value",
     "full_int_array": "assign_value; value=values",
     "arange": "range: Start End Step",
-    "rnn": "rnn: Input PreState WeightList SequenceLength > Out DropoutState State",
+    "rnn": "rnn: Input PreState WeightList SequenceLength DropoutState > Out DropoutState State",
     "prior_box": "prior_box: Input Image > Boxes Variances",
     "box_coder": "box_coder: PriorBox PriorBoxVar TargetBox > OutputBox",
     "yolo_box": "yolo_box: X ImgSize > Boxes Scores",
     "multiclass_nms3": "multiclass_nms3: BBoxes Scores RoisNum > Out Index NmsRoisNum",
-    "quantize_linear": "quantize_linear: X Scale ZeroPoint > Y",
-    "dequantize_linear": "dequantize_linear: X Scale ZeroPoint > Y",
+    **{
+        name: f"{name}: X Scale ZeroPoint InAccum InState > Y"
+        for name in ("quantize_linear", "dequantize_linear")
+    },
+    **{
+        f"fake_{name}_abs_max": f"fake_{name}_abs_max: X InScale InAccum InState > Out OutScale"
+        for name in (
+            "quantize_range",
+            "quantize_moving_average",
+            "quantize_dequantize_moving_average",
+        )
+    },
+    "fake_dequantize_max_abs": "fake_dequantize_max_abs: X Scale",
+    "fake_channel_wise_dequantize_max_abs": "fake_channel_wise_dequantize_max_abs: X Scales",
 }
 
 

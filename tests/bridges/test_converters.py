@@ -1,0 +1,244 @@
+"""Each converter against onnxruntime, on the default chip and on one that forces many tiles."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import lite_mlu
+from mlu_bridges.registry import converters
+from support.graphs import Net, check, floats, integers, only
+
+X, IMAGE = floats(2, 5, 19), floats(2, 6, 9, 8)
+POSITIVE, WHOLE = np.abs(X) + 0.1, integers(np.int8, 2, 5, 19).astype(np.int64)
+BYTES, NOTHING = integers(np.uint8, 2, 6, 9, 8), np.zeros(0, np.float32)
+UNARY = """Neg Abs Exp Erf Sin Cos Floor Ceil Round Sign Reciprocal Relu LeakyRelu ThresholdedRelu
+Elu Selu Celu Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign Mish Gelu Identity Dropout
+Transpose Flatten Softmax LogSoftmax LpNormalization Trilu ArgMax ArgMin"""
+REDUCTIONS = "Sum Mean Prod Max Min L1 L2 SumSquare"
+
+
+class Fed:
+    """An input of the model, where a bare array would be a weight."""
+
+    def __init__(self, array):
+        self.array = array
+
+
+def case(kind, x, *inputs, **attributes):
+    return pytest.param(kind, [Fed(x), *inputs], attributes, id=kind)
+
+
+CASES = [
+    *(case(kind, X) for kind in UNARY.split()),
+    *(case(kind, POSITIVE) for kind in ("Sqrt", "Log", "ReduceLogSum")),
+    *(
+        case(kind, X, Fed(floats(5, 1)))
+        for kind in ("Add", "Sub", "Mul", "Div", "Min", "Max", "PRelu")
+    ),
+    *(case(kind, WHOLE, np.int64([7] * 18 + [-3])) for kind in ("Add", "Mul", "Div", "Mod", "Max")),
+    *(case(kind, X, floats(19), Fed(floats(2, 1, 1))) for kind in ("Sum", "Mean")),
+    *(
+        case(k, WHOLE % 3, Fed(WHOLE[0] % 2))
+        for k in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+    ),
+    *(case(kind, X > 0, X[0] > 1) for kind in ("And", "Or", "Xor")),
+    *(case(f"Reduce{name}", X, [0, -1], keepdims=0) for name in REDUCTIONS.split()),
+    case("ReduceSum", floats(90, 500)),
+    case("ReduceSum", WHOLE, [1]),
+    case("ReduceMax", X, noop_with_empty_axes=1),
+    case("ArgMax", WHOLE.astype(np.int32) % 4, axis=2, select_last_index=1, keepdims=0),
+    case("TopK", X.round(), [4], axis=-1, outputs=2),
+    case("TopK", WHOLE, [2], axis=1, largest=0, outputs=2),
+    case("Not", X > 0),
+    case("IsNaN", np.where(X > 0, np.nan, X)),
+    case("Where", X > 0, Fed(X), -np.inf),
+    case("Mod", X, 0.7, fmod=1),
+    case("Pow", POSITIVE, floats(19)),
+    case("Pow", X, 3.0),
+    case("Gelu", X, approximate="tanh"),
+    case("Swish", X, alpha=0.5, opset=24),
+    case("Clip", X, None, 0.5),
+    case("Clip", X, min=-0.5, max=0.25, opset=9),
+    *(
+        case("Cast", X * 50, to=to)
+        for to in (TensorProto.INT32, TensorProto.BOOL, TensorProto.FLOAT16)
+    ),
+    case("Cast", WHOLE * 1000, to=TensorProto.INT8),
+    case("CastLike", WHOLE, X),
+    case("Softmax", X, axis=1, opset=11),
+    case("Softmax", floats(2, 3000)),
+    case("MatMul", X, floats(19, 70)),
+    case("MatMul", X, floats(19)),
+    case("MatMul", floats(19), Fed(floats(3, 19, 4))),
+    case("MatMul", floats(2, 1, 5, 19), Fed(floats(3, 19, 4))),
+    case(
+        "Gemm", floats(19, 5), floats(7, 19), floats(5, 1), transA=1, transB=1, alpha=0.5, beta=2.0
+    ),
+    case("Gemm", floats(5, 19), Fed(floats(19, 7)), Fed(floats(7))),
+    case(
+        "MatMulInteger",
+        integers(np.uint8, 3, 3001),
+        integers(np.uint8, 3001, 5),
+        np.uint8(3),
+        np.uint8(1),
+    ),
+    case(
+        "MatMulInteger",
+        BYTES,
+        Fed(integers(np.uint8, 8, 5)),
+        Fed(np.array(9, np.uint8)),
+        integers(np.uint8, 5),
+    ),
+    case("Conv", IMAGE, floats(20, 6, 3, 2), floats(20), strides=[2, 1], pads=[1, 0, 2, 1]),
+    case("Conv", IMAGE, floats(4, 3, 2, 2), group=2, dilations=[2, 3]),
+    case("Conv", IMAGE, floats(6, 1, 3, 3), group=6, auto_pad="SAME_LOWER", strides=[2, 2]),
+    case("Conv", IMAGE, floats(5, 6, 1, 1), strides=[2, 3]),
+    case("Conv", IMAGE, floats(5, 6, 1, 1), pads=[0, 0, 1, 1]),
+    case("Conv", IMAGE, Fed(floats(2, 6, 9, 8)), Fed(floats(2))),
+    case("Conv", X, floats(3, 5, 4), auto_pad="SAME_UPPER"),
+    case("Conv", floats(1, 2, 4, 5, 4), floats(3, 2, 2, 3, 2), pads=[1] * 6),
+    case(
+        "ConvInteger",
+        BYTES,
+        integers(np.uint8, 6, 1, 3, 3),
+        np.uint8(200),
+        np.uint8(7),
+        pads=[1] * 4,
+        group=6,
+    ),
+    case(
+        "ConvInteger",
+        BYTES,
+        integers(np.uint8, 4, 6, 3, 3),
+        Fed(np.array(9, np.uint8)),
+        pads=[1, 0, 0, 2],
+    ),
+    case(
+        "ConvTranspose",
+        IMAGE,
+        floats(6, 2, 3, 4),
+        floats(4),
+        strides=[2, 3],
+        group=2,
+        output_padding=[1, 2],
+    ),
+    case("ConvTranspose", IMAGE, floats(6, 2, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER"),
+    case("ConvTranspose", X, floats(5, 2, 2), strides=[4], dilations=[2], pads=[1, 0]),
+    case("MaxPool", IMAGE, kernel_shape=[3, 2], strides=[2, 3], pads=[1, 1, 0, 1], ceil_mode=1),
+    case("MaxPool", BYTES, kernel_shape=[2, 2], dilations=[2, 2]),
+    case("MaxPool", floats(1, 2, 40, 40), kernel_shape=[39, 38]),
+    case(
+        "AveragePool",
+        IMAGE,
+        kernel_shape=[3, 3],
+        strides=[2, 2],
+        pads=[1] * 4,
+        ceil_mode=1,
+        count_include_pad=1,
+    ),
+    case("AveragePool", floats(1, 2, 5, 6, 4), kernel_shape=[2, 3, 2], auto_pad="SAME_UPPER"),
+    case("GlobalAveragePool", IMAGE),
+    case("GlobalMaxPool", X),
+    case(
+        "BatchNormalization", IMAGE, floats(6), floats(6, seed=1), floats(6, seed=2), floats(6) ** 2
+    ),
+    case(
+        "LayerNormalization", X + 100, floats(5, 19), floats(19), axis=1, outputs=3, tolerance=2e-4
+    ),
+    case("RMSNormalization", X, floats(19), opset=23),
+    case("SimplifiedLayerNormalization", X, floats(19)),
+    case("InstanceNormalization", IMAGE, floats(6), floats(6, seed=1)),
+    case("GroupNormalization", IMAGE, floats(6), floats(6, seed=1), num_groups=3),
+    case("LRN", IMAGE, size=3, alpha=0.5),
+    case("Reshape", X, [0, -1, 5]),
+    case("Squeeze", X[:, :1], [1]),
+    case("Unsqueeze", X, axes=[0, -1], opset=11),
+    case("Expand", X[:, :1], [3, 1, 4, 1]),
+    case("Tile", X, [2, 1, 3]),
+    case("Slice", X, [-1, -99], [-99, 99], [2, 1], [-3, 2]),
+    case("Split", X, axis=2, num_outputs=3, outputs=3),
+    case("DepthToSpace", floats(1, 8, 2, 3), blocksize=2),
+    case("SpaceToDepth", floats(1, 3, 4, 6), blocksize=2),
+    case("Concat", X, floats(2, 1, 19), Fed(X[:, :0]), axis=1),
+    case("Gather", X, Fed(np.int32([[1, -1], [0, 18]])), axis=2),
+    case("Gather", X, np.int64(-2), axis=1),
+    case("GatherElements", X, Fed(WHOLE[:, :3] % 5), axis=1),
+    case("Pad", X, [1, -1, 2, 0], 1.5, [1, 2]),
+    *(case("Pad", X, [0, 2, 1, 0, 1, 3], mode=mode) for mode in ("reflect", "edge", "wrap")),
+    *(
+        case("Resize", IMAGE, None, np.float32([1, 1, 1.7, 0.6]), mode=m)
+        for m in ("nearest", "linear", "cubic")
+    ),
+    case(
+        "Resize",
+        IMAGE,
+        None,
+        None,
+        [2, 6, 4, 13],
+        mode="linear",
+        coordinate_transformation_mode="align_corners",
+    ),
+    case("Resize", IMAGE, None, None, [2, 6, 4, 3], mode="linear", antialias=1),
+    case("Resize", BYTES, NOTHING, NOTHING, [2, 6, 12, 20], nearest_mode="ceil", opset=11),
+    case("Upsample", IMAGE, scales=[1.0, 1.0, 2.0, 3.0], opset=7),
+    case("QuantizeLinear", WHOLE.astype(np.float32) / 2, 1.0, np.uint8(3)),
+    case("QuantizeLinear", X, np.float32([0.1, 1, 2, 0.01, 3]), integers(np.int8, 5)),
+    case("DequantizeLinear", BYTES, floats(8), integers(np.uint8, 8), axis=-1),
+    case("DequantizeLinear", BYTES, floats(2, 6, 3, 8), axis=2, block_size=4),
+    case("DynamicQuantizeLinear", X, outputs=3),
+]
+
+
+@pytest.mark.parametrize(("kind", "inputs", "attributes"), CASES)
+def test_converter(kind, inputs, attributes):
+    attributes = dict(attributes)
+    net, tolerance = Net(attributes.pop("opset", 21)), attributes.pop("tolerance", 2e-5)
+    getattr(net, kind)(
+        *(net.input(x.array) if isinstance(x, Fed) else x for x in inputs), **attributes
+    )
+    check(net, tolerance=tolerance)
+
+
+def test_every_converter_has_a_case():
+    assert {case.values[0] for case in CASES} == {kind for kind in converters() if "." not in kind}
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "attributes", "reason"),
+    [
+        ("Add", [X.astype(np.float64)] * 2, {}, "The chip does not store float64."),
+        ("MatMul", [WHOLE[0], WHOLE[0].T], {}, "does not multiply int64 by int64"),
+        ("Reshape", [X, np.int64([5, 38])], {}, "The shape is constant."),
+        (
+            "MaxPool",
+            [IMAGE],
+            {"kernel_shape": [2, 2], "outputs": 2},
+            "The indices are not asked for.",
+        ),
+        ("ReduceSum", [X[:, :0]], {}, "An input is empty only if the result is."),
+        ("Det", [X[:, :, :5]], {}, "The chip has no converter for Det."),
+    ],
+)
+def test_what_is_refused_runs_on_the_host_with_a_reason(kind, inputs, attributes, reason):
+    net = Net()
+    getattr(net, kind)(*map(net.input, inputs), **attributes)
+    (refused,) = check(net, host=[kind]).report.host_ops
+    assert reason in refused.reason
+
+
+def test_a_dilated_average_counts_the_overhang_on_the_chip_and_on_the_host():
+    net = Net(22)
+    window = {"kernel_shape": [2], "dilations": [2], "strides": [2], "ceil_mode": 1}
+    net.AveragePool(net.input(np.ones((1, 1, 6), np.float32)), count_include_pad=1, **window)
+    for least in (1, 2):
+        model = lite_mlu.load(net.model(), min_subgraph_size=least)
+        assert only(model.run(net.feeds).outputs).tolist() == [[[1, 1, 0.5]]]
+
+
+def test_float16_model():
+    net, half = Net(), np.float16
+    y = net.Conv(
+        net.input(IMAGE.astype(half)), floats(4, 6, 3, 3).astype(half), floats(4).astype(half)
+    )
+    net.Softmax(net.Sigmoid(y))
+    assert check(net, tolerance=2e-3).report.macs.keys() == {"float16"}

@@ -1,0 +1,123 @@
+"""What a good compiler would do, read off the reports and the programs."""
+
+import numpy as np
+import pytest
+
+import lite_mlu
+from mlu_sim import isa
+from mlu_sim.assembly import disassemble
+from mlu_sim.timing import measure
+from mlu_sim.verifier import verify
+from support.graphs import TINY_CHIP, Net, check, floats, integers, mlp, only, program_of
+
+
+def int8_fc(m, k, n):
+    net = Net()
+    net.MatMulInteger(net.input(np.zeros((m, k), np.int8)), np.zeros((k, n), np.int8))
+    return net
+
+
+def estimate(net, **options):
+    return lite_mlu.load(net.model(), **options).estimate(
+        {n: x.shape for n, x in net.feeds.items()}
+    )
+
+
+def test_less_nram_changes_the_tiling_but_not_the_values():
+    net = Net()
+    net.MatMulInteger(net.input(integers(np.int8, 300, 200)), integers(np.int8, 200, 90))
+    sizes = [{"nram_bytes": size} for size in (1 << 19, 2000)]
+    roomy, tight = (lite_mlu.load(net.model(), overrides=size).run(net.feeds) for size in sizes)
+    np.testing.assert_array_equal(only(roomy.outputs), only(tight.outputs))
+    assert (
+        tight.report.layers[0].memory_bytes["nram"]
+        <= 2000
+        < roomy.report.layers[0].memory_bytes["nram"]
+    )
+
+
+def test_a_large_product_keeps_the_matrix_units_busy():
+    report = estimate(int8_fc(4096, 2048, 2048), overrides={"dram.bytes_per_cycle": 1024})
+    assert report.utilization > 0.85 and report.layers[0].bound == "matrix"
+
+
+def test_a_batch_of_one_reads_its_filter_once_at_full_bandwidth():
+    report = estimate(int8_fc(1, 4096, 4096))
+    assert report.cycles < 1.1 * 4096**2 / 307.2 and report.layers[0].bound == "dram"
+
+
+def test_the_other_two_bounds():
+    net = Net()
+    net.Gelu(net.Tanh(net.Sigmoid(net.input(np.zeros((1000, 1000), np.float32)))))
+    assert estimate(net, overrides={"dram.bytes_per_cycle": 4096}).layers[0].bound == "vector"
+    assert estimate(int8_fc(1, 8, 8)).layers[0].bound == "latency"
+
+
+def test_a_cluster_fetches_what_its_cores_share_once():
+    net = int8_fc(2048, 1024, 512)
+    shared, apart = (
+        estimate(net, overrides={"clusters": 32 // size, "cores_per_cluster": size})
+        .layers[0]
+        .dram_bytes
+        for size in (4, 1)
+    )
+    assert "move wram" in disassemble(program_of(net)) or "move nram" in disassemble(
+        program_of(net)
+    )
+    result_bytes = 2048 * 512 * 4
+    assert shared - result_bytes < 0.6 * (apart - result_bytes)
+
+
+def test_activations_stay_on_the_chip_while_they_fit():
+    net = mlp((256,) * 7, batch=1024)
+    roomy, tight = (program_of(net, overrides={"sram_bytes": size}) for size in (1 << 22, 1 << 12))
+    assert roomy.dram_bytes == tight.gsram_bytes == 0
+    # Five activations take turns in two buffers.
+    assert roomy.gsram_bytes == tight.dram_bytes == 2 * 1024 * 256 * 4
+
+
+def test_filters_load_while_the_layer_before_computes():
+    timing = measure(verify(program_of(mlp((256,) * 3, batch=256))))
+    loads = [
+        a.starts.min() for a in timing.activities() if a.layer == "fc1" and a.mnemonic == "load"
+    ]
+    assert min(loads) < timing.kernels[0].cycles
+
+
+def test_batch_norm_activation_and_residual_share_the_convolutions_kernel():
+    net = Net()
+    x = net.input(floats(1, 8, 6, 6))
+    y = net.Conv(x, floats(8, 8, 3, 3), floats(8), pads=[1] * 4)
+    net.Relu(net.Add(net.BatchNormalization(y, floats(8), floats(8), floats(8), floats(8) ** 2), x))
+    assert len(check(net).report.layers) == 1
+    (conv,) = (
+        s.work for s in verify(program_of(net)).traces[0].work if isinstance(s.work, isa.Conv)
+    )
+    assert [step.op for step in conv.epilogue.steps] == ["mul", "add", "add", "max"]
+
+
+def test_movement_is_free_where_the_layout_allows():
+    net = Net()
+    x = net.Transpose(net.input(floats(2, 6, 5, 4)), perm=[0, 3, 1, 2])
+    parts = [
+        net.Conv(part, floats(3, 2, 1, 1))
+        for part in net.Split(x, axis=1, num_outputs=2, outputs=2)
+    ]
+    net.Reshape(net.Transpose(net.Concat(*parts, axis=1), perm=[0, 2, 3, 1]), [2, -1])
+    assert [layer.ops for layer in check(net).report.layers] == [["Conv"], ["Conv"]]
+
+
+def test_a_transpose_that_has_to_move_data_costs_more_than_a_copy():
+    cycles = []
+    for order in ([1, 0, 2], [2, 1, 0]):
+        net = Net()
+        net.Transpose(net.input(np.zeros((64, 64, 256), np.int8)), perm=order)
+        cycles.append(estimate(net).cycles)
+    assert 0 < cycles[0] < cycles[1]
+
+
+@pytest.mark.parametrize(("shape", "kernels"), [((64, 50), 1), ((1, 5000), 4)])
+def test_a_softmax_is_one_kernel_while_its_rows_fit(shape, kernels):
+    net = Net()
+    net.Softmax(net.input(floats(*shape)))
+    assert len(program_of(net, overrides=TINY_CHIP).kernels) == kernels

@@ -1,0 +1,419 @@
+"""Export small models with paddlepaddle itself, with what it computes for them.
+
+Run it once with paddlepaddle 2.6, which writes paddle_pdmodel.npz, and once with 3.x, which writes
+paddle_pir.npz. Each holds `case/file` entries: the model's files as bytes, inputs and outputs.
+"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle.base.layer_helper import LayerHelper
+from paddle.vision import ops as vision
+
+PIR = paddle.__version__ >= "3"
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape).astype(np.float32)
+
+
+def weight(*shape, positive=False):
+    values = np.abs(normal(*shape)) + 0.5 if positive else normal(*shape)
+    return paddle.create_parameter(
+        shape, "float32", default_initializer=paddle.nn.initializer.Assign(values)
+    )
+
+
+def raw(kind, inputs, outputs=("Out",), dtypes=None, **attributes):
+    """An operator that Paddle's Python interface no longer writes."""
+    helper = LayerHelper(kind)
+    results = {
+        slot: helper.create_variable_for_type_inference((dtypes or {}).get(slot, "float32"))
+        for slot in outputs
+    }
+    helper.append_op(type=kind, inputs=inputs, outputs=results, attrs=attributes)
+    return [value for slot, value in results.items() if slot not in ("XShape", "MidOut")]
+
+
+def convolutions(x):
+    last = paddle.transpose(x, [0, 2, 3, 1])
+    return [
+        F.conv2d(x, weight(3, 4, 3, 2), weight(3), stride=[2, 1], padding=[1, 0, 2, 1]),
+        F.conv2d(x, weight(6, 2, 3, 3), padding="SAME", stride=2, groups=2),
+        F.conv2d(x, weight(4, 1, 3, 3), padding=2, dilation=2, groups=4),
+        F.conv2d(last, weight(2, 4, 2, 2), padding="VALID", data_format="NHWC"),
+        F.conv2d_transpose(x, weight(4, 2, 3, 3), weight(2), stride=2, padding=1, output_padding=1),
+        F.conv2d_transpose(x, weight(4, 1, 3, 3), stride=2, output_size=[14, 15], groups=4),
+        F.conv2d_transpose(x, weight(4, 1, 3, 4), stride=2, padding="SAME"),
+    ]
+
+
+def pools(x):
+    return [
+        F.max_pool2d(x, 3, 2, 1),
+        F.max_pool2d(x, 3, 2, ceil_mode=True),
+        F.max_pool2d(x, 2, 2, 1, ceil_mode=True),
+        F.max_pool2d(x, 2, 3, "VALID"),
+        F.avg_pool2d(x, 3, 2, 1),
+        F.avg_pool2d(x, 3, 2, 1, exclusive=False),
+        F.avg_pool2d(x, 3, 2, 1, exclusive=False, ceil_mode=True),
+        F.avg_pool2d(x, 3, 2, ceil_mode=True),
+        F.avg_pool2d(x, 3, 2, "SAME"),
+        F.avg_pool2d(paddle.transpose(x, [0, 2, 3, 1]), 2, data_format="NHWC"),
+        F.avg_pool2d(x, 2, 2, 1, ceil_mode=True),
+        F.avg_pool2d(x, 2, 2, 1, ceil_mode=True, exclusive=False),
+        F.adaptive_max_pool2d(x, [4, 3]),
+        F.adaptive_avg_pool2d(x, 1),
+        F.adaptive_avg_pool2d(x, [3, 4]),
+        F.adaptive_avg_pool2d(x, [4, 9]),
+    ]
+
+
+def norms(x):
+    statistics = weight(4), weight(4, positive=True), weight(4), weight(4)
+    return [
+        F.batch_norm(x, *statistics),
+        F.instance_norm(x, weight=weight(4), bias=weight(4)),
+        paddle.nn.GroupNorm(2, 4)(x),
+        F.layer_norm(x, [6, 7], weight(42), weight(42)),
+        F.layer_norm(x, [7]),
+        F.normalize(x, axis=1),
+        paddle.norm(x, 1, axis=2),
+        F.softmax(x, 1),
+        F.log_softmax(x),
+    ]
+
+
+def activations(x):
+    x = x[0, :2] * 3
+    names = "relu relu6 sigmoid tanh elu selu hardsigmoid hardswish silu swish mish softsign gelu"
+    plain = "exp abs floor ceil sin cos erf reciprocal sign square"
+    return [
+        *(getattr(F, name)(x) for name in names.split()),
+        *(getattr(paddle, name)(x) for name in plain.split()),
+        *(function(paddle.abs(x)) for function in (paddle.log, paddle.sqrt, paddle.rsqrt)),
+        paddle.round(x),
+        F.gelu(x, approximate=True),
+        F.softplus(x, beta=2),
+        F.leaky_relu(x, 0.1),
+        F.prelu(x, weight(6)),
+        paddle.clip(x, -1, 2),
+        paddle.pow(x, 3),
+        F.dropout(x, 0.25, training=False, mode="downscale_in_infer"),
+    ]
+
+
+def arithmetic(x):
+    x, y = x[:, 0], x[0, 1]
+    whole, divisor = paddle.cast(x * 9, "int64"), paddle.cast(paddle.abs(y) * 3 + 1, "int64")
+    tests = "equal not_equal less_than less_equal greater_than greater_equal"
+    logic = paddle.logical_and, paddle.logical_or, paddle.logical_xor
+    return [
+        *(f(x, y) for f in (paddle.add, paddle.subtract, paddle.multiply, paddle.divide)),
+        *(f(x, y) for f in (paddle.maximum, paddle.minimum, paddle.remainder)),
+        paddle.pow(paddle.abs(x), y),
+        paddle.remainder(whole, divisor),
+        paddle.floor_divide(paddle.abs(whole), divisor),
+        *(getattr(paddle, name)(whole, divisor) for name in tests.split()),
+        *(f(x > 0, y > 0) for f in logic),
+        paddle.logical_not(x > 0),
+        paddle.bitwise_not(x > 0),
+        paddle.where(x > 0, x, x * 2),
+        paddle.scale(x, 2, 1, bias_after_scale=False),
+        paddle.scale(whole, 3, 1),
+        paddle.add_n([x, x * 2, x * x]),
+        paddle.bmm(x, paddle.transpose(x, [0, 2, 1])),
+        paddle.matmul(x, y, transpose_y=True),
+    ]
+
+
+def reductions(x):
+    return [
+        paddle.sum(x, [1, 3]),
+        paddle.sum(x > 0, 1),
+        paddle.mean(x, -1, keepdim=True),
+        paddle.mean(x),
+        paddle.max(x, 2),
+        paddle.min(x),
+        paddle.prod(x, 1),
+        paddle.any(x > 1, 1),
+        paddle.all(x > -1, 1),
+        paddle.argmax(x, 1),
+        paddle.argmin(x, -1, keepdim=True, dtype="int32"),
+        paddle.argmax(x),
+        *paddle.topk(x, 2, axis=1),
+        *paddle.topk(x, 3, largest=False),
+        paddle.argsort(x[0, 0], descending=True),
+    ]
+
+
+def interpolations(x):
+    x = x[:1, :2]
+    ways = [("nearest", {}), ("bilinear", {}), ("bilinear", {"align_mode": 1}), ("bicubic", {})]
+    ways += [("bilinear", {"align_corners": True}), ("bicubic", {"align_corners": True})]
+    targets = [{"size": [9, 4]}, {"scale_factor": [1.5, 2.0]}, {"size": [1, 1]}]
+    return [
+        *(F.interpolate(x, mode=mode, **way, **target) for mode, way in ways for target in targets),
+        F.interpolate(x, paddle.shape(x)[2:] * 2),
+        F.interpolate(
+            paddle.transpose(x, [0, 2, 3, 1]), [8, 8], mode="bilinear", data_format="NHWC"
+        ),
+    ]
+
+
+def movement(x):
+    small, picks = x[:, :2, :3, :3], paddle.assign(np.array([2, 0, 2]))
+    return [
+        paddle.reshape(small, [0, -1, 3]),
+        paddle.reshape(small, [paddle.shape(x)[0], -1]),
+        paddle.flatten(small, 1, 2),
+        paddle.squeeze(small[:, :1], [1, 2]),
+        paddle.unsqueeze(small[0], [0, -1, 2]),
+        paddle.concat([small, small * 2], -1),
+        paddle.stack([small, small * 2], -1),
+        *paddle.split(small, [1, -1], 2),
+        *paddle.split(small, 2, 1),
+        *paddle.unstack(small, 1),
+        *paddle.unbind(small, 1),
+        x[:, -1, 1:-1, ::2],
+        paddle.strided_slice(x, [1, 3], [3, 1], [0, 7], [-2, 3]),
+        paddle.flip(small, [1, 3]),
+        paddle.roll(small, [1, -2], [2, 3]),
+        paddle.expand(small[:, :1], [2, -1, 2, 3, 3]),
+        paddle.expand_as(small[:, :1], small),
+        paddle.tile(small, [2, 1]),
+        *paddle.meshgrid(x[0, 0, 0], x[0, 0, :, 0]),
+        paddle.gather(small, picks, 2),
+        paddle.index_select(small, picks, 3),
+        F.embedding(picks, weight(4, 3), padding_idx=0),
+        paddle.tril(small),
+        paddle.triu(small, 1),
+        paddle.assign(small),
+        F.pixel_shuffle(x[:1, :, :2], 2),
+        *(
+            F.pad(small, [1, 2, 0, 1], mode, 0.5)
+            for mode in ("constant", "reflect", "replicate", "circular")
+        ),
+        F.pad(small, [0, 0, 1, 0, 0, 1, 1, 1]),
+    ]
+
+
+def creation(x):
+    row = x[0, 0, 0]
+    return [
+        row + paddle.full([7], 2.5),
+        paddle.full(paddle.shape(x)[:2], 3, "int64"),
+        paddle.full_like(row, -np.inf),
+        paddle.zeros_like(row, "int32"),
+        row * paddle.arange(0, 14, 2, "float32"),
+        row * paddle.linspace(0, 1, 7),
+        row + paddle.assign(normal(7)),
+    ]
+
+
+def on_the_host(x):
+    grid = paddle.tanh(paddle.transpose(x[:, :2, :3], [0, 2, 3, 1]))
+    return [
+        paddle.cumsum(x[0, 0], 1),
+        paddle.gather_nd(x, paddle.assign(np.array([[0, 1], [1, 3]]))),
+        paddle.nonzero(x[0, 0] > 1),
+        F.grid_sample(x, grid),
+    ]
+
+
+def recurrent(x):
+    x = x[:, 0]
+    out, (hidden, cell) = paddle.nn.LSTM(7, 3, 2, "bidirect")(x)
+    return [
+        out,
+        hidden,
+        cell,
+        *paddle.nn.GRU(7, 3)(x),
+        *paddle.nn.SimpleRNN(7, 3, activation="relu")(x),
+    ]
+
+
+def detection(x):
+    feature, image = x[:, :, :2, :3], x
+    anchors = {
+        "min_sizes": [2.0, 3.0],
+        "max_sizes": [4.0, 5.0],
+        "aspect_ratios": [2.0],
+        "flip": True,
+    }
+    priors, variances = vision.prior_box(feature, image, **anchors, clip=True)
+    other = vision.prior_box(
+        feature, image, **anchors, steps=[2.0, 3.0], min_max_aspect_ratios_order=True
+    )[0]
+    flat, spread = paddle.reshape(priors, [-1, 4]), paddle.reshape(variances, [-1, 4])
+    offsets = paddle.reshape(paddle.tile(x[:, :, :, :4], [1, 2, 1, 1]), [2, 48, 4])
+    sizes = paddle.assign(np.array([[60, 70], [90, 50]], np.int32))
+    head = paddle.reshape(x, [2, 14, 3, 4])
+    return [
+        priors,
+        other,
+        vision.box_coder(flat, spread, offsets, "decode_center_size"),
+        vision.box_coder(flat, [0.1, 0.1, 0.2, 0.2], flat[:3], "encode_center_size", False),
+        *vision.yolo_box(head, sizes, [5, 8, 12, 9], 2, 0.4, 8, scale_x_y=1.1),
+        *vision.yolo_box(head, sizes, [5, 8, 12, 9], 1, 0.4, 8, False, iou_aware=True),
+    ]
+
+
+def suppression(x):
+    corners = paddle.reshape(x[:, :, :, :2], [2, 24, 2])
+    boxes = paddle.concat([corners, corners + 1.5], 2)
+    inputs = {
+        "BBoxes": boxes,
+        "Scores": F.sigmoid(
+            paddle.transpose(paddle.reshape(x[:, :, :, 2:5], [2, 24, 3]), [0, 2, 1])
+        ),
+    }
+    limits = {"nms_top_k": 12, "keep_top_k": 9, "nms_threshold": 0.3}
+    integers = {"Index": "int32", "NmsRoisNum": "int32"}
+    return [
+        *raw("multiclass_nms", inputs, score_threshold=0.4, **limits),
+        *raw("multiclass_nms", inputs, score_threshold=1.0, **limits),
+        *raw(
+            "multiclass_nms2",
+            inputs,
+            ["Out", "Index"],
+            integers,
+            score_threshold=0.2,
+            normalized=False,
+            **limits,
+        ),
+        *raw(
+            "multiclass_nms3",
+            inputs,
+            ["Out", *integers],
+            integers,
+            score_threshold=0.4,
+            background_label=-1,
+            **limits,
+        ),
+    ]
+
+
+def legacy(x):
+    small, one, shaped = x[:, :2, :3, :3], {"X": x[:1, :2]}, ["Out", "XShape"]
+    ids = paddle.assign(np.array([[2], [0]]))
+    return [
+        *raw("mul", {"X": small, "Y": weight(9, 2)}, x_num_col_dims=2),
+        *raw("matmul", {"X": small, "Y": small}, transpose_X=True, alpha=0.5),
+        *raw(
+            "fc",
+            {"Input": small, "W": weight(9, 5), "Bias": weight(5)},
+            in_num_col_dims=2,
+            activation_type="relu",
+        ),
+        *raw("elementwise_add", {"X": small, "Y": weight(2, 3)}, axis=1),
+        *raw("lrn", {"X": x}, ["Out", "MidOut"], n=3, alpha=0.1, k=1.5, is_test=True),
+        raw("norm", {"X": small}, ["Out", "Norm"], axis=1)[0],
+        *raw(
+            "affine_channel",
+            {"X": small, "Scale": weight(2), "Bias": weight(2)},
+            data_layout="NCHW",
+        ),
+        *raw("shuffle_channel", {"X": x[:1]}, group=2),
+        *raw("pool2d", {"X": x}, pooling_type="max", ksize=[1, 1], global_pooling=True),
+        *raw("nearest_interp", one, scale=1.5, interp_method="nearest", align_corners=False),
+        *raw("nearest_interp", one, out_h=9, out_w=4, interp_method="nearest", align_corners=True),
+        *raw("bilinear_interp", one, scale=1.5, align_corners=False, align_mode=0),
+        *raw("bicubic_interp", one, out_h=8, out_w=9, interp_method="bicubic", align_corners=False),
+        *raw("reshape", {"X": small}, shape=[0, -1]),
+        *raw("transpose", {"X": small}, axis=[3, 0, 1, 2]),
+        *raw("flatten2", {"X": small}, shaped, axis=2),
+        *raw("expand", {"X": small}, expand_times=[1, 2, 1, 1]),
+        *raw("top_k", {"X": small}, ["Out", "Indices"], {"Indices": "int64"}, k=2),
+        *raw("lookup_table", {"Ids": ids, "W": weight(3, 2)}),
+        *raw("fill_zeros_like", {"X": small}),
+        *raw(
+            "fill_constant_batch_size_like",
+            {"Input": x},
+            shape=[3, -1],
+            output_dim_idx=1,
+            value=2.0,
+            dtype=5,
+        ),
+        *raw("mean", {"X": small}),
+        *raw("prelu", {"X": small, "Alpha": weight(1, 2, 3, 3)}, mode="element"),
+        *raw("share_data", {"X": small}),
+    ]
+
+
+def quantizers(x):
+    x, scale, scaled = x[0, :2] * 2, paddle.assign(np.float32([2.5])), ["Out", "OutScale"]
+    peaks, zero = paddle.assign(np.float32([1.5, 3])), paddle.assign(np.float32([0]))
+    tested = {"X": x, "InScale": scale}
+    linear = {"Scale": peaks, "ZeroPoint": zero}
+    (codes,) = raw("quantize_linear", {"X": x, **linear}, ["Y"], quant_axis=0)
+    (shifted,) = raw("fake_quantize_moving_average_abs_max", tested, scaled, is_test=True)[:1]
+    return [
+        codes,
+        *raw("dequantize_linear", {"X": codes, **linear}, ["Y"], quant_axis=0),
+        raw("fake_quantize_range_abs_max", tested, scaled, is_test=True, bit_length=4)[0],
+        *raw("fake_dequantize_max_abs", {"X": shifted, "Scale": scale}, max_range=127.0),
+        *raw(
+            "fake_channel_wise_dequantize_max_abs",
+            {"X": shifted, "Scales": [peaks]},
+            quant_bits=[8],
+        ),
+        raw("fake_quantize_dequantize_moving_average_abs_max", tested, scaled, is_test=True)[0],
+        raw("fake_quantize_dequantize_abs_max", {"X": x}, scaled)[0],
+        raw(
+            "fake_channel_wise_quantize_dequantize_abs_max",
+            {"X": weight(3, 4)},
+            scaled,
+            quant_axis=1,
+        )[0],
+        raw("moving_average_abs_max_scale", {"X": x}, scaled, is_test=True)[0],
+    ]
+
+
+CASES = [convolutions, pools, norms, activations, arithmetic, reductions, interpolations]
+CASES += [movement, creation, on_the_host, detection, recurrent]
+CASES += [] if PIR else [suppression, legacy, quantizers]
+
+
+def export(case):
+    main, startup, x = paddle.static.Program(), paddle.static.Program(), normal(2, 4, 6, 7)
+    with paddle.static.program_guard(main, startup):
+        data = paddle.static.data("x", [-1, 4, 6, 7])
+        outputs = case(data)
+    executor = paddle.static.Executor(paddle.CPUPlace())
+    executor.run(startup)
+    with tempfile.TemporaryDirectory() as folder:
+        paddle.static.save_inference_model(
+            f"{folder}/model", [data], outputs, executor, program=main, clip_extra=False
+        )
+        program, _, fetches = paddle.static.load_inference_model(f"{folder}/model", executor)
+        expected = executor.run(program, {"x": x}, fetches, return_numpy=False)
+        files = {
+            path.name: np.frombuffer(scrubbed(path), np.uint8) for path in Path(folder).iterdir()
+        }
+    entries = files | {"x": x} | {f"out{i}": np.array(value) for i, value in enumerate(expected)}
+    return {f"{case.__name__}/{name}": value for name, value in entries.items()}
+
+
+def scrubbed(path):
+    """Without the Python call stacks that Paddle stores with each operator."""
+    if path.suffix != ".pdmodel":
+        return path.read_bytes()
+    program = paddle.base.proto.framework_pb2.ProgramDesc.FromString(path.read_bytes())
+    for op in (op for block in program.blocks for op in block.ops):
+        for attribute in [a for a in op.attrs if a.name == "op_callstack"]:
+            op.attrs.remove(attribute)
+    return program.SerializeToString()
+
+
+if __name__ == "__main__":
+    paddle.enable_static()
+    paddle.seed(0)
+    arrays = {name: value for case in CASES for name, value in export(case).items()}
+    np.savez_compressed(
+        Path(__file__).with_name(f"paddle_{'pir' if PIR else 'pdmodel'}.npz"), **arrays
+    )

@@ -1,0 +1,134 @@
+import math
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from mlu_sim import Error
+from mlu_sim.execution import Executable
+from mlu_sim.verifier import verify
+from support.graphs import ROOT, Net, floats, mlp, only, program_of
+from support.programs import DOUBLER, run_instruction, run_text
+
+
+def step(name, result, *arrays):
+    names = ", ".join("abc"[: len(arrays)])
+    inputs = ", ".join(f"{{{i + 1}}}" for i in range(len(arrays)))
+    return run_instruction(
+        f"map {{0}}, [{inputs}], {{{{{names} -> r = {name}({names})}}}}", result, *arrays
+    )
+
+
+def test_a_hand_written_program():
+    x = floats(8, 16)
+    np.testing.assert_array_equal(only(run_text(DOUBLER, x=x)), x * 2 + 1)
+
+
+def test_an_edit_changes_the_values():
+    x, reversed_rows = (
+        floats(8, 16),
+        DOUBLER.replace("@ [row, 0]\n    signal load", "@ [6 - row, 0]\n    signal load"),
+    )
+    expected = x.reshape(4, 2, 16)[::-1].reshape(8, 16) * 2 + 1
+    np.testing.assert_array_equal(only(run_text(reversed_rows, x=x)), expected)
+
+
+def test_a_load_pads_with_its_fill():
+    x, shifted = (
+        floats(8, 16),
+        DOUBLER.replace("@ [row, 0]\n    signal load", "@ [row - 1, 3], fill=5\n    signal load"),
+    )
+    expected = np.pad(x, [(1, 0), (0, 3)], constant_values=5)[:8, 3:] * 2 + 1
+    np.testing.assert_array_equal(only(run_text(shifted, x=x)), expected)
+
+
+def test_a_tile_that_is_overwritten_in_a_loop_is_not_read_from_its_source():
+    twice = DOUBLER.replace("    map nram", "    loop j, 2\n    map nram").replace(
+        "1.0)}\n", "1.0)}\n    end\n"
+    )
+    x = floats(8, 16)
+    np.testing.assert_array_equal(only(run_text(twice, x=x)), (x * 2 + 1) * 2 + 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), [("exp", math.exp), ("tanh", math.tanh), ("erf", math.erf)]
+)
+def test_transcendental_functions_are_accurate(name, function):
+    x = np.concatenate(
+        [np.linspace(-85, 85, 3001), np.linspace(-2, 2, 4001), [1e-20, -1e-5]]
+    ).astype(np.float32)
+    np.testing.assert_allclose(
+        step(name, np.float32, x), list(map(function, x.tolist())), rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("exp", [np.inf, 0]), ("tanh", [1, -1]), ("erf", [1, -1])]
+)
+def test_transcendental_functions_at_the_extremes(name, expected):
+    x = np.float32([np.inf, -np.inf, 1e30, -1e30, np.nan])
+    np.testing.assert_array_equal(step(name, np.float32, x), [*expected, *expected, np.nan])
+
+
+def test_integer_division_never_traps():
+    a, b = np.int32([7, -7, 5, -(2**31)]), np.int32([2, 2, 0, -1])
+    assert step("div", np.int32, a, b).tolist() == [3, -3, 0, -(2**31)]
+    assert step("rem", np.int32, a, b).tolist() == [1, -1, 0, 0]
+
+
+def test_a_nan_on_either_side_is_the_maximum():
+    a, b = np.float32([np.nan, 1, 1]), np.float32([1, np.nan, 2])
+    np.testing.assert_array_equal(step("max", np.float32, a, b), [np.nan, np.nan, 2])
+
+
+@pytest.mark.parametrize("index", [5, -6, 2**62])
+def test_a_bad_index_is_an_error_and_reads_nothing_outside(index):
+    net = Net()
+    net.Gather(floats(5, 20), net.input(np.int64([0, index])), name="lookup")
+    with pytest.raises(Error, match="index in 'lookup' is out of range"):
+        Executable(verify(program_of(net))).run(net.feeds)
+
+
+def test_any_number_of_threads_gives_the_same_bits():
+    net = mlp((300, 500, 200), batch=700)
+    executable = Executable(verify(program_of(net)))
+    alone, *shared = (only(executable.run(net.feeds, threads)) for threads in (1, 2, 3, 8))
+    assert all(np.array_equal(alone, result) for result in shared)
+
+
+def run_fresh(tmp_path, **environment):
+    """The int8 example in a new process, as bytes."""
+    models, out = ROOT / "models", tmp_path / "out.npz"
+    command = [
+        sys.executable,
+        "-m",
+        "lite_mlu",
+        "run",
+        models / "digits_int8.onnx",
+        "--input",
+        models / "digits.npz",
+    ]
+    subprocess.run(
+        [*command, "--output", out], env=os.environ | environment, check=True, capture_output=True
+    )
+    return only(np.load(out))
+
+
+def test_a_damaged_or_unwritable_cache_does_no_harm(tmp_path):
+    cache = tmp_path / "cache"
+    first = run_fresh(tmp_path, LITE_MLU_CACHE=str(cache))
+    routines = list(cache.iterdir())
+    assert routines
+    for path in routines:
+        path.write_bytes(path.read_bytes()[:100])
+    assert np.array_equal(run_fresh(tmp_path, LITE_MLU_CACHE=str(cache)), first)
+    assert np.array_equal(
+        run_fresh(tmp_path, LITE_MLU_CACHE=str(routines[0] / "below a file")), first
+    )
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="names an x86 processor")
+def test_a_processor_without_avx512_gives_the_same_values(tmp_path):
+    assert np.array_equal(run_fresh(tmp_path, LITE_MLU_CPU="haswell"), run_fresh(tmp_path))
