@@ -113,7 +113,7 @@ def _quantized(
         if not np.isfinite(peaks).all():
             raise Error(f"Its weights are not finite, so {dtype} cannot hold them.")
         return _encoded(graph, node.constant, dtype, _nonzero(peaks / high_code), channel_axis)
-    key = graph.layer, role, dtype.name
+    key = graph.layer, role + graph.operand_suffix, dtype.name
     if key not in graph.precision.ranges:
         raise Error(
             f"The scale table has no {dtype} range for its operand {role}. Calibrate again."

@@ -50,6 +50,7 @@ class Builder:
         self.nodes: dict[Name, Node] = {}
         self.operators: list[Operator] = []
         self.layer, self.layer_type = "", ""  # the user's operator that is being converted
+        self.operand_suffix = ""  # tells its products apart in the scale table
         self._constants: dict[tuple[Constant, Layout], Node] = {}
         self._coded: dict[Name, Coded] = {}
         self._affine: dict[Name, _Affine] = {}

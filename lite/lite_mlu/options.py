@@ -50,7 +50,7 @@ class HostRule(_Record):
 
 class ScaleEntry(_Record):
     layer: str
-    operand: Literal["x", "w"]
+    operand: str = Field(pattern=r"^[xw]\d*$")
     format: Literal["int8", "int16"]
     low: float
     high: float

@@ -16,7 +16,7 @@ from mlu_bridges.registry import converters
 # Calls whose last argument is a rule that a converter refuses by.
 _RULE_CALLS = ("require", "constant", "ints")
 _HOST_IMPORTERS = {
-    "box_coder", "cumsum", "gather_nd", "grid_sampler", "multiclass_nms", "multiclass_nms2",
+    "box_coder", "cumsum", "grid_sampler", "multiclass_nms", "multiclass_nms2",
     "multiclass_nms3", "rnn", "where_index", "yolo_box",
 }  # fmt: skip
 _PREAMBLE = """\
@@ -25,9 +25,10 @@ _PREAMBLE = """\
 `python -m lite_mlu.support > docs/operators.md` writes this page from the registries.
 `lite-mlu ops MODEL` says where each operator of a model runs, and why.
 
-An operator that breaks a constraint runs on the host, and so does any other standard ONNX or
-onnxruntime operator, `If` and `Loop` included. One whose inputs are all known at build time, such
-as shape arithmetic, is folded. These constraints hold for all:
+Operators that ONNX defines as functions of these, such as `Attention` and `RotaryEmbedding`,
+run on the chip too. An operator that breaks a constraint runs on the host, and
+so does any other ONNX or onnxruntime operator, `If` and `Loop` included. One whose inputs are all
+known at build time, such as shape arithmetic, is folded. These constraints hold for all:
 
 - Tensors are bool, int8, uint8, int16, uint16, int32, int64, float16, bfloat16 or float32.
 - The matrix unit has the format of a product (see [quantization](quantization.md)).

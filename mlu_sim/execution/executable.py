@@ -5,22 +5,16 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
 
 import numpy as np
 
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE, tabulate
-from mlu_sim.execution.forwarding import forward
-from mlu_sim.execution.lowering import lower
+from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE
+from mlu_sim.execution.host_kernel import HostKernel
 from mlu_sim.execution.memories import Memories, aligned_zeros
-from mlu_sim.execution.native.jit import drive
 from mlu_sim.execution.native.loop_nest import Fault
-from mlu_sim.index import greatest
-from mlu_sim.isa import tiles_of
 from mlu_sim.operands import SCRATCH_MEMORIES
-from mlu_sim.trace import Trace
 from mlu_sim.verifier import Verified
 
 _FAULTS = {
@@ -29,15 +23,6 @@ _FAULTS = {
 }
 # Below this many elements, waking another thread takes longer than the kernel.
 _WORTH_SHARING = 200_000
-
-
-@dataclass(frozen=True)
-class _Kernel:
-    layer: str
-    table: Array
-    order: Array  # where each row starts, cluster after cluster
-    cluster_starts: Array  # positions in `order`, with its length last
-    heavy: bool
 
 
 def host_threads() -> int:
@@ -56,75 +41,88 @@ def _helpers(_process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="mlu_sim")
 
 
+class _Room:
+    """The memory that one run borrows: scratch, and for each thread the cluster that it plays."""
+
+    def __init__(self, memories: Memories, sizes: Mapping[str, int]) -> None:
+        self._memories, self._arrays = memories, list[Array]()
+        self.flags = bytearray(len(Fault))
+        self._shared = np.zeros(memories.count, np.int64)
+        self._shared[FLAGS] = np.frombuffer(self.flags, np.uint8).ctypes.data
+        for number, array in memories.constants.items():
+            self._shared[number] = array.ctypes.data
+        for name in SCRATCH_MEMORIES:
+            self._shared[memories.numbers[name]] = self._allocate(sizes[name])
+        self._tables: list[Array] = []
+
+    @property
+    def bytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays)
+
+    def _allocate(self, size: int) -> int:
+        self._arrays.append(aligned_zeros(size))
+        return self._arrays[-1].ctypes.data
+
+    def addresses(self, arrays: Mapping[str, Array], threads: int) -> list[int]:
+        """For each thread, where its table of the memories' addresses is."""
+        while len(self._tables) < threads:
+            table = self._shared.copy()
+            table[LOCAL] = self._allocate(self._memories.local_bytes)
+            table[WORKSPACE] = self._allocate(self._memories.workspace_bytes)
+            self._tables.append(table)
+        for (memory, array), table in itertools.product(arrays.items(), self._tables[:threads]):
+            table[self._memories.numbers[memory]] = array.ctypes.data
+        return [table.ctypes.data for table in self._tables[:threads]]
+
+
 class Executable:
     def __init__(self, verified: Verified) -> None:
         self.program = verified.program
         self._memories = Memories(verified)
-        self._kernels = [_prepare(trace, self._memories) for trace in verified.traces]
-        self._spare_rooms: list[dict[tuple[int, int], Array]] = []
+        self._kernels = [HostKernel(trace, self._memories) for trace in verified.traces]
+        self._spare_rooms: list[_Room] = []
 
     @property
     def host_bytes(self) -> int:
         """Roughly what it holds of the host's memory, besides the program's constants."""
-        rooms = sum(room.nbytes for rooms in list(self._spare_rooms) for room in rooms.values())
-        return rooms + self._memories.packed_bytes + sum(k.table.nbytes for k in self._kernels)
+        rooms = sum(room.bytes for room in list(self._spare_rooms))
+        return rooms + self._memories.packed_bytes + sum(kernel.bytes for kernel in self._kernels)
 
     def run(self, inputs: Mapping[str, Array], threads: int | None = None) -> dict[str, Array]:
         """The outputs by name. Inputs have exactly the declared types and shapes."""
-        program, memories = self.program, self._memories
-        arrays = dict(memories.constants)
+        program = self.program
+        arrays = {buffer.memory: np.zeros(buffer.shape, buffer.dtype) for buffer in program.outputs}
         for buffer in program.inputs:
             given = inputs.get(buffer.name)
             if given is None or (given.dtype, given.shape) != (buffer.dtype, buffer.shape):
                 raise Error(f"The input {buffer.name!r} is {buffer.dtype}{list(buffer.shape)}.")
-            arrays[memories.numbers[buffer.memory]] = np.require(given, requirements="C")
-        outputs = {buffer: np.zeros(buffer.shape, buffer.dtype) for buffer in program.outputs}
-        arrays |= {memories.numbers[buffer.memory]: array for buffer, array in outputs.items()}
-        arrays[FLAGS] = np.zeros(len(Fault), np.uint8)
+            arrays[buffer.memory] = np.require(given, requirements="C")
         try:
-            rooms = self._spare_rooms.pop()
+            room = self._spare_rooms.pop()
         except IndexError:
-            rooms = {}
-        count = min(threads or host_threads(), program.chip.clusters)
-        addresses = [self._addresses(arrays, rooms, thread) for thread in range(count)]
+            room = _Room(self._memories, program.memory_sizes)
+        addresses = room.addresses(arrays, min(threads or host_threads(), program.chip.clusters))
         for kernel in self._kernels:
             _run_kernel(kernel, addresses)
-            if arrays[FLAGS].any():
-                raise Error(_FAULTS[Fault(int(arrays[FLAGS].argmax()))].format(kernel.layer))
-        self._spare_rooms.append(rooms)
-        return {buffer.name: array for buffer, array in outputs.items()}
-
-    def _addresses(
-        self, arrays: dict[int, Array], rooms: dict[tuple[int, int], Array], thread: int
-    ) -> Array:
-        """One thread's table of memories. Scratch is shared, and the rest of `rooms` its own."""
-        memories, sizes = self._memories, self.program.memory_sizes
-        wanted = {(memories.numbers[name], 0): sizes[name] for name in SCRATCH_MEMORIES}
-        wanted |= {(LOCAL, thread): memories.local_bytes}
-        wanted |= {(WORKSPACE, thread): memories.workspace_bytes}
-        addresses = np.zeros(memories.count, np.int64)
-        for key, size in wanted.items():
-            if key not in rooms:
-                rooms[key] = aligned_zeros(size)
-            addresses[key[0]] = rooms[key].ctypes.data
-        for number, array in arrays.items():
-            addresses[number] = array.ctypes.data
-        return addresses
+            if any(room.flags):
+                raise Error(_FAULTS[Fault(room.flags.index(1))].format(kernel.layer))
+        self._spare_rooms.append(room)
+        return {buffer.name: arrays[buffer.memory] for buffer in program.outputs}
 
 
-def _run_kernel(kernel: _Kernel, addresses: Sequence[Array]) -> None:
-    clusters = len(kernel.cluster_starts) - 1
-    count = min(len(addresses), clusters) if kernel.heavy else 1
+def _run_kernel(kernel: HostKernel, addresses: Sequence[int]) -> None:
+    count = min(len(addresses), kernel.clusters) if kernel.elements > _WORTH_SHARING else 1
     if count <= 1:
-        drive(kernel.table, kernel.order, addresses[0])
+        kernel.run(0, kernel.clusters, addresses[0])
         return
-    edges = [kernel.cluster_starts[clusters * i // count] for i in range(count + 1)]
-    own, *shares = (kernel.order[start:stop] for start, stop in itertools.pairwise(edges))
+    edges = [kernel.clusters * i // count for i in range(count + 1)]
     futures = []
     try:
-        for share, table in zip(shares, addresses[1:], strict=False):
-            futures.append(_helpers(os.getpid()).submit(drive, kernel.table, share, table))
-        drive(kernel.table, own, addresses[0])
+        for i in range(1, count):
+            futures.append(
+                _helpers(os.getpid()).submit(kernel.run, edges[i], edges[i + 1], addresses[i])
+            )
+        kernel.run(0, edges[1], addresses[0])
     finally:
         _outlast(futures)
 
@@ -136,28 +134,3 @@ def _outlast(futures: list[Future[None]]) -> None:
     except KeyboardInterrupt:
         _outlast(futures)
         raise
-
-
-def _prepare(trace: Trace, memories: Memories) -> _Kernel:
-    """The cores of a cluster take each step together, which is an order that the waits allow."""
-    forwarding, none = forward(trace), np.zeros(0, np.int64)
-    tables, starts, steps, cores = [none], [none], [none], [none]
-    filled = elements = 0
-    for site in (site for site in trace.work if site not in forwarding.skipped):
-        first_steps, site_cores = site.scope.instances
-        for call in lower(site, forwarding, memories):
-            call = call._replace(wanted=call.wanted & trace.performed(site))
-            rows, chosen = tabulate(call, len(site_cores))
-            tables.append(rows.ravel())
-            starts.append(filled + np.arange(len(rows)) * rows.shape[1])
-            steps.append(first_steps[chosen] + site.position)
-            cores.append(site_cores[chosen])
-            filled += rows.size
-        touched = (site.scope.span(tile) for tile in tiles_of(site.work))
-        elements += len(site_cores) * sum(greatest(end - start) for start, end in touched) // 4
-    core = np.concatenate(cores)
-    cluster = core // trace.chip.cores_per_cluster
-    order = np.lexsort((core, np.concatenate(steps), cluster))
-    edges = np.append(np.unique(cluster[order], return_index=True)[1], len(order))
-    table, heavy = np.concatenate(tables), elements > _WORTH_SHARING
-    return _Kernel(trace.kernel.layer, table, np.concatenate(starts)[order], edges, heavy)

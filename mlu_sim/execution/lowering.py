@@ -6,7 +6,7 @@ import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.dtypes import is_float
-from mlu_sim.execution.calls import WORKSPACE, Call, Strided, fill_call, loop_call
+from mlu_sim.execution.calls import Call, Strided, fill_call, loop_call
 from mlu_sim.execution.forwarding import Forwarding
 from mlu_sim.execution.memories import Memories, Workspace
 from mlu_sim.execution.products import Factor, sum_calls
@@ -29,7 +29,7 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Call]:
         target = memories.resolve(work.out, work.source, scope)
         return [loop_call(target, [read(work.source)], IDENTITY)]
     out = memories.resolve(forwarding.results.get(site, work.out), work.out, scope)
-    workspace = Workspace(memories, WORKSPACE)
+    workspace = Workspace(memories)
     match work:
         case isa.Load(tile, box, fill):
             source, value = memories.resolve(box, tile, scope), _literal(fill, tile)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.dtypes import UINT8, Array, DType
-from mlu_sim.execution.calls import FLAGS, LOCAL, Strided
+from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE, Strided
 from mlu_sim.index import Ints, greatest, round_up
 from mlu_sim.operands import LOCAL_MEMORIES, NRAM, SRAM, WRAM, Box, Place, Tile, dense_strides
 from mlu_sim.trace import Scope
@@ -79,8 +79,8 @@ def _in_bytes(strides: Sequence[int], extents: Sequence[int], size: int) -> tupl
 class Workspace:
     """Hands out room for what the host needs while it runs one instruction."""
 
-    def __init__(self, memories: Memories, memory: int) -> None:
-        self._memories, self._memory, self.used = memories, memory, 0
+    def __init__(self, memories: Memories) -> None:
+        self._memories, self._used = memories, 0
 
     def take(
         self, dtype: DType, shape: Sequence[Ints], room: Sequence[int] | None = None
@@ -88,7 +88,7 @@ class Workspace:
         """A row-major operand, with space for the extents in `room` or its own greatest."""
         extents = room or [greatest(extent) for extent in shape]
         size, *strides = (step * dtype.itemsize for step in dense_strides([1, *extents]))
-        taken = Strided(self._memory, self.used, dtype, tuple(shape), tuple(strides))
-        self.used += round_up(size, ALIGNMENT)
-        self._memories.workspace_bytes = max(self._memories.workspace_bytes, self.used)
+        taken = Strided(WORKSPACE, self._used, dtype, tuple(shape), tuple(strides))
+        self._used += round_up(size, ALIGNMENT)
+        self._memories.workspace_bytes = max(self._memories.workspace_bytes, self._used)
         return taken

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlu_sim import isa
-from mlu_sim.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, Array, DType, is_float
+from mlu_sim.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, Array, DType, is_float
 from mlu_sim.execution.calls import (
     WORKSPACE,
     Axis,
@@ -20,9 +20,9 @@ from mlu_sim.execution.calls import (
     pointers_and_strides,
     tabulate,
 )
-from mlu_sim.execution.memories import ALIGNMENT, Memories, Workspace
+from mlu_sim.execution.memories import Memories, Workspace
 from mlu_sim.execution.native.code import LANES
-from mlu_sim.execution.native.jit import address_of, drive
+from mlu_sim.execution.native.jit import address_of, driver
 from mlu_sim.execution.native.product import TABLE_ENTRY_BYTES, Product
 from mlu_sim.formula import IDENTITY, Formula, Term
 from mlu_sim.index import Ints, ceil_div, greatest, round_up
@@ -107,11 +107,12 @@ def sum_calls(
         room = [*map(greatest, rows.shape[:-1]), round_up(greatest(rows.shape[-1]), 2)]
         rows = workspace.take(dtype, rows.shape, room)
         calls.append(loop_call(rows, x.operands, x.centred))
+    filters, size = _packed_layout(w.values, lines.rank - 1, dtype)
     if all(operand.memory in memories.constants for operand in w.operands):
-        filters = _packed_once(w, lines.rank - 1, dtype, memories)
+        filters = _packed_once(w, filters, size, memories)
     else:
-        filters, packing = _pack(w, lines.rank - 1, dtype, workspace)
-        calls += packing
+        filters = replace(filters, offset=workspace.take(UINT8, [size]).offset)
+        calls += _pack_calls(w, filters)
     room = [*map(greatest, shape[:-1]), round_up(greatest(shape[-1]), LANES)]
     sums = workspace.take(INT32 if dtype == INT16 else dtype, shape, room)
     rows = lines.x(rows)
@@ -135,60 +136,61 @@ def _depthwise_call(lines: Contraction, sums: Strided, x: Factor, w: Factor) -> 
     return loop_call(lines.out(sums), inputs, Formula.of(product, len(inputs)), "add")
 
 
-def _pack(w: Factor, columns: int, dtype: DType, room: Workspace) -> tuple[Strided, list[Call]]:
-    """Lay filters out with their columns last, and for int16 in pairs of channels."""
-    shape, pair = w.values.shape, 2 if dtype == INT16 else 1
-    lanes = (*shape[:-1], ceil_div(shape[-1], pair))
+def _packed_layout(w: Strided, columns: int, dtype: DType) -> tuple[Strided, int]:
+    """Filters with their columns last, and for int16 in pairs of channels; and their bytes."""
+    pair = 2 if dtype == INT16 else 1
+    lanes = (*w.shape[:-1], ceil_div(w.shape[-1], pair))
     extents = list(map(greatest, lanes))
     extents[columns] = round_up(extents[columns], LANES)
     if extents[columns] % (8 * LANES) == 0:  # such rows would share a few sets of the cache
         extents[columns] += LANES
-    order = [*range(columns), *range(columns + 1, len(shape)), columns]
-    start = room.take(dtype, [math.prod(extents) * pair])
-    strides = tuple(step * pair * dtype.itemsize for step in dense_strides(extents, order))
-    packed, calls = Strided(start.memory, start.offset, dtype, lanes, strides), []
+    order, lane_bytes = (
+        [*range(columns), *range(columns + 1, len(lanes)), columns],
+        pair * dtype.itemsize,
+    )
+    strides = tuple(step * lane_bytes for step in dense_strides(extents, order))
+    return Strided(WORKSPACE, 0, dtype, lanes, strides), math.prod(extents) * lane_bytes
+
+
+def _pack_calls(w: Factor, packed: Strided) -> list[Call]:
+    calls, pair, lanes = [], 2 if packed.dtype == INT16 else 1, packed.shape[-1]
     for half in range(pair):
-        count = ceil_div(shape[-1] - half, pair)
-        target = replace(packed, offset=packed.offset + half * dtype.itemsize)
+        count = ceil_div(w.values.shape[-1] - half, pair)
+        target = replace(packed, offset=packed.offset + half * packed.dtype.itemsize)
         sources = [o if is_one(o.shape[-1]) else o.part(-1, half, count, pair) for o in w.operands]
         calls.append(loop_call(target.part(-1, 0, count), sources, w.centred))
-        if np.any(count < lanes[-1]):
-            calls.append(fill_call(target.part(-1, count, lanes[-1] - count), 0))
-    return packed, calls
+        if np.any(count < lanes):
+            calls.append(fill_call(target.part(-1, count, lanes - count), 0))
+    return calls
 
 
-def _packed_once(w: Factor, columns: int, dtype: DType, memories: Memories) -> Strided:
+def _packed_once(w: Factor, layout: Strided, size: int, memories: Memories) -> Strided:
     """Constant filters are packed ahead of the runs, each distinct tile once."""
     varying = [value for operand in w.operands for value in (operand.offset, *operand.shape)]
     described = np.stack(np.broadcast_arrays(*map(np.atleast_1d, varying)), 1)
     distinct, firsts, which = np.unique(described, axis=0, return_index=True, return_inverse=True)
 
-    def at_firsts(value: Ints) -> Ints:
-        return value if isinstance(value, int) else value[firsts]
-
-    sources = [
-        replace(o, offset=at_firsts(o.offset), shape=tuple(map(at_firsts, o.shape)))
-        for o in w.operands
-    ]
-    room = Workspace(memories, WORKSPACE)
-    packed, calls = _pack(w.with_operands(sources), columns, dtype, room)
+    def at_firsts(operand: Strided) -> Strided:
+        offset, *shape = (
+            v if isinstance(v, int) else v[firsts] for v in (operand.offset, *operand.shape)
+        )
+        return replace(operand, offset=offset, shape=tuple(shape))
 
     def fill(array: Array) -> None:
         addresses = np.zeros(memories.count, np.int64)
-        for operand in sources:
+        addresses[WORKSPACE] = array.ctypes.data
+        for operand in w.operands:
             addresses[operand.memory] = memories.constants[operand.memory].ctypes.data
-        for call in calls:
-            rows, tiles = tabulate(call, len(distinct))
-            for row, tile in enumerate(tiles):
-                addresses[WORKSPACE] = array.ctypes.data + tile * room.used
-                drive(rows, np.array([row * rows.shape[1]]), addresses)
+        targets = replace(at_firsts(layout), offset=np.arange(len(distinct)) * size)
+        for call in _pack_calls(w.with_operands(list(map(at_firsts, w.operands))), targets):
+            rows, _ = tabulate(call, len(distinct))
+            starts = np.arange(len(rows)) * rows.shape[1]
+            driver()(rows.ctypes.data, starts.ctypes.data, len(rows), addresses.ctypes.data)
 
-    origins = tuple((id(memories.constants[o.memory]), o.dtype, o.strides) for o in sources)
-    key = (origins, w.centred, dtype, distinct.tobytes())
-    memory = memories.packed(key, len(distinct) * room.used + ALIGNMENT, fill)
-    offset = which.ravel() * room.used if len(distinct) > 1 else 0
-    shape = (*w.values.shape[:-1], ceil_div(w.values.shape[-1], 2 if dtype == INT16 else 1))
-    return Strided(memory, offset, dtype, shape, packed.strides)
+    origins = tuple((id(memories.constants[o.memory]), o.dtype, o.strides) for o in w.operands)
+    key = (origins, w.centred, layout.dtype, layout.strides, distinct.tobytes())
+    memory = memories.packed(key, len(distinct) * size, fill)
+    return replace(layout, memory=memory, offset=which.ravel() * size if len(distinct) > 1 else 0)
 
 
 def _product_call(x: Strided, w: Strided, out: Strided, columns: int, room: Workspace) -> Call:

@@ -164,8 +164,8 @@ def _total(values: Ints, count: int) -> int:
 def _memory_used(trace: Trace) -> dict[str, int]:
     """The bytes that the kernel's tiles cover in each memory."""
     hulls = [site.scope.hull(out) for site in trace.work if (out := isa.tile_written(site.work))]
-    used = dict.fromkeys(LOCAL_MEMORIES, 0)
-    for memory in {hull.memory for hull in hulls}:
-        own = [hull for hull in hulls if hull.memory == memory]
-        used[memory] = max(hull.end for hull in own) - min(hull.start for hull in own)
+    used, reached = dict.fromkeys(LOCAL_MEMORIES, 0), dict.fromkeys(LOCAL_MEMORIES, 0)
+    for hull in sorted(hulls, key=lambda hull: hull.start):
+        used[hull.memory] += max(hull.end - max(hull.start, reached[hull.memory]), 0)
+        reached[hull.memory] = max(reached[hull.memory], hull.end)
     return used

@@ -14,7 +14,7 @@ BYTES, NOTHING = integers(np.uint8, 2, 6, 9, 8), np.zeros(0, np.float32)
 UNARY = """Neg Abs Exp Erf Sin Cos Floor Ceil Round Sign Reciprocal Relu LeakyRelu ThresholdedRelu
 Elu Selu Celu Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign Mish Gelu Identity Dropout
 Transpose Flatten Softmax LogSoftmax LpNormalization Trilu ArgMax ArgMin"""
-REDUCTIONS = "Sum Mean Prod Max Min L1 L2 SumSquare"
+REDUCTIONS = "Sum Mean Prod Max Min L1 L2 SumSquare LogSumExp"
 
 
 class Fed:
@@ -49,6 +49,8 @@ CASES = [
     case("ArgMax", WHOLE.astype(np.int32) % 4, axis=2, select_last_index=1, keepdims=0),
     case("TopK", X.round(), [4], axis=-1, outputs=2),
     case("TopK", WHOLE, [2], axis=1, largest=0, outputs=2),
+    case("TopK", floats(2, 900, 2).round(1), [3], axis=1, outputs=2),
+    case("TopK", np.full(70, 2**31 - 1, np.int32), [8], largest=0, outputs=2),
     case("Not", X > 0),
     case("IsNaN", np.where(X > 0, np.nan, X)),
     case("Where", X > 0, Fed(X), -np.inf),
@@ -162,6 +164,10 @@ CASES = [
     case("Concat", X, floats(2, 1, 19), Fed(X[:, :0]), axis=1),
     case("Gather", X, Fed(np.int32([[1, -1], [0, 18]])), axis=2),
     case("Gather", X, np.int64(-2), axis=1),
+    case("GatherND", X, Fed(np.int64([[[1, -1], [0, 4]]]))),
+    case("GatherND", X, np.int64([[[4], [0], [-2]], [[1], [1], [3]]]), batch_dims=1),
+    case("Einsum", IMAGE, Fed(floats(2, 3, 9, 8)), equation="bqhd, bkhd -> bhqk"),
+    case("Einsum", X, floats(5, 19, 4), equation="bij,ijk->kb"),
     case("GatherElements", X, Fed(WHOLE[:, :3] % 5), axis=1),
     case("Pad", X, [1, -1, 2, 0], 1.5, [1, 2]),
     *(case("Pad", X, [0, 2, 1, 0, 1, 3], mode=mode) for mode in ("reflect", "edge", "wrap")),
@@ -233,6 +239,29 @@ def test_a_dilated_average_counts_the_overhang_on_the_chip_and_on_the_host():
     for least in (1, 2):
         model = lite_mlu.load(net.model(), min_subgraph_size=least)
         assert only(model.run(net.feeds).outputs).tolist() == [[[1, 1, 0.5]]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "attributes"),
+    [
+        (
+            "Attention",
+            [floats(2, 4, 5, 8), floats(2, 2, 5, 8), floats(2, 2, 5, 6)],
+            {"is_causal": 1},
+        ),
+        (
+            "Attention",
+            [floats(2, 5, 8)] * 3 + [floats(5, 5) > -1],
+            {"q_num_heads": 2, "kv_num_heads": 2},
+        ),
+        ("RotaryEmbedding", [floats(2, 4, 5, 8), floats(2, 5, 4), floats(2, 5, 4, seed=1)], {}),
+        ("MeanVarianceNormalization", [IMAGE], {}),
+    ],
+)
+def test_operators_that_onnx_defines_as_functions(kind, inputs, attributes):
+    net = Net(23)
+    getattr(net, kind)(*map(net.input, inputs), **attributes)
+    check(net)
 
 
 def test_float16_model():

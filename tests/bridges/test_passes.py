@@ -2,6 +2,7 @@
 
 import textwrap
 
+from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.repeats import merge_repeats
@@ -64,6 +65,17 @@ def test_a_widening_is_repeated_rather_than_stored():
         output "z" = z
     """
     assert [line.split(",")[0] for line in after(fuse, text)] == ["y = map [x]", "z = reduce [x]"]
+
+
+def test_a_scale_then_an_add_is_an_axpy():
+    text = """
+        tensor p: float32[4]
+        tensor q: float32[4]
+        tensor y: float32[4]
+        y = map [p, q], {p, q -> s = mul(q, 2.5); r = add(p, s)}
+    """
+    assert after(find_axpy, text) == ["y = axpy [q, p], alpha=2.5"]
+    assert after(find_axpy, text.replace("add(p, s)", "add(q, s)"))[0].startswith("y = map")
 
 
 def test_repeats_are_merged():

@@ -36,6 +36,11 @@ def test_less_nram_changes_the_tiling_but_not_the_values():
     )
 
 
+def test_memory_in_use_is_what_the_tiles_cover():
+    used = estimate(mlp((16, 32), batch=2)).layers[0].memory_bytes
+    assert used == {"nram": 4 * (2 * 16 + 32 + 2 * 32), "wram": 4 * 16 * 32, "sram": 0}
+
+
 def test_a_large_product_keeps_the_matrix_units_busy():
     report = estimate(int8_fc(4096, 2048, 2048), overrides={"dram.bytes_per_cycle": 1024})
     assert report.utilization > 0.85 and report.layers[0].bound == "matrix"

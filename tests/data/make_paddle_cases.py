@@ -188,8 +188,12 @@ def movement(x):
         paddle.tile(small, [2, 1]),
         *paddle.meshgrid(x[0, 0, 0], x[0, 0, :, 0]),
         paddle.gather(small, picks, 2),
+        paddle.gather_nd(x, paddle.assign(np.array([[0, 1], [1, 3]]))),
         paddle.index_select(small, picks, 3),
         F.embedding(picks, weight(4, 3), padding_idx=0),
+        paddle.static.setitem(small * 1, (slice(None), 1, slice(0, 3, 2)), 7.5),
+        paddle.static.setitem(small * 1, (..., slice(1, None)), x[:, :2, :3, :2] * 2),
+        paddle.take_along_axis(small, paddle.argsort(small, 2)[:, :, :2], 2, broadcast=False),
         paddle.tril(small),
         paddle.triu(small, 1),
         paddle.assign(small),
@@ -219,7 +223,6 @@ def on_the_host(x):
     grid = paddle.tanh(paddle.transpose(x[:, :2, :3], [0, 2, 3, 1]))
     return [
         paddle.cumsum(x[0, 0], 1),
-        paddle.gather_nd(x, paddle.assign(np.array([[0, 1], [1, 3]]))),
         paddle.nonzero(x[0, 0] > 1),
         F.grid_sample(x, grid),
     ]

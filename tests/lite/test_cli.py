@@ -144,6 +144,14 @@ def test_images_are_resized_for_the_model(declared, options, shape):
     assert_close(only(np.load("out.npz")), np.full(shape, 0.2, np.float32))
 
 
+def test_a_sequence_among_the_outputs():
+    net = Net()
+    net.SplitToSequence(net.input(floats(2, 3), shape=[2, 3]))
+    onnx.save(net.model(), "m.onnx")
+    assert "a sequence of 2" in command("run", "m.onnx", "--output", "out.npz").out
+    assert list(np.load("out.npz")) == ["splittosequence0/0", "splittosequence0/1"]
+
+
 def test_names_stay_text_on_the_terminal_and_in_files():
     net, name = Net(), "[bold]a=b\x1b[2J"
     net.Relu(net.input(floats(2), name), name=name)

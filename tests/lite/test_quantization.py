@@ -47,6 +47,16 @@ def test_convolutions_and_attention_on_an_integer_chip():
     assert not model.run(net.feeds).report.host_ops
 
 
+def test_each_product_inside_an_operator_has_its_own_ranges():
+    net = Net(23)
+    net.Attention(
+        *(net.input(floats(1, 2, 9, 8, seed=i) * size) for i, size in enumerate([1, 1, 500]))
+    )
+    model = load("int8", net, chip="mlu270")
+    assert {entry.operand for entry in model.options.scales} == {"x", "w", "x2", "w2"}
+    assert error(model, net.feeds, onnxruntime_outputs(net.model(), net.feeds)[0]) < 0.03
+
+
 def test_scales_by_channel_keep_small_channels():
     net, sizes = Net(), np.float32([1, 1000])
     net.Div(net.MatMul(net.input(floats(50, 9)), floats(9, 2) * sizes), sizes)

@@ -1,5 +1,6 @@
 """Matrix products. One with a constant second operand is an fc."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -51,6 +52,36 @@ def gemm(graph: Builder, op: Op) -> Node:
         bias = c.constant.array().astype(FLOAT32) * beta if c and c.constant and beta else 0
         return graph.affine(out, np.array(alpha), np.array(bias), a.dtype)
     return graph.map(lambda y, c: y * alpha + c * beta, out, c, dtype=a.dtype)
+
+
+@bridge("Einsum")
+def einsum(graph: Builder, op: Op) -> Node:
+    """As a batched product, between transposes that are free."""
+    operands, _, result = op.get("equation", "").replace(" ", "").partition("->")
+    rule = "It has two operands and `->`, no `...`, and each letter is in two or three terms, once."
+    terms = [*operands.split(","), result]
+    require(len(terms) == 3 and "->" in op.get("equation") and "." not in operands, rule)
+    left, right, _ = terms
+    require(
+        all(len(set(t)) == len(t) for t in terms)
+        and all("".join(terms).count(c) > 1 for c in operands if c != ","),
+        rule,
+    )
+    sizes = dict(zip(left + right, op[0].shape + op[1].shape, strict=True))
+    require(op[0].shape == tuple(map(sizes.get, left)), "The operands do not broadcast.")
+    batch = [c for c in result if c in left and c in right]
+    rows, columns = ([c for c in result if c not in other] for other in (right, left))
+    summed = [c for c in left if c not in result]
+
+    def matrix(x: Node, term: str, kept: list[str]) -> Node:
+        lined = graph.transpose(x, [term.index(c) for c in batch + kept + summed])
+        flat = (math.prod(sizes[c] for c in group) for group in (kept, summed))
+        return graph.reshape(lined, [*(sizes[c] for c in batch), *flat])
+
+    out = _real_product(graph, matrix(op[0], left, rows), matrix(op[1], right, columns))
+    letters = batch + rows + columns
+    out = graph.reshape(graph.cast(out, op[0].dtype), [sizes[c] for c in letters])
+    return graph.transpose(out, [letters.index(c) for c in result])
 
 
 @bridge("MatMulInteger")

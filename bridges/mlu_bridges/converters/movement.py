@@ -1,10 +1,14 @@
 """Operators that copy elements to new places."""
 
+import math
+
 import numpy as np
 
 from mlu_bridges.builder import Builder, scalar
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, axis_of, bridge, require, valid
+from mlu_sim.formula import Operand, Term, apply
+from mlu_sim.operands import dense_strides
 
 
 @bridge("Concat")
@@ -28,6 +32,28 @@ def gather(graph: Builder, op: Op) -> Node:
 @bridge("GatherElements")
 def gather_elements(graph: Builder, op: Op) -> Node:
     return graph.gather_along(op[0], op[1], axis_of(op.get("axis", 0), op[0].rank))
+
+
+@bridge("GatherND")
+def gather_nd(graph: Builder, op: Op) -> Node:
+    """Each tuple of indices becomes one index into the flattened leading axes."""
+    x, indices, shared = op[0], op[1], op.get("batch_dims", 0)
+    lead = x.shape[: shared + indices.shape[-1]]
+    sizes, steps = np.array(lead[shared:]), np.array(dense_strides(lead)[shared:])
+    total = math.prod(lead)
+
+    def distance(index: Term, size: Operand, step: Operand) -> Term:
+        inside = apply("select", index < 0, index + size, index)
+        return apply("select", (inside < 0) | (inside >= size), 2 * total, inside * step)
+
+    parts = graph.map(distance, indices, graph.const(sizes), graph.const(steps))
+    flat = graph.reshape(graph.reduce("add", parts, [indices.rank - 1]), indices.shape[:-1])
+    if shared:
+        starts = np.arange(0, total, sizes.prod()).reshape(
+            lead[:shared] + (1,) * (flat.rank - shared)
+        )
+        flat = graph.map(Term.__add__, flat, graph.const(starts))
+    return graph.gather(graph.reshape(x, (total, *x.shape[len(lead) :])), flat, 0)
 
 
 @bridge("Pad")

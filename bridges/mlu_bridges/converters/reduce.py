@@ -1,12 +1,13 @@
-"""Reductions, and the searches that are made of them."""
+"""Reductions, and the position of an extreme."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, axis_of, bridge, require, valid
-from mlu_sim.dtypes import BOOL, INT32, INT64, is_float
+from mlu_bridges.registry import Op, axis_of, bridge
+from mlu_sim.dtypes import BOOL, FLOAT32, INT32, INT64
 from mlu_sim.formula import Term, apply, register_of
 from mlu_sim.isa import Reduction
 
@@ -36,16 +37,34 @@ def _without(graph: Builder, op: Op, x: Node, axes: list[int]) -> Node:
     return graph.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
+def _axes(op: Op) -> list[int]:
+    everything = [] if op.get("noop_with_empty_axes") else range(op[0].rank)
+    given = op.ints("axes", 1, "The axes are constant.")
+    return [axis_of(axis, op[0].rank) for axis in given or everything]
+
+
 @bridge(*_REDUCTIONS)
 def reduce(graph: Builder, op: Op) -> Node:
-    x, (kind, before, after) = op[0], _REDUCTIONS[op.type]
-    everything = [] if op.get("noop_with_empty_axes") else range(x.rank)
-    axes = [axis_of(a, x.rank) for a in op.ints("axes", 1, "The axes are constant.") or everything]
+    x, axes, (kind, before, after) = op[0], _axes(op), _REDUCTIONS[op.type]
     y = graph.cast(x, INT32) if x.dtype == BOOL else x
     y = graph.map(before, y, dtype=register_of(y.dtype)) if before else y
     y = graph.mean(y, axes) if op.type == "ReduceMean" else graph.reduce(kind, y, axes)
     y = graph.map(after, y, dtype=x.dtype) if after else graph.cast(y, x.dtype)
     return _without(graph, op, y, axes)
+
+
+@bridge("ReduceLogSumExp")
+def log_sum_exp(graph: Builder, op: Op) -> Node:
+    x, axes = op[0], _axes(op)
+    top = graph.map(
+        lambda top: apply("select", abs(top) < math.inf, top, 0), graph.reduce("max", x, axes)
+    )
+    total = graph.reduce(
+        "add", graph.map(lambda x, top: apply("exp", x - top), x, top, dtype=FLOAT32), axes
+    )
+    return _without(
+        graph, op, graph.map(lambda t, top: apply("log", t) + top, total, top, dtype=x.dtype), axes
+    )
 
 
 @bridge("ArgMax", "ArgMin")
@@ -60,35 +79,3 @@ def arg_extreme(graph: Builder, op: Op) -> Node:
     positions = graph.map(candidate, x, best, graph.iota(x.shape, axis), dtype=INT32)
     chosen = graph.reduce("max" if last else "min", positions, [axis])
     return _without(graph, op, graph.cast(chosen, INT64), [axis])
-
-
-@bridge("TopK")
-def top_k(graph: Builder, op: Op) -> list[Node]:
-    """Ranks each element by counting those that beat it."""
-    x, axis = op[0], axis_of(op.get("axis", -1), op[0].rank)
-    k = op.get("k") if op.version < 10 else int(op.constant(1, "K is a constant.").item())
-    length, (before, after) = x.shape[axis], (x.shape[:axis], x.shape[axis + 1 :])
-    valid(0 <= k <= length, f"K is {k}, and the axis has {length} elements.")
-    require(x.size * length <= 1 << 28, "The input's size times the axis's length is at most 2^28.")
-    rivals, own = (
-        graph.reshape(x, (*before, *pair, *after)) for pair in ((length, 1), (1, length))
-    )
-    rival_at, own_at = graph.iota(rivals.shape, axis), graph.iota(own.shape, axis + 1)
-
-    def beats(a: Term, b: Term, a_at: Term, b_at: Term) -> Term:
-        if not op.get("largest", 1):
-            a, b = b, a
-        wins, ties = a > b, a.equals(b)
-        if is_float(x.dtype):  # a NaN is the largest
-            wins, ties = wins | ~a.equals(a) & b.equals(b), ties | ~(a.equals(a) | b.equals(b))
-        return wins | ties & (a_at < b_at)
-
-    ranks = graph.reduce(
-        "add", graph.map(beats, rivals, own, rival_at, own_at, dtype=INT32), [axis]
-    )
-    places = graph.iota((*before, k, 1, *after), axis)
-    hits = graph.map(
-        lambda rank, place, at: apply("select", rank.equals(place), at, 0), ranks, places, own_at
-    )
-    indices = graph.reshape(graph.reduce("add", hits, [axis + 1]), (*before, k, *after))
-    return [graph.gather_along(x, indices, axis), graph.cast(indices, INT64)]

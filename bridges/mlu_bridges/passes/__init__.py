@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 from mlu_bridges.graph import Graph
+from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.repeats import merge_repeats
 
-PIPELINE: tuple[Callable[[Graph], Graph], ...] = (merge_repeats, fuse, assign_layouts)
+PIPELINE: tuple[Callable[[Graph], Graph], ...] = (merge_repeats, fuse, find_axpy, assign_layouts)
 
 
 def optimize(graph: Graph) -> Graph:

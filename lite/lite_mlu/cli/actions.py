@@ -3,10 +3,12 @@
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import platformdirs
 
 from lite_mlu.cli import tables
@@ -25,6 +27,7 @@ from lite_mlu.sweeping.runner import sweep
 from mlu_bridges.text import print_graph
 from mlu_sim.assembly import disassemble, load_program, save_program
 from mlu_sim.chip import Chip, load_chip
+from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.execution import Executable
 from mlu_sim.files import write_arrays, write_text
@@ -51,6 +54,16 @@ def _write_reports(
         write_text(flags.html, report_page(report, try_changes(report, again) if again else ()))
 
 
+def _tensors(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+    """A sequence is stored as `name/0`, `name/1` and so on, and a map likewise by its keys."""
+    for name, value in outputs.items():
+        if isinstance(value, list | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from _tensors({f"{name}/{key}": item for key, item in items})
+        elif value is not None:
+            yield name, np.asarray(value)
+
+
 def run(job: Job, reports: ReportFlags, output: Path | None) -> None:
     model, feeds = job.model, job.feeds()
     result, shapes = model.run(feeds), {name: array.shape for name, array in feeds.items()}
@@ -64,7 +77,7 @@ def run(job: Job, reports: ReportFlags, output: Path | None) -> None:
         )
 
     if output:
-        write_arrays(output, result.outputs)
+        write_arrays(output, dict(_tensors(result.outputs)))
     _write_reports(reports, result.report, again)
     tables.show_outputs(result.outputs)
     tables.show_report(result.report)

@@ -121,7 +121,7 @@ class Planner:
             return small if op.name in too_small else strategy.held_back(op)
 
         builder = Builder(strategy.chip, strategy.precision)
-        walk = Specializer(builder, held_back, strategy.overrides)
+        walk = Specializer(builder, held_back, strategy.overrides, strategy.taps_watched)
         for name, what in {**source.constants, **known}.items():
             node = (
                 builder.const(what)

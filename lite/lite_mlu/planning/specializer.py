@@ -16,6 +16,7 @@ from lite_mlu.host import shapes
 from lite_mlu.host.node import HostNode
 from lite_mlu.host.runner import run_node
 from lite_mlu.network import SourceOp
+from lite_mlu.planning.function_bodies import function_body, inline
 from mlu_bridges.builder import Builder
 from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Node
@@ -24,7 +25,7 @@ from mlu_sim import limits
 from mlu_sim.dtypes import INT64, Array
 from mlu_sim.errors import Error
 
-PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
+PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum")
 _TYPE_ATTRIBUTES = ("to", "output_dtype")
 _NEVER_FOLDED = (
     "Random",
@@ -63,6 +64,7 @@ class Specializer:
     builder: Builder
     held_back: Callable[[SourceOp], str | None]
     overrides: Mapping[str, Expansion] = field(default_factory=dict)
+    watching: bool = False
     values: dict[str, Value] = field(default_factory=dict)
     host_calls: list[HostCall] = field(default_factory=list)
     # By layer and role: the operands `x` and `w` of each product, and what expansions watch.
@@ -72,6 +74,7 @@ class Specializer:
     blocker: SourceOp | None = None
     needed_as_constants: set[str] = field(default_factory=set)
     _unknown: dict[str, SourceOp] = field(default_factory=dict)
+    _products: int = 0
     _reason: str | None = None  # why the present operator is on the host
 
     def visit(self, op: SourceOp) -> None:
@@ -111,11 +114,12 @@ class Specializer:
             op.kind, op.version, op.attributes, present, tuple(map(bool, op.outputs)), op.captured
         )
         self._reason, mark = self.held_back(op), len(self.builder.operators)
+        self._products = 0
         try:
             return self._emit(node, inputs)
         except Refusal as refusal:
             del self.builder.operators[mark:]
-            self._reason = str(refusal)
+            self._reason, self._products = str(refusal), 0
             return self._emit(node, inputs)
 
     def _emit(self, node: HostNode, inputs: Sequence[Value | None]) -> Sequence[Value | None]:
@@ -126,8 +130,7 @@ class Specializer:
             ]
             return [self.const(sizes if node.kind == "Shape" else np.array(sizes.prod()))]
         if node.kind in PRODUCTS:
-            for role, operand in zip("xw", given, strict=False):
-                self.watch(role, operand)
+            self._note_product(given)
         constant = all(value.constant for value in given) and not node.type.startswith(
             _NEVER_FOLDED
         )
@@ -142,11 +145,22 @@ class Specializer:
         if expansion:
             emitted = expansion(self, Call(node.kind, inputs, node.attributes))
             return [emitted] if isinstance(emitted, Value) else emitted
+        # The host has the operator itself, but a watcher has to see the products inside it.
+        opened = not constant and (self._reason is None or self.watching)
+        if opened and node.kind not in converters() and (body := function_body(node, inputs)):
+            return inline(body, node, inputs, self._emit, self.const)
         if not constant and self._reason is None:
             unconverted = f"The chip has no converter for {node.type}."
             raise Refusal("An input is no tensor." if node.kind in converters() else unconverted)
         computed = iter(self._fold(node, given) if constant else self._on_host(node, given))
         return [next(computed) if wanted else None for wanted in node.wanted]
+
+    def _note_product(self, operands: Sequence[Value]) -> None:
+        """An operator can hold several products, as Attention does. Their operands are numbered."""
+        self._products += 1
+        self.builder.operand_suffix = str(self._products) if self._products > 1 else ""
+        for role, operand in zip("xw", operands, strict=False):
+            self.watch(role + self.builder.operand_suffix, operand)
 
     def _convert(self, node: HostNode, inputs: Sequence[Value | None]) -> Sequence[Value]:
         attributes = dict(node.attributes)

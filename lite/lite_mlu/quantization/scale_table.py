@@ -13,6 +13,7 @@ FORMAT_VERSION = 1
 _HEADER = f"""\
 # The range that each product's operand is quantized to. Its step is (high - low) / (2^bits - 1).
 # Operand x is the first; w is the second, and is listed only where it is not a constant.
+# A layer's further products have x2, w2 and so on.
 version = {FORMAT_VERSION}
 """
 

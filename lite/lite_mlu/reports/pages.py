@@ -12,7 +12,7 @@ from lite_mlu.reports import charts
 from lite_mlu.reports.advice import BOUNDS, Change, bound_shares, verdict
 from lite_mlu.reports.charts import Line, Mark, Plot, Scale
 from lite_mlu.reports.report import Report
-from lite_mlu.reports.units import decibels, scaled
+from lite_mlu.reports.units import binary, decibels, scaled
 from lite_mlu.sweeping.runner import Sweep
 
 _CHART_CEILING_DB = 100
@@ -27,7 +27,12 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"scaled": scaled, "shown": format, "decibels": decibels}
+    environment.filters |= {
+        "scaled": scaled,
+        "binary": binary,
+        "shown": format,
+        "decibels": decibels,
+    }
     return environment
 
 

@@ -10,6 +10,12 @@ def decibels(value: float) -> str:
     return "exact" if value == EXACT_DB else f"{value:.1f}"
 
 
+def binary(size: int) -> str:
+    """The size of a memory: 768 KiB."""
+    power = min(max(size.bit_length() - 1, 0) // 10, 3)
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
 def scaled(value: float, unit: str = "") -> str:
     """Three digits and an SI prefix: 1.23 ms, 45.6 MB."""
     value = float(f"{value:.3g}")

@@ -115,6 +115,10 @@ class Code:
     def store(self, value: Value, pointer: Value) -> None:
         self.emit("void", f"store {value}, {pointer}, align 1")
 
+    def prefetch(self, pointer: Value) -> None:
+        """Ask for data that will be read soon. The address need not be valid."""
+        self.call("void", "llvm.prefetch.p0", pointer, *(Value("i32", flag) for flag in "031"))
+
     def word(self, table: Value, index: Value) -> Value:
         """An entry of a table of 64-bit integers."""
         return self.load("i64", self.offset(table, self.op("mul", index, 8)))

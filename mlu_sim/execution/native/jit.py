@@ -15,7 +15,6 @@ from typing import Any, Protocol
 import llvmlite.binding as llvm
 import platformdirs
 
-from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.execution.native.code import Code, module
 from mlu_sim.files import replacing
@@ -120,11 +119,7 @@ class _Driver:
 
 
 @functools.cache
-def _driver() -> Callable[[int, int, int, int], None]:
+def driver() -> Callable[[int, int, int, int], None]:
+    """Takes the table, the positions of the rows, their count and the memories. Frees the GIL."""
     pointer = ctypes.c_void_p
     return ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.c_int64, pointer)(address_of(_Driver()))
-
-
-def drive(table: Array, order: Array, memories: Array) -> None:
-    """Run the rows of `table` that start at the positions in `order`, without the GIL."""
-    _driver()(table.ctypes.data, order.ctypes.data, len(order), memories.ctypes.data)

@@ -30,6 +30,7 @@ from mlu_sim.execution.native.jit import has_wide_vectors
 
 BLOCK_ROWS = 6
 TABLE_ENTRY_BYTES = 16
+_PREFETCH_BYTES = 4096  # the processor's own prefetcher stops at the end of each page
 # What a lane holds. Two int16 values, neighbours along k, share one.
 _LANE = {FLOAT32: "float", FLOAT64: "double", INT16: "i32"}
 
@@ -111,6 +112,8 @@ class Product:
                 along = code.op("add", x_tap, code.op("mul", k, x_step))
                 w_row = code.offset(w_tap, code.op("mul", k, w_step))
                 weights = [code.load(vector(lane), code.offset(w_row, at)) for at in columns]
+                for at in columns:
+                    code.prefetch(code.offset(code.offset(w_row, at), i64(_PREFETCH_BYTES)))
                 for x_row, slots in zip(x_rows, sums, strict=True):
                     value = code.broadcast(code.load(lane, code.offset(x_row, along)))
                     for weight, slot in zip(weights, slots, strict=True):

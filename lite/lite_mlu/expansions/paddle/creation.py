@@ -4,7 +4,7 @@ import numpy as np
 
 from lite_mlu.expansions.emitter import Emitter, Value
 from lite_mlu.expansions.paddle.importer import PaddleCall, imports
-from mlu_sim.dtypes import INT32, INT64, DType, Shape
+from mlu_sim.dtypes import INT32, INT64, Array, DType, Shape
 
 
 def _filled(g: Emitter, op: PaddleCall, shape: Shape | list[int], dtype: DType) -> Value:
@@ -38,11 +38,16 @@ def fill_like(g: Emitter, op: PaddleCall) -> Value:
     return _filled(g, op, op["X"].shape, op.dtype("dtype", op["X"].dtype))
 
 
-@imports("assign_value")
-def assign_value(g: Emitter, op: PaddleCall) -> Value:
+def listed_values(op: PaddleCall, dtype: DType) -> Array:
+    """A tensor that is written out in an attribute, whose name depends on Paddle's version."""
     names = ("values", *(f"{kind}_values" for kind in ("fp32", "fp64", "int32", "int64", "bool")))
     values: list[float] = next(filter(None, map(op.get, names)), [])
-    return g.const(np.array(values, op.dtype("dtype")).reshape(op.get("shape", [len(values)])))
+    return np.array(values, dtype).reshape(op.get("shape", [len(values)]))
+
+
+@imports("assign_value")
+def assign_value(g: Emitter, op: PaddleCall) -> Value:
+    return g.const(listed_values(op, op.dtype("dtype")))
 
 
 @imports("range")

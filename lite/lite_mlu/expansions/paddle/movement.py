@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from lite_mlu.expansions.emitter import Emitter, Value
+from lite_mlu.expansions.paddle.creation import listed_values
 from lite_mlu.expansions.paddle.importer import PaddleCall, imports
+from mlu_bridges.builder import along
 from mlu_sim.dtypes import INT64
 
 
@@ -105,6 +107,36 @@ def slice_(g: Emitter, op: PaddleCall) -> Value:
     ]
     out = g("Slice", x, starts, ends, axes, steps or None)
     return g("Squeeze", out, dropped) if dropped else out
+
+
+@imports("set_value", "set_value_with_tensor")
+def set_value(g: Emitter, op: PaddleCall) -> Value:
+    """x[slices] = value: the value is spread over x's positions, and chosen in the slices."""
+    x, axes = op["Input"], [axis % op["Input"].rank for axis in op.get("axes", [])]
+    bounds = (op.numbers(n, f"{n.capitalize()}TensorList") for n in ("starts", "ends", "steps"))
+    picks = {a: np.arange(x.shape[a])[slice(*cut)] for a, *cut in zip(axes, *bounds, strict=True)}
+    shape = [len(picks[axis]) if axis in picks else n for axis, n in enumerate(x.shape)]
+    if 0 in shape:
+        return x
+    value = op.optional("ValueTensor") or g.const(listed_values(op, x.dtype))
+    kept = [n for axis, n in enumerate(shape) if axis not in op.get("decrease_axes", [])]
+    value, chosen = (
+        _reshape(g, g("Expand", g("Cast", value, to=x.dtype), kept), shape),
+        np.array(True),
+    )
+    for axis, positions in picks.items():
+        sources = np.full(x.shape[axis], -1)
+        sources[positions] = np.arange(len(positions))
+        value, chosen = (
+            g("Gather", value, sources, axis=axis),
+            chosen & along(sources >= 0, axis, x.rank),
+        )
+    return g("Where", chosen, value, x)
+
+
+@imports("take_along_axis")
+def take_along_axis(g: Emitter, op: PaddleCall) -> Value:
+    return g("GatherElements", op["Input"], op["Index"], axis=op.get("Axis", 0))
 
 
 @imports("flip")

@@ -1,0 +1,115 @@
+"""The models that are timed. Speed does not depend on the weights, so the ResNets' are random."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from mlu_sim.dtypes import Array
+
+NAMES = ("resnet18", "resnet50", "minilm", "resnet18-int8", "resnet50-int8", "minilm-int8")
+MINILM = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.weights: list[TensorProto] = []
+        self.random = np.random.default_rng(0)
+
+    def add(self, kind: str, *inputs: str | Array, **attributes: Any) -> str:
+        names = []
+        for value in inputs:
+            if not isinstance(value, str):
+                self.weights.append(numpy_helper.from_array(value, f"w{len(self.weights)}"))
+            names.append(value if isinstance(value, str) else self.weights[-1].name)
+        name = f"{kind.lower()}{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, names, [name], name, **attributes))
+        return name
+
+    def conv(self, x: str, channels: int, filters: int, size: int, stride: int = 1) -> str:
+        weights = self.random.standard_normal((filters, channels, size, size), np.float32)
+        weights /= size * channels**0.5
+        y = self.add("Conv", x, weights, strides=[stride] * 2, pads=[size // 2] * 4)
+        return self.add(
+            "BatchNormalization", y, *self.random.uniform(0.4, 0.6, (4, filters)).astype("f")
+        )
+
+    def model(self, dtype: int, shape: list[int | str], out_rank: int) -> onnx.ModelProto:
+        x = helper.make_tensor_value_info("image", dtype, shape)
+        out_type = TensorProto.FLOAT if dtype == TensorProto.FLOAT else TensorProto.INT32
+        y = helper.make_tensor_value_info(self.nodes[-1].name, out_type, [None] * out_rank)
+        graph = helper.make_graph(self.nodes, "benchmark", [x], [y], self.weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def resnet(blocks: tuple[int, ...], bottleneck: bool) -> onnx.ModelProto:
+    net, channels = _Writer(), 64
+    x = net.add("Relu", net.conv("image", 3, 64, 7, 2))
+    x = net.add("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for stage, count in enumerate(blocks):
+        for block in range(count):
+            width, stride = 64 << stage, 2 if stage and not block else 1
+            plain = [(width, 3, stride), (width, 3, 1)]
+            layers = [(width, 1, 1), plain[0], (4 * width, 1, 1)] if bottleneck else plain
+            y, depth = x, channels
+            for i, (filters, size, step) in enumerate(layers):
+                y, depth = (
+                    net.conv(net.add("Relu", y) if i else y, depth, filters, size, step),
+                    filters,
+                )
+            shortcut = (
+                x if (depth, stride) == (channels, 1) else net.conv(x, channels, depth, 1, stride)
+            )
+            x, channels = net.add("Relu", net.add("Add", y, shortcut)), depth
+    pooled = net.add("Flatten", net.add("GlobalAveragePool", x))
+    net.add("Gemm", pooled, net.random.standard_normal((channels, 1000), np.float32))
+    return net.model(TensorProto.FLOAT, ["batch", 3, 224, 224], 2)
+
+
+def gemm(m: int, n: int, k: int) -> onnx.ModelProto:
+    net = _Writer()
+    net.add("MatMulInteger", "image", net.random.integers(-127, 128, (k, n), np.int8))
+    return net.model(TensorProto.INT8, [m, k], 2)
+
+
+def feeds_for(name: str, batch: int = 1) -> dict[str, Array]:
+    random = np.random.default_rng(0)
+    if name in MINILM:
+        ids = random.integers(2000, 9000, (batch, 128))
+        return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+    return {"image": random.standard_normal((batch, 3, 224, 224), np.float32)}
+
+
+def path_of(name: str, folder: Path) -> Path:
+    """`folder/name/model.onnx`, which is made if it is not there."""
+    path = folder / name / "model.onnx"
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if name in MINILM:
+        from huggingface_hub import hf_hub_download
+
+        shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", MINILM[name]), path)
+    elif name.endswith("-int8"):
+        _quantize(path_of(name.removesuffix("-int8"), folder), path)
+    else:
+        blocks = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3)}[name]
+        onnx.save(resnet(blocks, bottleneck=name == "resnet50"), path)
+    return path
+
+
+def _quantize(source: Path, target: Path) -> None:
+    from onnxruntime import quantization
+
+    batches = [feeds_for("resnet")]
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> dict[str, Array] | None:
+            return batches.pop() if batches else None
+
+    quantization.quant_pre_process(source, target, skip_symbolic_shape=True)
+    quantization.quantize_static(target, target, Reader(), per_channel=True)

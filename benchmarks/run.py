@@ -1,0 +1,220 @@
+"""Times lite-mlu beside its peers, and prints Markdown tables.
+
+uv run --group models python benchmarks/run.py [SECTION ...] [--models FOLDER]
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import networks
+import onnx
+import onnxruntime
+
+import lite_mlu
+from lite_mlu.feeds import random_feeds
+
+HERE = Path(__file__).parent.resolve()
+Table = Iterator[Sequence[object]]  # the headings, then the rows
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def race(*sides: Callable[[], object], rounds: int = 15) -> list[float]:
+    """The best time of each side, in turns."""
+    times = [[seconds(side) for side in sides] for _ in range(rounds)]
+    return [min(column) for column in zip(*times, strict=True)]
+
+
+def session(path: Path, threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry(
+        "session.intra_op.allow_spinning", "0"
+    )  # it would hold our cores
+    return onnxruntime.InferenceSession(path, options)
+
+
+def ms(value: float) -> str:
+    return f"{value * 1e3:,.0f} ms"
+
+
+def run_row(name: str, folder: Path, threads: int) -> list[str]:
+    os.environ["LITE_MLU_THREADS"] = str(threads)
+    model, feeds = lite_mlu.load(networks.path_of(name, folder)), networks.feeds_for(name)
+    peer = session(networks.path_of(name.removesuffix("-int8"), folder), threads)
+    ours, theirs = race(lambda: model.run(feeds), lambda: peer.run(None, feeds))
+    del os.environ["LITE_MLU_THREADS"]
+    return [ms(ours), ms(theirs), f"{ours / theirs:.2f}"]
+
+
+def runs(folder: Path) -> Table:
+    """A run of a built model at batch 1. onnxruntime runs the float twin of an int8 model."""
+    cores = os.cpu_count() or 1
+    yield "Model", "1 thread", "onnxruntime", "Ratio", f"{cores} threads", "onnxruntime", "Ratio"
+    for name in networks.NAMES:
+        yield name, *run_row(name, folder, 1), *run_row(name, folder, cores)
+
+
+def _build(path: Path, name: str, batch: int) -> tuple[float, float]:
+    feeds = networks.feeds_for(name, batch)
+    lite_mlu.load(networks.gemm(8, 8, 8)).estimate()  # imports are not the build
+    ours = seconds(lambda: lite_mlu.load(path).estimate({n: x.shape for n, x in feeds.items()}))
+    return ours, seconds(lambda: session(path, 1).run(None, feeds))
+
+
+def in_a_new_process(function: Callable[..., Any], *args: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def builds(folder: Path) -> Table:
+    """From the file to a cycle report, against onnxruntime opening and running the same file."""
+    yield "Model", "Batch", "load and estimate", "onnxruntime", "Ratio"
+    for name, batch in [("resnet50", 1), ("minilm", 1), ("resnet50", 48), ("resnet50-int8", 48)]:
+        ours, theirs = in_a_new_process(_build, networks.path_of(name, folder), name, batch)
+        yield name, batch, ms(ours), ms(theirs), f"{ours / theirs:.2f}"
+
+
+def _footprint(path: Path, batch: int) -> tuple[float, float, float]:
+    os.environ["LITE_MLU_THREADS"] = "1"
+    feeds, model = networks.feeds_for("resnet", batch), lite_mlu.load(path)
+    first, (later,) = seconds(lambda: model.run(feeds)), race(lambda: model.run(feeds), rounds=5)
+    peak = next(
+        line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line
+    )
+    return first, later, int(peak.split()[1]) * 1024 / 1e6
+
+
+def scaling(folder: Path) -> Table:
+    """Ten times the batch and ten times the layers, on one thread."""
+    yield "Model", "Batch", "First run, with its build", "Later runs", "Peak memory"
+    with tempfile.TemporaryDirectory() as scratch:
+        deep = Path(scratch, "deep.onnx")
+        onnx.save(networks.resnet((23, 22, 22, 22), bottleneck=False), deep)
+        small, large = (networks.path_of(name, folder) for name in ("resnet18", "resnet50"))
+        points = [
+            ("resnet50", large, 1),
+            ("resnet50", large, 10),
+            ("resnet18", small, 1),
+            ("resnet180", deep, 1),
+        ]
+        for name, path, batch in points:
+            in_a_new_process(_footprint, path, batch)  # fills the cache of kernels
+            first, later, megabytes = in_a_new_process(_footprint, path, batch)
+            yield name, batch, ms(first), ms(later), f"{megabytes:,.0f} MB"
+
+
+def startup(_: Path) -> Table:
+    """The README's example as a whole command."""
+    yield "Caches", "Time"
+    words = [
+        sys.executable,
+        "-m",
+        "lite_mlu",
+        "run",
+        str(HERE.parent / "models" / "digits_int8.onnx"),
+    ]
+    with tempfile.TemporaryDirectory() as empty:
+        caches = dict.fromkeys(("LITE_MLU_CACHE", "NUMBA_CACHE_DIR", "PYTHONPYCACHEPREFIX"), empty)
+        environment = os.environ | caches | {"PYTHONDONTWRITEBYTECODE": ""}
+        for state in ("empty", "warm"):
+            taken = seconds(
+                lambda: subprocess.run(words, env=environment, capture_output=True, check=True)
+            )
+            yield state, f"{taken:.1f} s"
+
+
+def peer(script: str, requirements: Sequence[str], *args: object) -> dict[str, float]:
+    """Run a peer in an environment of its own."""
+    words = [
+        "uv",
+        "run",
+        "--quiet",
+        "--isolated",
+        "--no-project",
+        *(f"--with={r}" for r in requirements),
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*words, "python", str(HERE / "peers" / script), *map(str, args)]
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=True)
+    return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def _simulate_gemm(sizes: tuple[int, int, int]) -> tuple[float, int]:
+    proto, start = networks.gemm(*sizes), time.perf_counter()
+    model = lite_mlu.load(proto, "systolic")
+    report = model.run(random_feeds(model.inputs, model.shapes())).report
+    return time.perf_counter() - start, report.layers[0].matrix_cycles
+
+
+def scalesim(_: Path) -> Table:
+    """Three of ResNet-18's layers as GEMMs on a 32 x 32 array. Only lite-mlu gives values."""
+    yield "M x N x K", "lite-mlu", "SCALE-Sim", "Speed-up", "Cycles", "SCALE-Sim's, counted from 0"
+    for sizes in [(3136, 64, 576), (784, 128, 1152), (196, 256, 2304)]:
+        _simulate_gemm((8, 24, 40))  # imports and kernels are not the layer
+        (ours, cycles), theirs = (
+            _simulate_gemm(sizes),
+            peer("run_scalesim.py", ["scalesim==3.0.0", "numpy<2.4"], *sizes),
+        )
+        times = ms(ours), ms(theirs["seconds"]), f"{theirs['seconds'] / ours:,.0f}"
+        yield " x ".join(map(str, sizes)), *times, f"{cycles:,}", f"{theirs['cycles']:,}"
+
+
+def zigzag(folder: Path) -> Table:
+    """ResNet-18: ZigZag maps one design, and lite-mlu estimates one and sweeps a hundred."""
+    yield "Work", "Time", "Ratio to ZigZag"
+    path, theirs = (
+        networks.path_of("resnet18", folder),
+        peer("run_zigzag.py", ["zigzag-dse==3.10.0"])["seconds"],
+    )
+    grid = {
+        "clusters": [1, 2, 4, 8, 16],
+        "matrix.rows": [16, 32, 64, 128],
+        "dram.bytes_per_cycle": [32, 64, 128, 256, 512],
+    }
+    times = {
+        "ZigZag, one design": theirs,
+        "lite-mlu, one design": in_a_new_process(_build, path, "resnet18", 1)[0],
+        "lite-mlu, 100 designs on all cores": seconds(
+            lambda: lite_mlu.sweep(lite_mlu.load(path), grid)
+        ),
+    }
+    for work, taken in times.items():
+        yield work, f"{taken:.1f} s", f"{taken / theirs:.3f}"
+
+
+def main() -> None:
+    sections = {
+        section.__name__: section for section in (runs, builds, scaling, startup, scalesim, zigzag)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"some of {', '.join(sections)}")
+    parser.add_argument(
+        "--models", type=Path, default=HERE / "models", help="where NAME/model.onnx is or goes"
+    )
+    arguments = parser.parse_args()
+    for name in arguments.sections or sections:
+        rows = sections[name](arguments.models)
+        headings = next(rows)
+        print(f"\n{sections[name].__doc__}\n")
+        print(f"| {' | '.join(map(str, headings))} |\n{'|---' * len(headings)}|")
+        for row in rows:
+            print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

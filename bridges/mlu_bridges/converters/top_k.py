@@ -1,0 +1,70 @@
+"""TopK as a tournament of short runs, each ranked by comparing all its pairs."""
+
+import math
+
+from mlu_bridges.builder import Builder
+from mlu_bridges.graph import Node
+from mlu_bridges.registry import Op, axis_of, bridge, require, valid
+from mlu_sim.dtypes import INT32, INT64, is_float, value_range
+from mlu_sim.formula import Term, apply
+from mlu_sim.index import ceil_div
+
+
+def _run_length(k: int) -> int:
+    return max(4 * k, 32)
+
+
+def _by_ranking(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Node:
+    """The positions of the best k. An element's rank is the number of those that beat it."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    rivals, own = (
+        graph.reshape(x, (*before, *pair, *after)) for pair in ((length, 1), (1, length))
+    )
+    rival_at, own_at = graph.iota(rivals.shape, axis), graph.iota(own.shape, axis + 1)
+
+    def beats(a: Term, b: Term, a_at: Term, b_at: Term) -> Term:
+        a, b = (a, b) if largest else (b, a)
+        wins, ties = a > b, a.equals(b)
+        if is_float(x.dtype):  # a NaN is the largest
+            wins, ties = wins | ~a.equals(a) & b.equals(b), ties | ~(a.equals(a) | b.equals(b))
+        return wins | ties & (a_at < b_at)
+
+    ranks = graph.reduce(
+        "add", graph.map(beats, rivals, own, rival_at, own_at, dtype=INT32), [axis]
+    )
+    places = graph.iota((*before, k, 1, *after), axis)
+    hits = graph.map(
+        lambda rank, place, at: apply("select", rank.equals(place), at, 0), ranks, places, own_at
+    )
+    return graph.reshape(graph.reduce("add", hits, [axis + 1]), (*before, k, *after))
+
+
+def _positions(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Node:
+    before, length, after, run = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :], _run_length(k)
+    if length <= 2 * run:
+        return _by_ranking(graph, x, axis, k, largest)
+    runs, (low, high) = ceil_div(length, run), value_range(x.dtype)
+    worst = low if largest else math.nan if is_float(x.dtype) else high
+    x = graph.pad(
+        x, [0] * x.rank, [(runs * run - length) * (i == axis) for i in range(x.rank)], worst
+    )
+    within = _by_ranking(
+        graph, graph.reshape(x, (*before, runs, run, *after)), axis + 1, k, largest
+    )
+    overall = graph.map(
+        lambda at, number: at + number * run, within, graph.iota(within.shape, axis)
+    )
+    winners = graph.reshape(overall, (*before, runs * k, *after))
+    final = _positions(graph, graph.gather_along(x, winners, axis), axis, k, largest)
+    return graph.gather_along(winners, final, axis)
+
+
+@bridge("TopK")
+def top_k(graph: Builder, op: Op) -> list[Node]:
+    x, axis = op[0], axis_of(op.get("axis", -1), op[0].rank)
+    k = op.get("k") if op.version < 10 else int(op.constant(1, "K is a constant.").item())
+    valid(0 <= k <= x.shape[axis], f"K is {k}, and the axis has {x.shape[axis]} elements.")
+    pairs = x.size * min(x.shape[axis], 2 * _run_length(k))
+    require(pairs <= 1 << 30, "It compares at most 2^30 pairs: about 8K for each element.")
+    positions = _positions(graph, x, axis, k, bool(op.get("largest", 1)))
+    return [graph.gather_along(x, positions, axis), graph.cast(positions, INT64)]

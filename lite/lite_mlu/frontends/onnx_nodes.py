@@ -1,0 +1,88 @@
+"""The nodes of an ONNX graph, their attributes and their subgraphs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
+
+from lite_mlu.frontends.onnx_tensors import read_sparse
+from lite_mlu.network import SourceOp
+from mlu_sim import limits
+from mlu_sim.dtypes import Array
+from mlu_sim.errors import Error
+
+# Exporters name these operators' second outputs even when nothing reads them.
+_OPTIONAL_SECOND_OUTPUT = ("MaxPool", "Dropout")
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs
+
+
+def nested_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for node in graph.node:
+        yield from (a.t for a in node.attribute if a.type == AttributeProto.TENSOR)
+        for subgraph in _subgraphs(node):
+            yield from nested_tensors(subgraph)
+
+
+def captured(node: NodeProto, depth: int = 0) -> tuple[str, ...]:
+    names: list[str] = []
+    for graph in _subgraphs(node):
+        if depth >= limits.NESTING:
+            raise Error(f"Subgraphs nest more than {limits.NESTING} deep, which is the limit.")
+        own = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [
+            name for inner in graph.node for name in (*inner.input, *captured(inner, depth + 1))
+        ]
+        names += [
+            n for n in (*read, *(output.name for output in graph.output)) if n and n not in own
+        ]
+    return tuple(dict.fromkeys(names))
+
+
+def attribute_value(attribute: AttributeProto) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(plain, value))
+        if isinstance(value, TensorProto):
+            return onnx.numpy_helper.to_array(value)
+        return value.decode() if isinstance(value, bytes) else value
+
+    return plain(helper.get_attribute_value(attribute))
+
+
+def read_operator(node: NodeProto, opsets: Mapping[str, int], read: set[str]) -> SourceOp:
+    domain, outputs = domain_of(node.domain), tuple(node.output)
+    if node.op_type in _OPTIONAL_SECOND_OUTPUT and read.isdisjoint(outputs[1:]):
+        outputs = outputs[:1]
+    attributes = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
+    return SourceOp(
+        node.name,
+        node.op_type,
+        f"{domain}.{node.op_type}" if domain else node.op_type,
+        opsets.get(domain, 1),
+        tuple(node.input),
+        outputs,
+        {name: v for name, v in attributes.items() if not isinstance(v, list) or v},
+        captured(node),
+    )
+
+
+def constant_value(attributes: Mapping[str, Any]) -> Array:
+    if not attributes:  # an empty list
+        return np.zeros(0, np.int64)
+    ((kind, value),) = attributes.items()
+    if kind == "sparse_value":
+        return read_sparse(value, "the model", None)
+    types = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+    return np.asarray(value, types.get(kind.removesuffix("s")))

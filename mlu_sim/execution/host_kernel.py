@@ -1,0 +1,46 @@
+"""A kernel as a table of native calls, cluster after cluster."""
+
+import numpy as np
+
+from mlu_sim.execution.calls import tabulate
+from mlu_sim.execution.forwarding import forward
+from mlu_sim.execution.lowering import lower
+from mlu_sim.execution.memories import Memories
+from mlu_sim.execution.native.jit import driver
+from mlu_sim.index import greatest
+from mlu_sim.isa import tiles_of
+from mlu_sim.trace import Trace
+
+
+class HostKernel:
+    """The cores of a cluster take each step together, which is an order that the waits allow."""
+
+    def __init__(self, trace: Trace, memories: Memories) -> None:
+        self.layer, self.elements = trace.kernel.layer, 0
+        forwarding, none, filled = forward(trace), np.zeros(0, np.int64), 0
+        tables, starts, steps, cores = [none], [none], [none], [none]
+        for site in (site for site in trace.work if site not in forwarding.skipped):
+            first_steps, site_cores = site.scope.instances
+            for call in lower(site, forwarding, memories):
+                call = call._replace(wanted=call.wanted & trace.performed(site))
+                rows, chosen = tabulate(call, len(site_cores))
+                tables.append(rows.ravel())
+                starts.append(filled + np.arange(len(rows)) * rows.shape[1])
+                steps.append(first_steps[chosen] + site.position)
+                cores.append(site_cores[chosen])
+                filled += rows.size
+            for tile in tiles_of(site.work):
+                start, end = site.scope.span(tile)
+                self.elements += len(site_cores) * greatest(end - start) // tile.dtype.itemsize
+        core = np.concatenate(cores)
+        cluster = core // trace.chip.cores_per_cluster
+        order = np.lexsort((core, np.concatenate(steps), cluster))
+        self._table, self._order = np.concatenate(tables), np.concatenate(starts)[order]
+        self._edges = [*np.unique(cluster[order], return_index=True)[1].tolist(), len(order)]
+        self._addresses = self._table.ctypes.data, self._order.ctypes.data
+        self.clusters, self.bytes = len(self._edges) - 1, self._table.nbytes + self._order.nbytes
+
+    def run(self, first: int, stop: int, memories: int) -> None:
+        """Run some of the clusters. `memories` is the address of a table of addresses."""
+        (table, order), start = self._addresses, self._edges[first]
+        driver()(table, order + start * self._order.itemsize, self._edges[stop] - start, memories)
