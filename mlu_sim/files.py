@@ -1,6 +1,7 @@
 """Reading and writing users' files, with failures as `Error`."""
 
 import contextlib
+import os
 import uuid
 import zipfile
 import zlib
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+import platformdirs
 
 from mlu_sim.dtypes import BFLOAT16, Array
 from mlu_sim.errors import Error
@@ -33,6 +35,10 @@ def reading(path: Path, kind: str, *damage: type[BaseException]) -> Iterator[Non
         raise Error(f"Cannot read {path}: {fault.strerror or fault}.") from None
     except damage as fault:
         raise Error(f"{path} is damaged or is not {kind}: {fault}") from None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("LITE_MLU_CACHE") or platformdirs.user_cache_dir("lite-mlu"))
 
 
 def read_text(path: Path) -> str:

@@ -225,6 +225,15 @@ def test_compare_on_a_model_that_arrives_quantized(form):
     )
 
 
+def test_a_relu_that_a_quantizer_performs_is_no_error():
+    net = Net()
+    net.DequantizeLinear(
+        net.QuantizeLinear(net.input(floats(999)), 0.02, np.int8(-128)), 0.02, np.int8(-128)
+    )
+    worst = lite_mlu.compare(lite_mlu.load(net.model()), net.feeds).layers[0]
+    assert worst.alone.sqnr_db > 35 and worst.saturated == 0
+
+
 def test_compare_on_a_paddle_lite_model():
     comparison = lite_mlu.compare(
         lite_mlu.load(MODELS / "digits_int8_paddle"), dict(np.load(MODELS / "digits.npz"))

@@ -1,7 +1,9 @@
 """What each command does."""
 
+import contextlib
 import hashlib
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 
 from lite_mlu.cli import tables
 from lite_mlu.cli.flags import ChipFlags, InputFlags, ReportFlags, literal, pairs
@@ -30,7 +31,7 @@ from mlu_sim.chip import Chip, load_chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.execution import Executable
-from mlu_sim.files import write_arrays, write_text
+from mlu_sim.files import cache_folder, write_arrays, write_text
 from mlu_sim.timing import measure
 from mlu_sim.verifier import verify
 
@@ -144,6 +145,13 @@ def compare_layers(job: Job, reports: ReportFlags) -> None:
     tables.show_comparison(comparison)
 
 
+def _cached_journal(model: Path) -> Path | None:
+    name = hashlib.sha256(bytes(model.resolve())).hexdigest()[:24]
+    with contextlib.suppress(OSError):  # without a cache, the sweep only cannot resume
+        cache_folder().mkdir(parents=True, exist_ok=True)
+    return cache_folder() / f"{name}.journal" if os.access(cache_folder(), os.W_OK) else None
+
+
 def sweep_designs(
     job: Job,
     vary: Sequence[str],
@@ -156,11 +164,7 @@ def sweep_designs(
     for item in vary:
         ((key, text),) = pairs([item], "--vary").items()
         grid.setdefault(key, []).extend(literal(word) for word in text.split(",") if word.strip())
-    if csv:
-        journal = csv.with_name(f"{csv.name}.journal")
-    else:
-        name = hashlib.sha256(bytes(job.path.resolve())).hexdigest()[:24]
-        journal = platformdirs.user_cache_path("lite-mlu", ensure_exists=True) / f"{name}.journal"
+    journal = csv.with_name(f"{csv.name}.journal") if csv else _cached_journal(job.path)
     result = sweep(
         job.model, grid, job.shapes, journal=journal, csv_file=csv, jobs=jobs, scheduler=scheduler
     )

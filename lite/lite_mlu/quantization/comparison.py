@@ -64,9 +64,9 @@ def distance(got: Array, want: Array) -> Distance:
     a, b = a[kept], b[kept]
     if (a == b).all():
         return Distance(EXACT_DB, 1.0)
-    if not is_float(got.dtype) and is_float(want.dtype):  # codes, whose zero point is no signal
-        a, b = a - b.mean(), b - b.mean()
     with np.errstate(all="ignore"):
+        if not is_float(got.dtype) and is_float(want.dtype):  # codes: the zero point is no signal
+            a, b = a - b.mean(), b - b.mean()
         sqnr, cosine = (
             10 * np.log10(b @ b / ((a - b) @ (a - b))),
             a @ b / np.sqrt((a @ a) * (b @ b)),

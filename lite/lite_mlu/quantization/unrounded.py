@@ -34,7 +34,12 @@ def _unclipped(g: Emitter, codes: Value, low: float, high: float) -> Value:
 def _quantize(g: Emitter, op: Call) -> Value:
     codes = g("Add", g("Div", _real(g, op[0]), _lined_up(g, op, 1)), _lined_up(g, op, 2))
     dtype = op[2].dtype if op.optional(2) else UINT8
-    return _unclipped(g, codes, *value_range(dtype)) if dtype.kind in "iu" else codes
+    if dtype.kind not in "iu":
+        return codes
+    (low, high), zero = value_range(dtype), op.optional(2)
+    if low == 0 if zero is None else zero.constant and (g.read(zero) == low).all():
+        codes = g("Max", codes, low)  # quantizers drop a relu that this clipping performs
+    return _unclipped(g, codes, low, high)
 
 
 def _dequantize(g: Emitter, op: Call) -> Value:

@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import llvmlite.binding as llvm
-import platformdirs
 
 from mlu_sim.errors import Error
 from mlu_sim.execution.native.code import Code, module
-from mlu_sim.files import replacing
+from mlu_sim.files import cache_folder, replacing
 
 _LOCK = threading.Lock()
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -74,8 +73,7 @@ def _compile(source: str) -> bytes:
 
 
 def _object_code(specification: Specification, name: str) -> bytes:
-    folder = os.environ.get("LITE_MLU_CACHE") or platformdirs.user_cache_dir("lite-mlu")
-    path = Path(folder, name)
+    path = cache_folder() / name
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
