@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mlu_sim import Error
 
 if TYPE_CHECKING:
+    from lite_mlu.data_files import ImageFormat
     from lite_mlu.loading import load
     from lite_mlu.model import Model, Result
     from lite_mlu.options import ImageInput
@@ -14,7 +15,18 @@ if TYPE_CHECKING:
     from lite_mlu.reports.report import Report
     from lite_mlu.sweeping.runner import sweep
 
-__all__ = ["Error", "ImageInput", "Model", "Report", "Result", "compare", "load", "sweep", "widen"]
+__all__ = [
+    "Error",
+    "ImageFormat",
+    "ImageInput",
+    "Model",
+    "Report",
+    "Result",
+    "compare",
+    "load",
+    "sweep",
+    "widen",
+]
 
 # Imported on first use, so that `lite-mlu --help` starts at once.
 _HOMES = {
@@ -24,6 +36,7 @@ _HOMES = {
     "sweep": "sweeping.runner",
     "Model": "model",
     "Result": "model",
+    "ImageFormat": "data_files",
     "ImageInput": "options",
     "Report": "reports.report",
 }

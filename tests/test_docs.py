@@ -1,0 +1,102 @@
+"""The docs' examples run, and its references are complete."""
+
+import inspect
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer.main
+
+import lite_mlu
+from lite_mlu.cli.commands import app
+from lite_mlu.support import operators_page
+from mlu_sim import isa
+from mlu_sim.chip import KEYS
+from mlu_sim.formula import PRIMITIVES
+from support.commands import lite_mlu_command
+from support.graphs import MODELS, ROOT
+
+PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def text_of(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def pages_with(language):
+    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_the_models(tmp_path, monkeypatch):
+    (tmp_path / "models").symlink_to(MODELS)
+    monkeypatch.chdir(tmp_path)
+
+
+def loosely(text):
+    """Spacing does not count, nor do fractions, whose last digits depend on the processor."""
+    lines = (re.sub(r"\d+\.\d+|─+", "#", " ".join(line.split())) for line in text.splitlines())
+    return "\n".join(filter(None, lines))
+
+
+@pytest.mark.parametrize("page", pages_with("console"))
+def test_commands_print_what_is_shown(page):
+    Path("program.asm").write_text("".join(blocks(page, "asm")))
+    for example in re.split(r"^\$ lite-mlu ", "".join(blocks(page, "console")), flags=re.MULTILINE)[
+        1:
+    ]:
+        words, _, shown = example.partition("\n")
+        outcome = lite_mlu_command(*shlex.split(words))
+        for part in re.split(r"^\.\.\.$", shown, flags=re.MULTILINE):
+            assert loosely(part) in loosely(outcome.err + outcome.out)
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_python_examples_run(page):
+    script, environment = (
+        "\n".join(blocks(page, "python")),
+        os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / target).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
+
+
+def test_the_operators_page_is_current():
+    assert text_of("operators.md") == operators_page()
+
+
+def test_the_references_are_complete():
+    commands = typer.main.get_command(app).commands.values()
+    report = lite_mlu.load(MODELS / "digits_int8.onnx").estimate().to_dict()
+    mnemonics = [kind.__name__.lower() for kind in isa.Instruction.__args__]
+    wanted = {
+        "cli.md": [flag for c in commands for p in c.params for flag in p.opts if flag[0] == "-"],
+        "api.md": [*inspect.signature(lite_mlu.load).parameters, *report, *report["layers"][0]],
+        "chips.md": KEYS,
+        "instructions.md": [*mnemonics, *PRIMITIVES],
+    }
+    for name, words in wanted.items():
+        assert [
+            word for word in words if not re.search(rf"`{re.escape(word)}\b", text_of(name))
+        ] == []
