@@ -11,6 +11,7 @@ MEMORY_BYTES = 64 << 30
 RANK = 24
 NODES = 200_000
 NESTING = 16
+TERMS = 1 << 42  # that one instruction sums
 FORMULA_STEPS = 1024
 # Instructions that one program issues, summed over its cores.
 ISSUED_INSTRUCTIONS = 60_000_000

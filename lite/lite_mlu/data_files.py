@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -17,6 +17,7 @@ from mlu_sim.dtypes import FLOAT32, Array, is_float
 from mlu_sim.errors import Error
 from mlu_sim.files import DAMAGED_ARCHIVE, read_arrays, reading
 
+T = TypeVar("T")
 _IMAGE_SUFFIXES = (
     ".png",
     ".jpg",
@@ -57,7 +58,13 @@ def read_feeds(
         return {_only_input(path, inputs, name).name: next(iter(arrays.values()))}
     if name:
         raise Error(f"{path} has no array {name!r}; it has {', '.join(arrays)}.")
-    return arrays
+    return _without_extras(arrays, inputs)
+
+
+def _without_extras(arrays: dict[str, T], inputs: Sequence[Input]) -> dict[str, T]:
+    """Labels may lie beside the inputs. If an input is missing, a stray name is the clue."""
+    complete = all(spec.name in arrays for spec in inputs)
+    return {spec.name: arrays[spec.name] for spec in inputs} if complete else arrays
 
 
 def _unnamed(arrays: Mapping[str, object]) -> bool:
@@ -164,8 +171,7 @@ def _split(
     """Cut the arrays along their first axis, if that is the batch of every input."""
     if _unnamed(arrays):
         arrays = {_only_input(path, inputs, None).name: next(iter(arrays.values()))}
-    if all(spec.name in arrays for spec in inputs):  # labels may lie beside the inputs
-        arrays = {spec.name: arrays[spec.name] for spec in inputs}
+    arrays = _without_extras(arrays, inputs)
     lengths = {rows.shape[:1] for rows in arrays.values()}
     fixed = {spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], int)}
     batched = all(
@@ -173,8 +179,7 @@ def _split(
         for spec in inputs
     )
     if not batched or len(lengths) != 1 or len(fixed) > 1:
-        whole = read_feeds(path, inputs)
-        yield {name: whole[name] for name in arrays}
+        yield read_feeds(path, inputs)
         return
     (length,), row_bytes = lengths.pop(), sum(rows.row_bytes for rows in arrays.values())
     count = fixed.pop() if fixed else max(_BATCH_BYTES // max(row_bytes, 1), 1)

@@ -172,6 +172,8 @@ def fill_call(out: Strided, value: float) -> Call:
 
 def tabulate(call: Call, instances: int) -> tuple[Array, Array]:
     """The call's rows, and the instance to which each belongs."""
+    if not np.any(call.wanted):  # a box wholly in the padding can have any address
+        return np.empty((0, len(call.row)), np.int64), np.empty(0, np.int64)
     rows = np.empty((instances, len(call.row)), np.int64)
     rows[:] = [value if isinstance(value, int) else 0 for value in call.row]
     for column, value in enumerate(call.row):

@@ -82,6 +82,11 @@ def measure(verified: Verified) -> Timing:
     return Timing(tuple(kernels), verified)
 
 
+def cycles_alone(trace: Trace) -> int:
+    """The cycles of one well-formed kernel on an idle chip."""
+    return int(play(_stream([trace])[0], trace.chip.clusters)[2][0])
+
+
 def _performed(trace: Trace, site: Site, *values: Ints) -> list[Ints]:
     """The values at the instances that do the work."""
     chosen = trace.performed(site)

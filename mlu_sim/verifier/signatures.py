@@ -1,5 +1,6 @@
 """The operands that each instruction accepts: memories, types and shapes."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -57,8 +58,11 @@ def check_signature(work: isa.Work, scope: Scope, chip: Chip) -> None:
             expect(work.sum_type != BOOL, "It reduces numbers, not booleans.")
             _check_ranks([out, *inputs], len(out.shape))
             _check_broadcast([out, *inputs], broadcast_shape(inputs), scope)
+            _check_effort(broadcast_shape(inputs), scope)
         case isa.MatMul() | isa.Conv():
             _check_product(work, scope, chip)
+            summed = work.w.shape[2:] if isinstance(work, isa.Conv) else work.w.shape[-1:]
+            _check_effort(work.out.shape + summed, scope)
     if isinstance(work, isa.Accumulating):
         partial = [work.partial] if work.partial else []
         _check_memory([work.out, *partial, *work.extras], NRAM)
@@ -102,6 +106,12 @@ def _check_product(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Non
     pixels = [window_span(*window) for window in windows]
     _check_same(x.shape, (out.shape[0], *pixels, w.shape[0], w.shape[-1]), scope)
     _check_same(out.shape[-2:], w.shape[:2], scope)
+
+
+def _check_effort(extents: Sequence[Index], scope: Scope) -> None:
+    """Operands that broadcast or overlap can ask for far more work than their bytes suggest."""
+    terms = math.prod(map(greatest, scope.values(extents)))
+    expect(terms <= limits.TERMS, f"An instruction sums at most {limits.TERMS:,} terms.")
 
 
 def _check_copy(tile: Tile, box: Box) -> None:

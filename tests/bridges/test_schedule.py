@@ -1,5 +1,7 @@
 """What a good compiler would do, read off the reports and the programs."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -49,6 +51,15 @@ def test_a_large_product_keeps_the_matrix_units_busy():
 def test_a_batch_of_one_reads_its_filter_once_at_full_bandwidth():
     report = estimate(int8_fc(1, 4096, 4096))
     assert report.cycles < 1.1 * 4096**2 / 307.2 and report.layers[0].bound == "dram"
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [("clusters", [1, 2, 3, 4, 5, 6, 8]), ("dram.bytes_per_cycle", [8, 32, 128, 512, 2048])],
+)
+def test_more_hardware_is_not_slower(key, values):
+    cycles = [estimate(int8_fc(6272, 96, 24), overrides={key: value}).cycles for value in values]
+    assert all(more <= 1.02 * less for less, more in itertools.pairwise(cycles))
 
 
 def test_the_other_two_bounds():

@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -230,6 +231,21 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
 def test_limits_are_refused_under_a_memory_cap(words, message):
     done = in_a_process(words[0], INT8, *words[1:], limit=(resource.RLIMIT_AS, (4 << 30, 4 << 30)))
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_terminal_that_has_only_ascii():
+    words, environment = (
+        [sys.executable, "-m", "lite_mlu", "compile", INT8],
+        os.environ | {"PYTHONIOENCODING": "ascii"},
+    )
+    assert (
+        b"Cycles" in subprocess.run(words, env=environment, capture_output=True, check=True).stdout
+    )
+
+
+def test_labels_beside_the_inputs_are_ignored():
+    np.savez("both.npz", image=floats(2, 64), labels=[1, 2])
+    assert "float32[2, 10]" in command("run", INT8, "--input", "both.npz").out
 
 
 def test_help_loads_nothing_heavy():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mlu_bridges import graph as ops
 from mlu_bridges.schedule.matrix_jobs import conv_job, matmul_job
 from mlu_bridges.schedule.placement import Placement
-from mlu_bridges.schedule.tiling import best_tiling
+from mlu_bridges.schedule.search import best_tiling
 from mlu_bridges.schedule.vector_jobs import domain_of, gather_job, pad_job, pool_job, vector_job
 from mlu_bridges.schedule.workload import Job
 from mlu_sim.chip import Chip
@@ -92,5 +92,6 @@ def _together_or_apart(
 
 
 def _estimate(job: Job, chip: Chip) -> float:
-    tiling = best_tiling(job.workload.with_views(lambda view: replace(view, memory=GSRAM)), chip)
+    on_chip = job.workload.with_views(lambda view: replace(view, memory=GSRAM))
+    tiling = best_tiling(replace(job, workload=on_chip), chip)
     return tiling.cycles + chip.barrier_cycles if tiling else float("inf")

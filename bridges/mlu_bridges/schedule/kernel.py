@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mlu_bridges.schedule.banks import Request, lay_out
-from mlu_bridges.schedule.tiling import BANKS, Tiling, is_staged, other
+from mlu_bridges.schedule.tiling import BANKS, Tiling, cores_used, is_staged, other
 from mlu_bridges.schedule.workload import SPLIT_ROLES, Job, Role, Stream, Tiles
 from mlu_sim import isa
 from mlu_sim.chip import Chip
@@ -74,6 +74,11 @@ class KernelWriter:
         self.worker: isa.Queue = "load" if workload.gathered else "compute"
         self._fenced: set[isa.Queue] = set()
 
+    @property
+    def steps(self) -> int:
+        """How many times the arithmetic runs, over all cores."""
+        return math.prod(self.tiles.values())
+
     def write(self) -> Kernel:
         position = _Position((0,) * len(self.tile), self.tile)
         body = [*self._fence(self.worker), *self._level(_TOP, position)]
@@ -82,7 +87,7 @@ class KernelWriter:
     def _cores(self) -> dict[Role, int]:
         grid = self.grid
         cores: dict[Role, int] = {"m": grid.m_cores, "n": grid.n_cores, "k": 1}
-        cores = {role: min(count, self.tiles[role]) for role, count in cores.items()}
+        cores = {role: cores_used(self.tiles[role], count) for role, count in cores.items()}
         if grid.staged:  # whole clusters, so that each agrees on what it fetches
             cores[grid.fast] = round_up(cores[grid.fast], self.chip.cores_per_cluster)
         return cores

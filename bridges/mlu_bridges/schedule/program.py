@@ -10,7 +10,7 @@ from mlu_bridges.schedule.allocation import allocate, owners
 from mlu_bridges.schedule.jobs import jobs_of
 from mlu_bridges.schedule.kernel import KernelWriter
 from mlu_bridges.schedule.placement import place
-from mlu_bridges.schedule.tiling import best_tiling
+from mlu_bridges.schedule.search import best_tiling
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
@@ -49,7 +49,7 @@ def schedule(graph: Graph, chip: Chip) -> Program:
     before: list[Region] = []
     for job in jobs:
         job = replace(job, workload=job.workload.with_views(addressed))
-        tiling = best_tiling(job.workload, chip)
+        tiling = best_tiling(job, chip)
         if tiling is None:
             raise Error(
                 f"The NRAM or WRAM of {chip.name} is too small for the layer {job.layer!r}."

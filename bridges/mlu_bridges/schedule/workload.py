@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -151,6 +151,6 @@ class Job:
     """`compute` gives the instructions for a step that takes the k axes whole."""
 
     workload: Workload
-    compute: Callable[[Tiles], list[isa.Work]]
+    compute: Callable[[Tiles], list[isa.Work]] = field(compare=False)
     layer: str
     ops: tuple[str, ...]

@@ -1,5 +1,6 @@
 """The `lite-mlu` command. Nothing heavy is imported until a command runs."""
 
+import io
 import sys
 
 from lite_mlu.cli.commands import app
@@ -8,6 +9,8 @@ from mlu_sim import Error
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names and units need not be ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with showing_progress():
             app()

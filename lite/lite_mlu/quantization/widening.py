@@ -76,7 +76,6 @@ def widen(model: Model, batches: Iterable[Mapping[str, Any]], max_error: float) 
         raise Error(f"The bound on the error is {max_error}; it must be positive.")
     judge, options = _Judge(model, batches), model.options
     best = before = judge(options.layer_precision)
-    # What the user set stays, and so do products that the model has quantized itself.
     narrow = [layer.name for layer in before.report.layers if layer.format == options.precision]
     free = [name for name in narrow if name not in options.layer_precision]
     usable = [
