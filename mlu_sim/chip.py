@@ -14,7 +14,6 @@ from mlu_sim.files import read_text, reading
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("chips").glob("*.toml"))}
 DEFAULT_CHIP = "mlu370"
-FORMATS = ("int8", "int16", "float16", "bfloat16", "float32")
 
 
 def _no_boolean(value: object) -> object:

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
 Format: TypeAlias = Literal["model", "float16", "bfloat16", "int16", "int8"]
-PRECISIONS: tuple[Format, ...] = get_args(Format)
 Range: TypeAlias = tuple[float, float]
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from mlu_sim import Error
 
 if TYPE_CHECKING:
-    from lite_mlu.data_files import ImageFormat
+    from lite_mlu.images import ImageFormat
     from lite_mlu.loading import load
     from lite_mlu.model import Model, Result
     from lite_mlu.options import ImageInput
@@ -36,7 +36,7 @@ _HOMES = {
     "sweep": "sweeping.runner",
     "Model": "model",
     "Result": "model",
-    "ImageFormat": "data_files",
+    "ImageFormat": "images",
     "ImageInput": "options",
     "Report": "reports.report",
 }

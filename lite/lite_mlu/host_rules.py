@@ -34,7 +34,7 @@ def parse_host_rules(text: str, source: str) -> tuple[HostRule, ...]:
     return tuple(rules)
 
 
-def matches(rule: HostRule, op: SourceOp) -> bool:
+def _matches(rule: HostRule, op: SourceOp) -> bool:
     return (
         rule.type in (op.type, op.kind.removeprefix("paddle."))
         and set(rule.inputs) <= set(map(variable_of, op.inputs))
@@ -42,7 +42,12 @@ def matches(rule: HostRule, op: SourceOp) -> bool:
     )
 
 
+def reason_to_hold(rules: Sequence[HostRule], op: SourceOp) -> str | None:
+    kept = any(_matches(rule, op) for rule in rules)
+    return "The partition config keeps it on the host." if kept else None
+
+
 def unmatched(rules: Sequence[HostRule], operators: Sequence[SourceOp]) -> list[str]:
     """The lines that keep nothing on the host."""
-    idle = (rule for rule in rules if not any(matches(rule, op) for op in operators))
+    idle = (rule for rule in rules if not any(_matches(rule, op) for op in operators))
     return [f"{r.type}:{','.join(r.inputs)}:{','.join(r.outputs)}".rstrip(":") for r in idle]

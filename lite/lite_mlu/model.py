@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,12 @@ import numpy as np
 from lite_mlu.archive import write_archive
 from lite_mlu.feeds import complete_shapes, conform, mismatch
 from lite_mlu.first_conv import with_image_input
-from lite_mlu.host_rules import matches
-from lite_mlu.network import Input, Network, SourceOp
+from lite_mlu.host_rules import reason_to_hold
+from lite_mlu.network import Input, Network
 from lite_mlu.options import Options
 from lite_mlu.planning.plan import HostStep, Plan
-from lite_mlu.planning.planner import Planner, Strategy
+from lite_mlu.planning.planner import Planner
+from lite_mlu.planning.walk import Strategy
 from lite_mlu.quantization.scale_table import write_scales
 from lite_mlu.reports.report import HostOp, Report
 from mlu_sim.dtypes import Array, Shape
@@ -44,7 +45,10 @@ class Model:
             with_image_input(network, options.image_input) if options.image_input else network
         )
         self.strategy = Strategy(
-            options.chip, options.for_bridges(), self._held_back, options.min_subgraph_size
+            options.chip,
+            options.for_bridges(),
+            partial(reason_to_hold, options.host_rules),
+            options.min_subgraph_size,
         )
         self._planner = Planner(self.network, self.strategy)
 
@@ -106,15 +110,15 @@ class Model:
         return self._planner.run(conform(self.inputs, feeds))[1]
 
     def plan(
-        self, shapes: Mapping[str, Sequence[int]] | None = None, partial: bool = False
+        self, shapes: Mapping[str, Sequence[int]] | None = None, or_part: bool = False
     ) -> Plan:
-        """The steps of a run. With `partial`, as far as the shapes do not depend on data."""
+        """The steps of a run. With `or_part`, as far as the shapes do not depend on data."""
         complete = self.shapes(shapes)
         with self._explaining(complete):
             plan = self._planner.first_plan(
                 {i.name: (i.dtype, complete[i.name]) for i in self.inputs}
             )
-        if plan.remainder and not partial:
+        if plan.remainder and not or_part:
             raise Error(
                 f"The shapes after {plan.remainder.blocker} depend on data, so the cycles cannot "
                 "be estimated. Run the model on real inputs instead."
@@ -133,10 +137,6 @@ class Model:
         if not self.options.scales:
             raise Error("There are no scales to save: give calibration data.")
         write_scales(Path(path), self.options.scales)
-
-    def _held_back(self, op: SourceOp) -> str | None:
-        kept = any(matches(rule, op) for rule in self.options.host_rules)
-        return "The partition config keeps it on the host." if kept else None
 
     @contextlib.contextmanager
     def _explaining(self, shapes: Mapping[str, Shape]) -> Iterator[None]:

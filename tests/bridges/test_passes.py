@@ -1,7 +1,11 @@
 """Passes, as text in and text out."""
 
 import textwrap
+from dataclasses import replace
 
+import pytest
+
+from mlu_bridges.passes import Pass, optimize
 from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
@@ -91,6 +95,15 @@ def test_repeats_are_merged():
         output "y" = y
     """
     assert after(merge_repeats, text)[1:] == ["y = concat [a, a], 0"]
+
+
+def test_a_pass_that_breaks_the_graph_is_named():
+    lines = ["tensor x: int8[4]", "tensor a: int8[4]", "tensor y: int8[4]", 'input "x" = x']
+    graph = parse_graph("\n".join([*lines, "a = convert [x]", "y = convert [a]", 'output "y" = y']))
+    backwards = Pass("reverse", lambda graph: replace(graph, operators=graph.operators[::-1]))
+    assert len(optimize(graph).operators) == 1
+    with pytest.raises(AssertionError, match=r"pass reverse .* y reads a before"):
+        optimize(graph, [backwards])
 
 
 def test_layouts_change_only_at_the_edges():

@@ -138,6 +138,15 @@ def old_names(p):
     return y, np.pad((X - 1) / 2, [(0, 0), (0, 0), (1, 0), (2, 1)], "edge").reshape(6, -1)
 
 
+def parameters_that_only_a_run_gives(p):
+    peak = p.add("reduce_max", X="x", reduce_all=True)
+    y = p.add("fake_quantize_dequantize_abs_max", X=p.add("scale", X="x", ScaleTensor=peak))
+    count = p.add("cast", X=p.add("ceil", X=peak), out_dtype=2)
+    top = np.abs(X).max() * X.max()
+    expected = rounded_away(X * X.max() / top * 127) * top / 127
+    return p.add("top_k_v2", X=y, K=count), -np.sort(-expected)[..., : int(np.ceil(X.max()))]
+
+
 def a_name_written_twice(p):
     first = p.add("relu", out="t", X="x")
     kept = p.add("scale", X=first, scale=3.0)
@@ -153,13 +162,13 @@ WRITTEN = [
     onednn,
     onednn_bfloat16,
 ]
-WRITTEN += [fused_arithmetic, old_names, a_name_written_twice]
+WRITTEN += [fused_arithmetic, old_names, parameters_that_only_a_run_gives, a_name_written_twice]
 
 
 def run_as_ops_says(folder, feeds, options):
     """`lite-mlu ops` and the list of supported operators agree with what a run does."""
     model = lite_mlu.load(folder, **options)
-    told = placements(model, [model.plan({"x": feeds["x"].shape}, partial=True)])
+    told = placements(model, [model.plan({"x": feeds["x"].shape}, or_part=True)])
     result = model.run(feeds)
     on_host = {op.name for op in result.report.host_ops}
     assert all(

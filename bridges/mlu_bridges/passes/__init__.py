@@ -1,17 +1,39 @@
-"""Rewrites of the MLU graph. Each takes a graph and returns one."""
+"""Rewrites of the MLU graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from mlu_bridges.graph import Graph
 from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.repeats import merge_repeats
+from mlu_bridges.spec import fault_in
 
-PIPELINE: tuple[Callable[[Graph], Graph], ...] = (merge_repeats, fuse, find_axpy, assign_layouts)
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    apply: Callable[[Graph], Graph]
 
 
-def optimize(graph: Graph) -> Graph:
-    for rewrite in PIPELINE:
-        graph = rewrite(graph)
+PIPELINE = (
+    Pass("merge-repeats", merge_repeats),
+    Pass("fuse", fuse),
+    Pass("find-axpy", find_axpy),
+    Pass("assign-layouts", assign_layouts),
+)
+
+
+def optimize(graph: Graph, pipeline: Sequence[Pass] = PIPELINE) -> Graph:
+    """Each pass takes a legal graph and has to give one."""
+    _check(graph, "The converters")
+    for step in pipeline:
+        graph = step.apply(graph)
+        _check(graph, f"The pass {step.name}")
     return graph
+
+
+def _check(graph: Graph, maker: str) -> None:
+    if fault := fault_in(graph):
+        raise AssertionError(f"{maker} made an illegal graph: {fault}")

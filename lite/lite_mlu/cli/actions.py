@@ -35,7 +35,6 @@ from mlu_sim.files import cache_folder, write_arrays, write_text
 from mlu_sim.timing import measure
 from mlu_sim.verifier import verify
 
-__all__ = ["Job"]
 _GUESSED_SIZE = 64
 
 
@@ -73,7 +72,7 @@ def run(job: Job, reports: ReportFlags, output: Path | None) -> None:
         other = model.with_options(chip=chip)
         return (
             other.run(feeds).report
-            if other.plan(shapes, partial=True).remainder
+            if other.plan(shapes, or_part=True).remainder
             else other.estimate(shapes)
         )
 
@@ -88,7 +87,7 @@ def compile_model(job: Job, reports: ReportFlags, emit: str | None, output: Path
     model = job.model
     if output and not emit:
         shaped = job.data.files or job.data.shapes or model.has_default_shapes
-        plan = model.plan(job.shapes, partial=True) if shaped else None
+        plan = model.plan(job.shapes, or_part=True) if shaped else None
         model.save(output, job.shapes if shaped else None)
         if plan is None or plan.remainder:
             note(f"Saved {output}. Its cycles are known only once it has its inputs.")
@@ -130,7 +129,7 @@ def list_operators(job: Job | None, json_file: Path | None) -> None:
         shapes = model.shapes(job.data.given_shapes, _GUESSED_SIZE)
         if not job.data.shapes and not model.has_default_shapes:
             note(f"No --shape was given, so free sizes are taken as {_GUESSED_SIZE}.")
-        plans = [model.plan(shapes, partial=True)]
+        plans = [model.plan(shapes, or_part=True)]
     _write_json(json_file, [row._asdict() for row in placements(model, plans)])
     tables.show_placements(placements(model, plans))
 

@@ -29,9 +29,9 @@ def run(
     output: OutputFile = None,
 ) -> None:
     """Run a model on the simulator. Without --input it gets seeded random data."""
-    from lite_mlu.cli import actions
+    from lite_mlu.cli import actions, job
 
-    actions.run(actions.Job(path, chip, how, data), reports, output)
+    actions.run(job.Job(path, chip, how, data), reports, output)
 
 
 @app.command("compile")
@@ -53,11 +53,11 @@ def compile_(
     ] = None,
 ) -> None:
     """Partition a model and count its cycles, without computing values."""
-    from lite_mlu.cli import actions
+    from lite_mlu.cli import actions, job
 
     if output and not emit and output.suffix.lower() != ".lmlu":
         raise typer.BadParameter("Without --emit, the file's name ends in .lmlu.", param_hint="-o")
-    actions.compile_model(actions.Job(path, chip, how, data), reports, emit, output)
+    actions.compile_model(job.Job(path, chip, how, data), reports, emit, output)
 
 
 @app.command()
@@ -72,9 +72,9 @@ def ops(
     ] = None,
 ) -> None:
     """List the supported operators, or the place of each one in a model and why."""
-    from lite_mlu.cli import actions
+    from lite_mlu.cli import actions, job
 
-    actions.list_operators(actions.Job(path, chip, how, data) if path else None, json)
+    actions.list_operators(job.Job(path, chip, how, data) if path else None, json)
 
 
 @app.command()
@@ -83,9 +83,9 @@ def compare(
     path: ModelPath, chip: ChipFlags, how: CompileFlags, data: InputFlags, reports: ReportFlags
 ) -> None:
     """Show each layer's error against the host reference, the worst first."""
-    from lite_mlu.cli import actions
+    from lite_mlu.cli import actions, job
 
-    actions.compare_layers(actions.Job(path, chip, how, data), reports)
+    actions.compare_layers(job.Job(path, chip, how, data), reports)
 
 
 @app.command()
@@ -113,11 +113,11 @@ def sweep(
     ] = None,
 ) -> None:
     """Estimate a model over a grid of designs. An interrupted sweep resumes when run again."""
-    from lite_mlu.cli import actions
+    from lite_mlu.cli import actions, job
 
     if reports.trace:
         raise typer.BadParameter("A sweep has no one timeline; use compile.", param_hint="--trace")
-    actions.sweep_designs(actions.Job(path, chip, how, data), vary, reports, csv, jobs, scheduler)
+    actions.sweep_designs(job.Job(path, chip, how, data), vary, reports, csv, jobs, scheduler)
 
 
 @app.command()

@@ -10,12 +10,14 @@ import typer
 from lite_mlu.cli import tables
 from lite_mlu.cli.flags import ChipFlags, CompileFlags, InputFlags, numbers, pairs
 from lite_mlu.cli.progress import note
-from lite_mlu.data_files import ImageFormat, read_feeds, stream_feeds
+from lite_mlu.data_files import read_feeds
 from lite_mlu.feeds import conform, random_feeds
+from lite_mlu.images import ImageFormat
 from lite_mlu.loading import load
 from lite_mlu.model import Model
 from lite_mlu.network import Input
 from lite_mlu.options import ImageInput
+from lite_mlu.quantization.batches import stream_feeds
 from lite_mlu.quantization.widening import widen
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
@@ -107,7 +109,7 @@ class Job:
             if or_calibration and self.how.calibration:
                 note("No --input was given, so the inputs are the first batch of --calibration.")
                 return next(self._calibration_batches(self.model))
-            self.model.plan(self.shapes, partial=True)  # to refuse before any data is made
+            self.model.plan(self.shapes, or_part=True)  # to refuse before any data is made
             return seeded_feeds(self.model.inputs, self.shapes)
         feeds = given_feeds(self.data, self.model.inputs)
         for name, shape in self.data.given_shapes.items():

@@ -10,7 +10,7 @@ import numpy as np
 from lite_mlu.feeds import conform
 from lite_mlu.model import Model
 from lite_mlu.options import ScaleEntry
-from lite_mlu.planning.planner import watched_values
+from lite_mlu.planning.plan_maker import watched_values
 from lite_mlu.quantization.histogram import METHODS, Histogram
 from mlu_sim.dtypes import is_float
 from mlu_sim.errors import Error

@@ -13,7 +13,8 @@ import numpy as np
 from lite_mlu.feeds import conform
 from lite_mlu.model import Model
 from lite_mlu.network import SourceOp
-from lite_mlu.planning.planner import Planner, watched_values
+from lite_mlu.planning.plan_maker import watched_values
+from lite_mlu.planning.planner import Planner
 from lite_mlu.quantization.unrounded import SATURATED, UNROUNDED
 from lite_mlu.reports.report import Report
 from lite_mlu.reports.units import EXACT_DB

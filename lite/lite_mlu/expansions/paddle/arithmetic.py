@@ -63,9 +63,17 @@ def where(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("scale")
 def scale(g: Emitter, op: PaddleCall) -> Value:
-    x, factor, bias = op["X"], op.number("scale", 1.0, "ScaleTensor"), op.get("bias", 0.0)
+    x, bias, given = (
+        op["X"],
+        op.get("bias", 0.0),
+        op.optional("ScaleTensor") or op.optional("scale"),
+    )
     if not op.get("bias_after_scale", True):
         x, bias = g("Add", x, bias), 0
+    if given and not given.constant:
+        x, factor = g("Mul", x, g("Reshape", g("Cast", given, to=x.dtype), [])), 1
+    else:
+        factor = op.number("scale", 1.0, "ScaleTensor")
     if bias and is_float(x.dtype):
         x = g("lite.Axpy", x, bias, alpha=factor)
     elif bias or factor != 1:

@@ -42,9 +42,15 @@ def fake_quantize_dequantize(g: Emitter, op: PaddleCall) -> dict[str, Value]:
 
 
 @imports("fake_quantize_dequantize_abs_max", "fake_channel_wise_quantize_dequantize_abs_max")
-def fake_quantize_weights(g: Emitter, op: PaddleCall) -> dict[str, Value]:
+def fake_quantize_by_peak(g: Emitter, op: PaddleCall) -> dict[str, Value]:
     x, axis = op["X"], op.get("quant_axis", 0)
     others = [i for i in range(x.rank) if i != axis or "channel" not in op.type]
+    if x.constant is None:  # an activation, whose peak the chip finds on each run
+        peak, top = g("ReduceMax", g("Abs", x), others), _top_code(op)
+        gain = g("Mul", g("Reciprocal", g("Max", peak, 1e-30)), top)
+        codes = _quantize(g, op, g("Mul", x, gain), np.array(top), 0, default_rounding=1)
+        out = g("Div", g("Mul", g("Cast", codes, to=x.dtype), peak), top)
+        return {"Out": out, "OutScale": g("Reshape", peak, [-1])}
     peaks = np.abs(g.read(x)).max(tuple(others))
     codes = _quantize(g, op, x, peaks, axis, default_rounding=1)
     return {

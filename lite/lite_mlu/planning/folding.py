@@ -1,0 +1,47 @@
+"""Computes at build time what does not depend on the model's inputs."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from lite_mlu.host import shapes
+from lite_mlu.host.node import HostNode
+from lite_mlu.host.runner import run_node
+from mlu_bridges.constants import Constant
+from mlu_bridges.graph import Node
+from mlu_sim import limits
+from mlu_sim.dtypes import INT64
+
+# Operators that are random or give no tensor, by the start of their names.
+_NEVER = ("Random", "Bernoulli", "Multinomial", "Dropout", "Sequence", "Optional", "SplitToSeq")
+_SMALL = 4096  # elements; a fold of larger constants is remembered instead of hashed
+
+
+def is_foldable(node: HostNode) -> bool:
+    return not node.type.startswith(_NEVER)
+
+
+def measured(node: HostNode, tensor: Node) -> Constant:
+    """The result of Shape or Size."""
+    start, end = node.attributes.get("start"), node.attributes.get("end")
+    return Constant.of(
+        np.array(tensor.shape[start:end] if node.kind == "Shape" else tensor.size, INT64)
+    )
+
+
+def fold(node: HostNode, inputs: Sequence[Node]) -> list[Constant] | None:
+    """The results for constant inputs, or None if one of them is no tensor."""
+    inferred = shapes.infer(node, inputs)
+    for dtype, shape in filter(None, inferred):
+        limits.check_tensor("The result", shape, dtype.itemsize)
+    constants = [tensor.constant for tensor in inputs if tensor.constant]
+    compute = functools.cache(lambda: run_node(node, [constant.array() for constant in constants]))
+
+    def remembered(i: int) -> Constant:
+        return Constant.made((node.key, i, *constants), lambda: Constant.stored(compute()[i]))
+
+    if node.schema and all(inferred) and sum(tensor.size for tensor in inputs) > _SMALL:
+        return [remembered(i) for i in range(len(inferred))]
+    tensors = all(isinstance(result, np.ndarray) for result in compute())
+    return list(map(Constant.of, compute())) if tensors else None

@@ -1,0 +1,181 @@
+"""Places one of the user's operators: folded, converted for the chip, or as calls of the host."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from lite_mlu.expansions import expansions
+from lite_mlu.expansions.emitter import OPSET, Argument, Call, Expansion, Value
+from lite_mlu.host import shapes
+from lite_mlu.host.node import HostNode
+from lite_mlu.network import SourceOp
+from lite_mlu.planning.folding import fold, is_foldable, measured
+from lite_mlu.planning.function_bodies import function_body, inline
+from mlu_bridges.builder import Builder
+from mlu_bridges.constants import Constant
+from mlu_bridges.graph import Node
+from mlu_bridges.registry import Op, Refusal, converters
+from mlu_sim.dtypes import INT64, Array
+
+_PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum")
+_TYPE_ATTRIBUTES = ("to", "output_dtype")
+Values = Sequence[Value | None]
+
+
+@dataclass(frozen=True, eq=False)
+class HostCall:
+    source: SourceOp
+    reason: str
+    node: HostNode
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    macs: int
+    after: int  # how many of the builder's operators come before it
+
+
+class NeedsData(Exception):
+    """An expansion has to read a value that only a run gives."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+
+@dataclass
+class Placer:
+    """One attempt at an operator. Without a `reason` for the host, it may raise a Refusal.
+
+    It is also the emitter that the operator's expansion gets.
+    """
+
+    op: SourceOp
+    builder: Builder
+    reason: str | None
+    overrides: Mapping[str, Expansion]  # expansions that come before any converter
+    opens_functions: bool  # on the host too, so that the products inside can be watched
+    host_calls: list[HostCall] = field(default_factory=list)
+    # By role: the operands `x` and `w` of its products, and what its expansion watches.
+    watched: dict[str, Value] = field(default_factory=dict)
+    _products: int = 0
+
+    def place(self, inputs: Values) -> Values:
+        op = self.op
+        self.builder.layer, self.builder.layer_type = op.name, op.type
+        given, wanted = tuple(map(bool, op.inputs)), tuple(map(bool, op.outputs))
+        return self._emit(
+            HostNode(op.kind, op.version, op.attributes, given, wanted, op.captured), inputs
+        )
+
+    def _emit(self, node: HostNode, inputs: Values) -> Values:
+        given = [value for value in inputs if value]
+        if node.kind in ("Shape", "Size") and given[0].node:
+            return [self.const(measured(node, given[0].node))]
+        if node.kind in _PRODUCTS:
+            self._note_product(given)
+        if is_foldable(node) and all(value.constant for value in given):
+            return self._emit_constant(node, inputs)
+        if override := self.overrides.get(node.kind):
+            return self._expand(override, node, inputs)
+        if self.reason is None and node.kind in converters():
+            if not all(value.node for value in given):
+                raise Refusal("An input is no tensor.")
+            return self._convert(node, inputs)
+        if expansion := expansions().get(node.kind):
+            return self._expand(expansion, node, inputs)
+        opened = node.kind not in converters() and (self.reason is None or self.opens_functions)
+        if opened and (body := function_body(node, inputs)):
+            return inline(body, node, inputs, self._emit, self.const)
+        if self.reason is None:
+            raise Refusal(f"The chip has no converter for {node.type}.")
+        return _spread(node, self._on_host(node, given, self.reason))
+
+    def _emit_constant(self, node: HostNode, inputs: Values) -> Values:
+        """A converter goes first, since it keeps a quantized filter quantized and needs no work."""
+        if node.kind in converters() and node.kind not in _PRODUCTS:
+            with contextlib.suppress(Refusal):
+                results = self._convert(node, inputs)
+                if all(result.constant for result in results):
+                    return results
+        if expansion := expansions().get(node.kind):
+            return self._expand(expansion, node, inputs)
+        given = [value for value in inputs if value]
+        if (constants := fold(node, [value.tensor for value in given])) is not None:
+            return _spread(node, list(map(self.const, constants)))
+        return _spread(node, self._on_host(node, given, self.reason or "Its result is no tensor."))
+
+    def _note_product(self, operands: Sequence[Value]) -> None:
+        """An operator can hold several products, as Attention does. Their operands are numbered."""
+        self._products += 1
+        self.builder.operand_suffix = str(self._products) if self._products > 1 else ""
+        for role, operand in zip("xw", operands, strict=False):
+            self.watch(role + self.builder.operand_suffix, operand)
+
+    def _expand(self, expansion: Expansion, node: HostNode, inputs: Values) -> Values:
+        results = expansion(self, Call(node.kind, inputs, node.attributes))
+        return [results] if isinstance(results, Value) else results
+
+    def _convert(self, node: HostNode, inputs: Values) -> Sequence[Value]:
+        attributes = dict(node.attributes)
+        for name in _TYPE_ATTRIBUTES:
+            if isinstance(code := attributes.get(name), int):  # 0 stands for the default
+                del attributes[name]
+                attributes |= {name: helper.tensor_dtype_to_np_dtype(code)} if code else {}
+        count = max((i + 1 for i, wanted in enumerate(node.wanted) if wanted), default=0)
+        op = Op(node.kind, node.version, [v.node if v else None for v in inputs], attributes, count)
+        results = converters()[node.kind](self.builder, op)
+        return [Value(result) for result in ([results] if isinstance(results, Node) else results)]
+
+    def _on_host(self, node: HostNode, inputs: Sequence[Value], reason: str) -> list[Value]:
+        tensors = [value.node for value in inputs]
+        inferred = shapes.infer(node, tensors)
+        outputs = [Value(self.builder.tensor(*known) if known else None) for known in inferred]
+        macs, after = shapes.macs(node, tensors, outputs[0].node), len(self.builder.operators)
+        self.host_calls.append(HostCall(self.op, reason, node, inputs, outputs, macs, after))
+        return outputs
+
+    def __call__(self, kind: str, /, *inputs: Argument, **attributes: Any) -> Value:
+        return self.many(1, kind, *inputs, **attributes)[0]
+
+    def many(self, count: int, kind: str, /, *inputs: Argument, **attributes: Any) -> list[Value]:
+        values = [self._value(argument, inputs) for argument in inputs]
+        while values and values[-1] is None:
+            values.pop()
+        node = HostNode(kind, OPSET, attributes, tuple(map(bool, values)), (True,) * count)
+        return [value for value in self._emit(node, values)[:count] if value]
+
+    def const(self, value: Constant | Array) -> Value:
+        return Value(self.builder.const(value))
+
+    def codes(self, value: Value) -> Value | None:
+        coded = self.builder.coded(value.tensor)
+        return Value(coded.codes) if coded and (coded.scale, coded.zero) == (1, 0) else None
+
+    def watch(self, role: str, value: Value) -> None:
+        self.watched[role] = value
+
+    def read(self, value: Value) -> Array:
+        if value.constant is None:
+            raise NeedsData(value)
+        return value.constant.array()
+
+    def _value(self, argument: Argument, inputs: Sequence[Argument]) -> Value | None:
+        if argument is None or isinstance(argument, Value):
+            return argument
+        if isinstance(argument, Constant | np.ndarray):
+            return self.const(argument)
+        if isinstance(argument, int | float | np.generic):
+            like = next(value for value in inputs if isinstance(value, Value))
+            with np.errstate(over="ignore"):
+                return self.const(np.array(argument).astype(like.dtype))
+        return self.const(np.array(argument, INT64))
+
+
+def _spread(node: HostNode, results: Sequence[Value]) -> Values:
+    """With None in the place of each output that is not wanted."""
+    rest = iter(results)
+    return [next(rest) if wanted else None for wanted in node.wanted]

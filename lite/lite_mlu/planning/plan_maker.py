@@ -1,0 +1,119 @@
+"""Walks, partitions and builds: from operators and what is known of their inputs to a plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from lite_mlu.expansions.emitter import Value
+from lite_mlu.network import Network, SourceOp, distinct
+from lite_mlu.planning.build import Build
+from lite_mlu.planning.partition import Key, Subgraph, key_of, partition
+from lite_mlu.planning.placer import HostCall
+from lite_mlu.planning.plan import ChipStep, HostStep, Plan, Remainder, Slot
+from lite_mlu.planning.walk import Known, Strategy, Walk
+from mlu_bridges.builder import Builder
+from mlu_bridges.graph import Graph, live
+from mlu_sim.dtypes import STORED
+from mlu_sim.formula import IDENTITY
+
+_WATCHED = "\0watched "
+
+
+def watched_values(results: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    """The watched values among a run's results, by layer and role."""
+    parts = ((name.partition(_WATCHED), value) for name, value in results.items())
+    return {(layer, role): value for (layer, mark, role), value in parts if mark}
+
+
+def make_plan(
+    source: Network | Remainder,
+    known: Mapping[str, Known],
+    outputs: Mapping[str, str],
+    strategy: Strategy,
+    build: Callable[[Graph], Build],
+) -> Plan:
+    least, too_small = strategy.min_subgraph_size, set[str]()
+
+    def held_back(op: SourceOp) -> str | None:
+        small = f"Its subgraph would have fewer than {least} operators."
+        return small if op.name in too_small else strategy.held_back(op)
+
+    while True:
+        walk = Walk(
+            source.operators, {**source.constants, **known}, replace(strategy, held_back=held_back)
+        )
+        results, nodes = _results(walk, outputs), walk.builder.nodes
+        parts = partition(nodes, walk.builder.operators, walk.host_calls, results.values())
+        subgraphs = (part.layers for part in parts if isinstance(part, Subgraph))
+        small = {layer for layers in subgraphs if len(layers) < least for layer in layers}
+        if small <= too_small:
+            break
+        too_small |= small
+    named = [(name, walk.values[name]) for name in known]
+    named += [(label, results[name]) for label, name in outputs.items() if name in results]
+    labels = _labels([*named, *results.items(), *walk.values.items()], parts)
+
+    def slot(value: Value) -> Slot:
+        return value.constant or labels[key_of(value)]
+
+    def step(part: Subgraph | HostCall) -> ChipStep | HostStep:
+        if isinstance(part, Subgraph):
+            return ChipStep(build(part.graph(nodes, labels)), part.layers)
+        written = [labels[key_of(value)] for value in part.outputs]
+        return HostStep(
+            part.source, part.reason, part.macs, part.node, list(map(slot, part.inputs)), written
+        )
+
+    slots = {name: slot(value) for name, value in results.items()}
+    return Plan(list(map(step, parts)), slots, _remainder(walk))
+
+
+def _results(walk: Walk, outputs: Mapping[str, str]) -> dict[str, Value]:
+    """The outputs and taps that this plan reaches, and what the remainder reads."""
+    strategy, values = walk.strategy, walk.values
+    results = {
+        name: values[name] for name in (*outputs.values(), *sorted(strategy.taps)) if name in values
+    }
+    if not (walk.deferred or walk.host_calls or strategy.taps):
+        _give_each_its_own_buffer(walk.builder, results)
+    if strategy.taps_watched:
+        results |= {name: value for name, value in values.items() if _WATCHED in name}
+        results |= {_WATCHED.join(key): v for key, v in walk.watched.items() if not v.constant}
+    read = (name for op in walk.deferred for name in op.reads if name in values)
+    return results | {name: values[name] for name in read if not values[name].constant}
+
+
+def _give_each_its_own_buffer(builder: Builder, results: dict[str, Value]) -> None:
+    """Copy results that are inputs, constants or repeats, so that one program gives them all."""
+    names = [value.node.name for value in results.values() if value.node]
+    computed = {operator.out for operator in live(builder.operators, names)}
+    for name, value in results.items() if computed else ():
+        node = value.node
+        if node and node.name not in computed and node.size and node.dtype in STORED.values():
+            builder.layer, builder.layer_type = name, "Identity"
+            results[name] = Value(builder.apply(IDENTITY, [node], node.dtype))
+        computed -= {node.name} if node else set()
+
+
+def _labels(
+    named: Sequence[tuple[str, Value]], parts: Sequence[Subgraph | HostCall]
+) -> dict[Key, str]:
+    """What a run calls each value: the first name that it has, or one after its layer."""
+    names: dict[Key, str] = {}
+    for name, value in named:
+        names.setdefault(key_of(value), name)
+    for part in parts:
+        keys = part.outputs if isinstance(part, Subgraph) else map(key_of, part.outputs)
+        layer = part.layers[-1] if isinstance(part, Subgraph) else part.source.name
+        names |= {key: f"{layer}/value" for key in keys if key not in names}
+    return dict(zip(names, distinct(names.values()), strict=True))
+
+
+def _remainder(walk: Walk) -> Remainder | None:
+    if walk.blocker is None:
+        return None
+    read = {name for op in walk.deferred for name in op.reads}
+    constants = {
+        n: value.constant for n, value in walk.values.items() if value.constant and n in read
+    }
+    return Remainder(walk.deferred, walk.blocker, constants, frozenset(walk.needed_as_constants))
