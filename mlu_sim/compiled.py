@@ -1,5 +1,6 @@
 """numba's decorator, for the loops of the verifier and of the timing model."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import TypeVar, cast
@@ -22,7 +23,16 @@ event.register("numba:compile", _Announcer())
 
 
 def compiled(function: F) -> F:
-    try:
-        return cast(F, numba.njit(cache=True, nogil=True)(function))
-    except RuntimeError:  # neither the installation nor the user's cache folder is writable
-        return cast(F, numba.njit(nogil=True)(function))
+    """Cached on disk where that works. Otherwise it only takes longer."""
+    dispatcher = numba.njit(nogil=True)(function)
+    with contextlib.suppress(RuntimeError):  # no folder is writable
+        dispatcher.enable_caching()
+        cache = dispatcher._cache  # numba has no option to carry on after a full disk
+        save = cache.save_overload
+
+        def save_if_possible(*args: object) -> None:
+            with contextlib.suppress(OSError):
+                save(*args)
+
+        cache.save_overload = save_if_possible
+    return cast(F, dispatcher)

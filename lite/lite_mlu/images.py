@@ -52,6 +52,8 @@ def read_image(path: Path, spec: Input, images: ImageFormat) -> Array:
     damage = (ValueError, SyntaxError, Image.DecompressionBombError)
     with reading(path, "an image", *damage), Image.open(path) as opened:
         image = ImageOps.exif_transpose(opened)
+        if image.mode in ("I", "F"):
+            raise Error(f"{path} has 32-bit pixels, whose range is not known. Give it as .npy.")
         if image.mode.startswith("I;16"):  # Pillow's own conversion would clip these to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         own = image.height, image.width

@@ -186,6 +186,7 @@ CASES = [
     ),
     case("Resize", IMAGE, None, None, [2, 6, 4, 3], mode="linear", antialias=1),
     case("Resize", BYTES, NOTHING, NOTHING, [2, 6, 12, 20], nearest_mode="ceil", opset=11),
+    case("Resize", IMAGE[:0], None, np.float32([1, 1, 2, 2]), mode="linear"),
     case("Upsample", IMAGE, scales=[1.0, 1.0, 2.0, 3.0], opset=7),
     case("QuantizeLinear", WHOLE.astype(np.float32) / 2, 1.0, np.uint8(3)),
     case("QuantizeLinear", X, np.float32([0.1, 1, 2, 0.01, 3]), integers(np.int8, 5)),

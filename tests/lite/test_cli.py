@@ -200,7 +200,9 @@ def in_a_process(*words, limit):
     )
 
 
-def test_a_full_disk_leaves_the_old_file_whole(tmp_path):
+def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
+    for cache in ("NUMBA_CACHE_DIR", "LITE_MLU_CACHE"):
+        monkeypatch.setenv(cache, str(Path.cwd()))
     command("run", INT8, "--input", DIGITS, "--output", tmp_path / "out.npz")
     before = (tmp_path / "out.npz").read_bytes(), sorted(tmp_path.iterdir())
     done = in_a_process(

@@ -31,6 +31,19 @@ def test_arrays_in_any_form(x):
     np.testing.assert_array_equal(x, before)
 
 
+def test_an_empty_batch_through_a_reshape():
+    net = Net()
+    net.Reshape(net.input(floats(0, 6, 4)), [0, 3, -1])
+    assert only(lite_mlu.load(net.model()).run(net.feeds).outputs).shape == (0, 3, 8)
+
+
+def test_an_empty_sequence_is_refused():
+    net = Net()
+    net.GRU(net.input(floats(0, 2, 3)), floats(1, 6, 3), floats(1, 6, 2), hidden_size=2, outputs=2)
+    with pytest.raises(lite_mlu.Error, match=r"GRU.*empty"):
+        lite_mlu.load(net.model()).run(net.feeds)
+
+
 def test_outputs_of_an_earlier_run_stay():
     model = lite_mlu.load(NET.model())
     first = only(model.run({"x": X}).outputs)

@@ -205,6 +205,13 @@ def test_written_models(build, options, tmp_path):
         assert result.report.macs.keys() == {"int8"}
 
 
+@pytest.mark.parametrize("options", [{}, {"min_subgraph_size": 10_000}])
+def test_an_empty_batch_through_an_rnn(options, tmp_path):
+    feeds, expected = unpack("pdmodel", "recurrent", tmp_path)
+    first, *_ = lite_mlu.load(tmp_path, **options).run({"x": feeds["x"][:0]}).outputs.values()
+    assert first.shape == (0, *expected[0].shape[1:])
+
+
 def test_every_importer_is_tested(tmp_path_factory):
     kinds = set()
     for form, case in EXPORTED:

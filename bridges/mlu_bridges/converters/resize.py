@@ -26,7 +26,7 @@ def _stretches(op: Op) -> dict[int, _Stretch]:
     lengths = np.array([x.shape[axis] for axis in axes], FLOAT32)
     if op.optional(3) and op[3].size:
         exact = sizes = op.constant(3, rule)
-        scales = sizes.astype(FLOAT32) / lengths
+        scales = np.where(lengths, sizes.astype(FLOAT32) / np.maximum(lengths, 1), 1)
         if (policy := op.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
             scales[:] = scales.min() if policy == "not_larger" else scales.max()
             exact = sizes = np.floor(scales * lengths + 0.5)
@@ -35,7 +35,7 @@ def _stretches(op: Op) -> dict[int, _Stretch]:
         scales = np.asarray(given, FLOAT32)
         exact = scales * lengths
         sizes = np.floor(exact)
-    valid(np.isfinite(sizes).all() and sizes.min() > 0, "A size or a scale is not positive.")
+    valid(np.isfinite(sizes).all() and scales.min() > 0, "A size or a scale is not positive.")
     limits.check_tensor("The result", list(map(int, sizes)), x.dtype.itemsize)
     rows = zip(axes, sizes, scales, exact, strict=True)
     return {a: _Stretch(x.shape[a], int(n), float(scale), float(e)) for a, n, scale, e in rows}

@@ -26,8 +26,10 @@ def reshape(graph: Builder, op: Op) -> Node:
     x, shape = op[0], op.ints("shape", 1, "The shape is constant.") or []
     if not op.get("allowzero"):
         shape = [x.shape[axis_of(i, x.rank)] if size == 0 else size for i, size in enumerate(shape)]
-    if shape.count(-1) == 1 and (known := -math.prod(shape)) and x.size % known == 0:
-        shape[shape.index(-1)] = x.size // known
+    # With an empty batch on both sides, the other axes settle the free one.
+    total = math.prod(filter(None, x.shape)) if 0 in shape else x.size
+    if shape.count(-1) == 1 and total % (known := -math.prod(filter(None, shape))) == 0:
+        shape[shape.index(-1)] = total // known
     valid(min(shape, default=0) >= 0, f"Cannot reshape {list(x.shape)} to {shape}.")
     return graph.reshape(x, shape)
 

@@ -17,6 +17,7 @@ _Run = Callable[[dict[str, Any]], list[Any]]
 _IR_VERSION = 10
 _ONNXRUNTIME_DOMAINS = ("com.microsoft",)
 _DEFAULT_OPSET = 21
+_RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 class TensorList(list[Array]):
@@ -32,6 +33,8 @@ def can_run(kind: str, version: int) -> bool:
 
 def run_node(node: HostNode, inputs: Sequence[Any]) -> list[Any]:
     """The wanted outputs, from the given inputs."""
+    if node.kind in _RECURRENT and not np.size(inputs[0]):  # onnxruntime would abort the process
+        raise Error("Its input sequence is empty.")
     try:
         with np.errstate(all="ignore"):
             if node.kind in KERNELS:

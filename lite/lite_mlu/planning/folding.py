@@ -11,7 +11,7 @@ from lite_mlu.host.runner import run_node
 from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Node
 from mlu_sim import limits
-from mlu_sim.dtypes import INT64
+from mlu_sim.dtypes import INT64, DType, Shape
 
 # Operators that are random or give no tensor, by the start of their names.
 _NEVER = ("Random", "Bernoulli", "Multinomial", "Dropout", "Sequence", "Optional", "SplitToSeq")
@@ -30,11 +30,23 @@ def measured(node: HostNode, tensor: Node) -> Constant:
     )
 
 
+def empty_results(inferred: Sequence[tuple[DType, Shape] | None]) -> list[Constant] | None:
+    """Results without elements need no kernel. onnxruntime's LSTM would abort on an empty batch."""
+    empty = [known for known in inferred if known and 0 in known[1]]
+    return (
+        [Constant.of(np.zeros(shape, dtype)) for dtype, shape in empty]
+        if len(empty) == len(inferred)
+        else None
+    )
+
+
 def fold(node: HostNode, inputs: Sequence[Node]) -> list[Constant] | None:
     """The results for constant inputs, or None if one of them is no tensor."""
     inferred = shapes.infer(node, inputs)
     for dtype, shape in filter(None, inferred):
         limits.check_tensor("The result", shape, dtype.itemsize)
+    if empty := empty_results(inferred):
+        return empty
     constants = [tensor.constant for tensor in inputs if tensor.constant]
     compute = functools.cache(lambda: run_node(node, [constant.array() for constant in constants]))
 

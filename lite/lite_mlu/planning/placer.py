@@ -15,7 +15,7 @@ from lite_mlu.expansions.emitter import OPSET, Argument, Call, Expansion, Value
 from lite_mlu.host import shapes
 from lite_mlu.host.node import HostNode
 from lite_mlu.network import SourceOp
-from lite_mlu.planning.folding import fold, is_foldable, measured
+from lite_mlu.planning.folding import empty_results, fold, is_foldable, measured
 from lite_mlu.planning.function_bodies import function_body, inline
 from mlu_bridges.builder import Builder
 from mlu_bridges.constants import Constant
@@ -133,6 +133,8 @@ class Placer:
     def _on_host(self, node: HostNode, inputs: Sequence[Value], reason: str) -> list[Value]:
         tensors = [value.node for value in inputs]
         inferred = shapes.infer(node, tensors)
+        if empty := empty_results(inferred):
+            return list(map(self.const, empty))
         outputs = [Value(self.builder.tensor(*known) if known else None) for known in inferred]
         macs, after = shapes.macs(node, tensors, outputs[0].node), len(self.builder.operators)
         self.host_calls.append(HostCall(self.op, reason, node, inputs, outputs, macs, after))
