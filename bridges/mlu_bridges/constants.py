@@ -33,19 +33,26 @@ class Constant:
         self,
         dtype: DType,
         shape: Shape,
-        compute: Callable[[], Array],
+        source: Array | tuple[Constant, Callable[[Array], Array]],
         quantized: Quantized | None = None,
     ) -> None:
+        """`source` is the value, or another constant and what to do to it."""
         self.dtype, self.shape, self.quantized = dtype, shape, quantized
-        self._compute = compute
-        self._array: Array | None = None
+        self._source = source
 
     def array(self) -> Array:
+        """Always the same object, by which the simulator shares what it packs from it."""
         with _LOCK:
-            if self._array is None:
-                self._array = np.asarray(self._compute()).view()
-                self._array.flags.writeable = False
-            return self._array
+            # A loop, as a model may chain more steps than Python can nest calls.
+            pending, constant = [], self
+            while isinstance(constant._source, tuple):
+                earlier, compute = constant._source
+                pending.append((constant, compute))
+                constant = earlier
+            array = constant._source
+            for constant, compute in reversed(pending):
+                constant._source = array = _read_only(compute(array))
+            return array
 
     @property
     def size(self) -> int:
@@ -54,7 +61,7 @@ class Constant:
     @staticmethod
     def stored(array: Array) -> Constant:
         """A model's own weight, which is not worth hashing."""
-        return Constant(array.dtype, array.shape, lambda: array)
+        return Constant(array.dtype, array.shape, _read_only(array))
 
     @staticmethod
     def of(array: Array) -> Constant:
@@ -75,9 +82,7 @@ class Constant:
     def derived(
         self, step: Hashable, dtype: DType, shape: Shape, compute: Callable[[Array], Array]
     ) -> Constant:
-        return Constant.made(
-            (self, step), lambda: Constant(dtype, shape, lambda: compute(self.array()))
-        )
+        return Constant.made((self, step), lambda: Constant(dtype, shape, (self, compute)))
 
     def rearranged(self, step: Hashable, shape: Shape, move: Callable[[Array], Array]) -> Constant:
         """With its elements moved, as by a transpose. A quantized constant stays quantized."""
@@ -88,13 +93,21 @@ class Constant:
         return codes.rearranged(step, shape, move).dequantized(scale, zero, self.dtype)
 
     def dequantized(self, scale: Array, zero: Array, dtype: DType) -> Constant:
-        def compute() -> Array:
-            centred = self.array().astype(FLOAT32) - zero.astype(FLOAT32)
+        def compute(codes: Array) -> Array:
+            centred = codes.astype(FLOAT32) - zero.astype(FLOAT32)
             return np.asarray(centred * scale.astype(FLOAT32)).astype(dtype, copy=False)
 
         recipe = (self, "dequantized", Constant.of(scale), Constant.of(zero), dtype)
         quantized = Quantized(self, scale, zero)
-        return Constant.made(recipe, lambda: Constant(dtype, self.shape, compute, quantized))
+        return Constant.made(
+            recipe, lambda: Constant(dtype, self.shape, (self, compute), quantized)
+        )
+
+
+def _read_only(array: Array) -> Array:
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
 
 
 def _compact(array: Array) -> Array:

@@ -1,16 +1,17 @@
 """Where the simulated memories lie in the host's."""
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.dtypes import UINT8, Array, DType
 from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE, Strided
-from mlu_sim.index import Ints, greatest, round_up
+from mlu_sim.index import Ints, greatest, least, round_up
 from mlu_sim.operands import LOCAL_MEMORIES, NRAM, SRAM, WRAM, Box, Place, Tile, dense_strides
-from mlu_sim.trace import Scope
+from mlu_sim.trace import Region, Scope
 from mlu_sim.verifier import Verified
 
 ALIGNMENT = 64
@@ -21,6 +22,25 @@ _PACKED: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDiction
 def aligned_zeros(size: int) -> Array:
     room = np.zeros(size + ALIGNMENT, UINT8)
     return room[-room.ctypes.data % ALIGNMENT :][:size]
+
+
+class _UsedParts:
+    """The used parts of a memory, end to end: a vast chip costs the host no more than it uses."""
+
+    def __init__(self, regions: Iterable[Region]) -> None:
+        self._starts, self._skipped = [0], [0]
+        end = 0
+        for region in sorted(regions, key=lambda region: region.start):
+            start = region.start - region.start % ALIGNMENT
+            if start > end:
+                self._starts.append(start)
+                self._skipped.append(self._skipped[-1] + start - end)
+            end = max(end, round_up(region.end, ALIGNMENT))
+        self.size = end - self._skipped[-1]
+
+    def find(self, offsets: Ints) -> Ints:
+        """Where the offsets of one tile fall once the unused parts are left out."""
+        return offsets - self._skipped[bisect_right(self._starts, least(offsets)) - 1]
 
 
 class Memories:
@@ -35,11 +55,13 @@ class Memories:
         }
         self.count = FLAGS + 1 + len(self.numbers)
         self._cluster_size = program.chip.cores_per_cluster
-        used = dict.fromkeys(LOCAL_MEMORIES, 0)
-        for site in (site for trace in verified.traces for site in trace.work):
-            for tile in isa.tiles_of(site.work):
-                used[tile.memory] = max(used[tile.memory], site.scope.hull(tile).end)
-        sram, nram, wram = (round_up(used[name], ALIGNMENT) for name in (SRAM, NRAM, WRAM))
+        sites = (site for trace in verified.traces for site in trace.work)
+        used = {site.scope.hull(tile) for site in sites for tile in isa.tiles_of(site.work)}
+        self._parts = {
+            name: _UsedParts(region for region in used if region.memory == name)
+            for name in LOCAL_MEMORIES
+        }
+        sram, nram, wram = (self._parts[name].size for name in (SRAM, NRAM, WRAM))
         self._starts = {SRAM: 0, NRAM: sram, WRAM: sram + nram}
         self._core_bytes = nram + wram
         self.local_bytes = sram + self._core_bytes * self._cluster_size
@@ -53,7 +75,9 @@ class Memories:
             strides = _in_bytes(view.strides, view.shape, size)
             offset = view.offset + sum(i * step for i, step in zip(origin, strides, strict=True))
             return Strided(self.numbers[view.memory], offset, tile.dtype, shape, strides)
-        offset = self._starts[place.memory] + scope.value(place.offset)
+        offset = self._starts[place.memory] + self._parts[place.memory].find(
+            scope.value(place.offset)
+        )
         if place.memory != SRAM:
             offset = offset + scope.instances[1] % self._cluster_size * self._core_bytes
         strides = _in_bytes(place.strides, list(map(greatest, shape)), size)

@@ -137,3 +137,14 @@ def test_a_softmax_is_one_kernel_while_its_rows_fit(shape, kernels):
     net = Net()
     net.Softmax(net.input(floats(*shape)))
     assert len(program_of(net, overrides=TINY_CHIP).kernels) == kernels
+
+
+def test_long_chains_of_movement():
+    net = Net()
+    x, weight = net.Neg(net.input(floats(4, 6))), net.weight(floats(4, 6, seed=1))
+    for _ in range(20):
+        x = net.Reshape(net.Transpose(x), [4, 6])
+    for _ in range(1200):
+        weight = net.Transpose(weight)
+    net.Add(x, weight)
+    check(net)

@@ -6,10 +6,20 @@ import sys
 import numpy as np
 import pytest
 
+import lite_mlu
 from mlu_sim import Error
 from mlu_sim.execution import Executable
 from mlu_sim.verifier import verify
-from support.graphs import ROOT, Net, floats, mlp, only, program_of
+from support.graphs import (
+    ROOT,
+    Net,
+    assert_close,
+    floats,
+    mlp,
+    only,
+    onnxruntime_outputs,
+    program_of,
+)
 from support.programs import DOUBLER, run_instruction, run_text
 
 
@@ -132,3 +142,11 @@ def test_a_damaged_or_unwritable_cache_does_no_harm(tmp_path):
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names an x86 processor")
 def test_a_processor_without_avx512_gives_the_same_values(tmp_path):
     assert np.array_equal(run_fresh(tmp_path, LITE_MLU_CPU="haswell"), run_fresh(tmp_path))
+
+
+def test_a_vast_chip_takes_only_the_host_memory_it_uses():
+    sizes = dict.fromkeys(("nram_bytes", "wram_bytes", "sram_bytes"), 1 << 32)
+    net = mlp()
+    model = lite_mlu.load(net.model(), overrides=sizes | {"cores_per_cluster": 64})
+    (want,) = onnxruntime_outputs(net.model(), net.feeds)
+    assert_close(only(model.run(net.feeds).outputs), want)

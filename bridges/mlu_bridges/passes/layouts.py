@@ -12,6 +12,8 @@ from mlu_bridges.graph import Graph, Layout, Node, Operator, channels_last, row_
 from mlu_bridges.reshaping import layouts_for_reshape
 from mlu_sim.notation import Name
 
+LOOK_BACK = 16  # reshapes and transposes in a row; the bound keeps the pass linear
+
 
 def assign_layouts(graph: Graph) -> Graph:
     nodes = dict(graph.nodes)
@@ -19,8 +21,10 @@ def assign_layouts(graph: Graph) -> Graph:
 
     def request(name: Name, layout: Layout, at_any_cost: bool) -> None:
         """Have the operator behind a tensor write it in a layout."""
-        chain = []
+        chain: list[Node] = []
         while isinstance(operator := producers.get(name), ops.Transpose | ops.Reshape):
+            if len(chain) == LOOK_BACK:
+                return
             chain.append(replace(nodes[name], layout=layout))
             if isinstance(operator, ops.Transpose):
                 layout = tuple(operator.order[axis] for axis in layout)
