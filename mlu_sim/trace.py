@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from mlu_sim import limits
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.index import CORE, Index, Ints, evaluate, greatest, least
+from mlu_sim.index import CORE, Index, Ints, evaluate, greatest, least, round_up
 from mlu_sim.isa import QUEUES, Barrier, Instruction, Signal, Sync, Wait, Work, queue_of
 from mlu_sim.operands import Tile
 from mlu_sim.program import Kernel, Let, Loop, Statement
@@ -92,6 +92,18 @@ class Region:
 
     def overlaps(self, other: Region) -> bool:
         return self.memory == other.memory and self.start < other.end and other.start < self.end
+
+
+def covered(regions: Iterable[Region], memory: str, granule: int = 1) -> list[Region]:
+    """The stretches of a memory that the regions cover, in order and in whole granules."""
+    stretches: list[Region] = []
+    for region in sorted((r for r in regions if r.memory == memory), key=lambda r: r.start):
+        start, end = region.start - region.start % granule, round_up(region.end, granule)
+        if stretches and start <= stretches[-1].end:
+            last = stretches.pop()
+            start, end = last.start, max(last.end, end)
+        stretches.append(Region(memory, start, end))
+    return stretches
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from mlu_bridges.builder import Builder, Coded, scalar
+from mlu_bridges.builder import Builder, along, scalar
 from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Refusal
@@ -121,9 +121,9 @@ def _quantized(
     low, high = graph.precision.ranges[key]
     low, high = min(low, 0), max(high, 0)  # padding and relu need an exact 0
     scale = _nonzero(np.array((high - low) / (high_code - low_code)))
-    coded = Coded(node, float(scale), int(low_code - round(low / float(scale))))
-    codes = graph.apply(Conversion(coded.scale, out_zero=coded.zero, divide=True), [node], dtype)
-    return Factor(codes, scale, coded.zero)
+    zero = int(low_code - round(low / float(scale)))
+    codes = graph.apply(Conversion(float(scale), out_zero=zero, divide=True), [node], dtype)
+    return Factor(codes, scale, zero)
 
 
 def _nonzero(scale: Array) -> Array:
@@ -144,7 +144,7 @@ def _encoded(
     scale, rank = np.asarray(scale), len(constant.shape)
     low, high = value_range(dtype)
     zero = int(low + high + 1) // 2
-    steps = scale.reshape([-1 if i == axis else 1 for i in range(rank)])
+    steps = along(scale, axis, rank)
 
     def encode(array: Array) -> Array:
         codes: Array = np.clip(np.rint(array.astype(FLOAT32) / steps) + zero, low, high)

@@ -264,8 +264,8 @@ def scalar(node: Node) -> float | None:
     return float(value) if is_float(node.dtype) else value.item()
 
 
-def along(vector: Array, axis: int, rank: int) -> Array:
-    """A vector, shaped so that it broadcasts along one axis."""
+def along(vector: Array, axis: int | None, rank: int) -> Array:
+    """A vector, shaped so that it broadcasts along one axis; for None, a single number."""
     return vector.reshape([-1 if i == axis else 1 for i in range(rank)])
 
 

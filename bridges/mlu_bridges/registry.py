@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 from mlu_bridges.graph import Node
 from mlu_sim.dtypes import Array
@@ -15,6 +15,9 @@ from mlu_sim.errors import Error
 
 if TYPE_CHECKING:
     from mlu_bridges.builder import Builder
+
+
+T = TypeVar("T")
 
 
 class Refusal(Exception):
@@ -33,8 +36,27 @@ def valid(holds: object, fault: str) -> None:
         raise Error(fault)
 
 
+class Operands(Generic[T]):
+    """An operator's inputs by position, and its attributes by name."""
+
+    inputs: Sequence[T | None]
+    attributes: Mapping[str, Any]
+
+    def __getitem__(self, position: int) -> T:
+        value = self.optional(position)
+        if value is None:
+            raise Error(f"Input {position} is missing.")
+        return value
+
+    def optional(self, position: int) -> T | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+
 @dataclass(frozen=True)
-class Op:
+class Op(Operands[Node]):
     """An operator with the meaning that ONNX gives it in opset `version`."""
 
     type: str
@@ -43,21 +65,9 @@ class Op:
     attributes: Mapping[str, Any]
     outputs: int = 1
 
-    def __getitem__(self, position: int) -> Node:
-        node = self.optional(position)
-        if node is None:
-            raise Error(f"Input {position} is missing.")
-        return node
-
-    def optional(self, position: int) -> Node | None:
-        return self.inputs[position] if position < len(self.inputs) else None
-
     @property
     def given(self) -> list[Node]:
         return [node for node in self.inputs if node]
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self.attributes.get(name, default)
 
     def constant(self, position: int, rule: str) -> Array:
         constant = self[position].constant

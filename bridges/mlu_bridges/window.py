@@ -33,8 +33,7 @@ class Window:
         for i, (size, stride, dilation) in enumerate(zip(pixels, strides, dilations, strict=True)):
             before, after = (0, 0) if mode == "VALID" else (pads[i], pads[rank + i])
             if mode in ("SAME_UPPER", "SAME_LOWER"):
-                span = window_span(ceil_div(size, stride), taps[i], stride, dilation)
-                before, after = split_padding(max(span - size, 0), mode)
+                before, after = same_padding(size, taps[i], stride, dilation, mode)
             slack = size + before + after - window_span(1, taps[i], stride, dilation)
             outputs = (ceil_div(slack, stride) if op.get("ceil_mode") else slack // stride) + 1
             if op.get("ceil_mode") and (outputs - 1) * stride >= size + before:
@@ -49,6 +48,12 @@ def steps_of(op: Op, rank: int) -> tuple[Shape, Shape]:
     valid(len(strides) == len(dilations) == rank, f"Strides and dilations need {rank} axes.")
     valid(min(strides + dilations) >= 1, "A stride or a dilation is not positive.")
     return strides, dilations
+
+
+def same_padding(size: int, taps: int, stride: int, dilation: int, mode: str) -> tuple[int, int]:
+    """What gives one output for each stride of the input."""
+    span = window_span(ceil_div(size, stride), taps, stride, dilation)
+    return split_padding(max(span - size, 0), mode)
 
 
 def split_padding(total: int, mode: str) -> tuple[int, int]:

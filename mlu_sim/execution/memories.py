@@ -2,7 +2,8 @@
 
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mlu_sim.dtypes import UINT8, Array, DType
 from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE, Strided
 from mlu_sim.index import Ints, greatest, least, round_up
 from mlu_sim.operands import LOCAL_MEMORIES, NRAM, SRAM, WRAM, Box, Place, Tile, dense_strides
-from mlu_sim.trace import Region, Scope
+from mlu_sim.trace import Region, Scope, covered
 from mlu_sim.verifier import Verified
 
 ALIGNMENT = 64
@@ -27,20 +28,14 @@ def aligned_zeros(size: int) -> Array:
 class _UsedParts:
     """The used parts of a memory, end to end: a vast chip costs the host no more than it uses."""
 
-    def __init__(self, regions: Iterable[Region]) -> None:
-        self._starts, self._skipped = [0], [0]
-        end = 0
-        for region in sorted(regions, key=lambda region: region.start):
-            start = region.start - region.start % ALIGNMENT
-            if start > end:
-                self._starts.append(start)
-                self._skipped.append(self._skipped[-1] + start - end)
-            end = max(end, round_up(region.end, ALIGNMENT))
-        self.size = end - self._skipped[-1]
+    def __init__(self, parts: Sequence[Region]) -> None:
+        self._starts = [part.start for part in parts]
+        *self._places, self.size = accumulate((part.end - part.start for part in parts), initial=0)
 
     def find(self, offsets: Ints) -> Ints:
         """Where the offsets of one tile fall once the unused parts are left out."""
-        return offsets - self._skipped[bisect_right(self._starts, least(offsets)) - 1]
+        part = bisect_right(self._starts, least(offsets)) - 1
+        return offsets + (self._places[part] - self._starts[part])
 
 
 class Memories:
@@ -57,10 +52,7 @@ class Memories:
         self._cluster_size = program.chip.cores_per_cluster
         sites = (site for trace in verified.traces for site in trace.work)
         used = {site.scope.hull(tile) for site in sites for tile in isa.tiles_of(site.work)}
-        self._parts = {
-            name: _UsedParts(region for region in used if region.memory == name)
-            for name in LOCAL_MEMORIES
-        }
+        self._parts = {name: _UsedParts(covered(used, name, ALIGNMENT)) for name in LOCAL_MEMORIES}
         sram, nram, wram = (self._parts[name].size for name in (SRAM, NRAM, WRAM))
         self._starts = {SRAM: 0, NRAM: sram, WRAM: sram + nram}
         self._core_bytes = nram + wram

@@ -14,7 +14,7 @@ from mlu_sim.operands import DRAM, GSRAM, LOCAL_MEMORIES, SCRATCH_MEMORIES
 from mlu_sim.timing import costs
 from mlu_sim.timing.demands import demand_of
 from mlu_sim.timing.queues import Stream, play
-from mlu_sim.trace import NOTHING, Site, Trace
+from mlu_sim.trace import NOTHING, Site, Trace, covered
 from mlu_sim.verifier import Verified
 
 
@@ -169,8 +169,4 @@ def _total(values: Ints, count: int) -> int:
 def _memory_used(trace: Trace) -> dict[str, int]:
     """The bytes that the kernel's tiles cover in each memory."""
     hulls = [site.scope.hull(out) for site in trace.work if (out := isa.tile_written(site.work))]
-    used, reached = dict.fromkeys(LOCAL_MEMORIES, 0), dict.fromkeys(LOCAL_MEMORIES, 0)
-    for hull in sorted(hulls, key=lambda hull: hull.start):
-        used[hull.memory] += max(hull.end - max(hull.start, reached[hull.memory]), 0)
-        reached[hull.memory] = max(reached[hull.memory], hull.end)
-    return used
+    return {m: sum(r.end - r.start for r in covered(hulls, m)) for m in LOCAL_MEMORIES}

@@ -2,12 +2,11 @@ import json
 import zipfile
 
 import numpy as np
-import onnx
 import pytest
 
 import lite_mlu
 from support.commands import lite_mlu_command as command
-from support.graphs import MODELS, ROOT, Net, floats, only
+from support.graphs import MODELS, ROOT, Net, floats, only, save_with_external_data
 from support.paddle_programs import unpack
 
 DIGITS = dict(np.load(MODELS / "digits.npz"))
@@ -23,13 +22,7 @@ def test_a_file_holds_host_parts_and_options_and_rebuilds(tmp_path):
     net = Net()
     y = net.Conv(net.input(floats(1, 3, 5, 5), shape=["n", 3, "h", "w"]), floats(4, 3, 3, 3))
     net.Tanh(net.CumSum(y, np.int64(1)))
-    onnx.save(
-        net.model(),
-        tmp_path / "m.onnx",
-        save_as_external_data=True,
-        location="m.data",
-        size_threshold=0,
-    )
+    save_with_external_data(net, tmp_path)
     (tmp_path / "config").write_text("Tanh")
     pixels = {"x": np.full((1, 3, 5, 5), 9, np.uint8)}
     options = {"partition_config": tmp_path / "config", "image_input": lite_mlu.ImageInput(std=[9])}

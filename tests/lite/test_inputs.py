@@ -6,7 +6,15 @@ import pytest
 
 import lite_mlu
 from mlu_sim import limits
-from support.graphs import Net, assert_close, floats, mlp, only, onnxruntime_outputs
+from support.graphs import (
+    Net,
+    assert_close,
+    floats,
+    mlp,
+    only,
+    onnxruntime_outputs,
+    save_with_external_data,
+)
 
 NET = mlp()
 X, (WANT,) = NET.feeds["x"], onnxruntime_outputs(NET.model(), NET.feeds)
@@ -97,20 +105,8 @@ def test_wrong_feeds(feeds, message):
         taking(np.float32, [1, 3, 8, 8]).run(feeds)
 
 
-def save_with_external_data(folder):
-    folder.mkdir(exist_ok=True)
-    onnx.save(
-        NET.model(),
-        folder / "m.onnx",
-        save_as_external_data=True,
-        location="m.data",
-        size_threshold=0,
-    )
-    return folder / "m.onnx"
-
-
 def test_external_data_also_behind_a_download_caches_links(tmp_path):
-    save_with_external_data(tmp_path / "blobs")
+    save_with_external_data(NET, tmp_path / "blobs")
     (tmp_path / "snapshot").mkdir()
     for name in ("m.onnx", "m.data"):
         (tmp_path / "snapshot" / name).symlink_to(tmp_path / "blobs" / name)
@@ -120,7 +116,7 @@ def test_external_data_also_behind_a_download_caches_links(tmp_path):
 
 @pytest.mark.parametrize("location", ["../m.data", "{folder}/m.data", "link"])
 def test_external_data_outside_the_folder_is_refused(location, tmp_path):
-    proto = onnx.load(save_with_external_data(tmp_path), load_external_data=False)
+    proto = onnx.load(save_with_external_data(NET, tmp_path), load_external_data=False)
     proto.graph.initializer[0].external_data[0].value = location.format(folder=tmp_path)
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner" / "link").symlink_to(tmp_path / "m.data")
@@ -144,7 +140,7 @@ def test_external_data_outside_the_folder_is_refused(location, tmp_path):
     ],
 )
 def test_damaged_files(name, damage, message, tmp_path):
-    path = save_with_external_data(tmp_path)
+    path = save_with_external_data(NET, tmp_path)
     data = damage((tmp_path / name).read_bytes())
     (tmp_path / name).unlink() if data is None else (tmp_path / name).write_bytes(data)
     with pytest.raises(lite_mlu.Error, match=message):

@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
@@ -125,3 +126,10 @@ def program_of(net, *outputs, **options):
     model = lite_mlu.load(net.model(*outputs), **options)
     (build,) = model.plan({name: x.shape for name, x in net.feeds.items()}).builds
     return build.program
+
+
+def save_with_external_data(net, folder):
+    folder.mkdir(exist_ok=True)
+    path = folder / "m.onnx"
+    onnx.save(net.model(), path, save_as_external_data=True, location="m.data", size_threshold=0)
+    return path

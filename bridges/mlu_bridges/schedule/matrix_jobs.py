@@ -16,6 +16,7 @@ from mlu_bridges.schedule.workload import (
     Workload,
     stream,
     temporary,
+    window_dims,
 )
 from mlu_sim import isa
 from mlu_sim.chip import Chip
@@ -72,7 +73,7 @@ def _matmul(op: ops.Product, xs: list[View], ws: list[View], outs: list[View], c
 
 def conv_job(op: ops.Conv, views: Mapping[Name, View], chip: Chip) -> Job:
     rank = len(views[op.out].shape)
-    pixels, last = list(range(2, rank)), [0, *range(2, rank), 1]
+    last = ops.channels_last(rank)
     xs, ws, outs = (
         [arranged(view, last) for view in group] for group in _operands(op, views, rank)
     )
@@ -90,9 +91,8 @@ def conv_job(op: ops.Conv, views: Mapping[Name, View], chip: Chip) -> Job:
     ws = [_split(w, 0, groups) for w in ws]
     *rows, _, filters = outs[0].shape
     g, n, first_tap = rank - 1, rank, rank + 1
-    tap_axes, k = range(first_tap, first_tap + len(pixels)), first_tap + len(pixels)
-    windows = zip(range(1, g), op.strides, tap_axes, op.dilations, op.pads, strict=True)
-    dims = (Dim(0), *(Dim(a, s, t, d, -pad) for a, s, t, d, pad in windows), Dim(g), Dim(k))
+    tap_axes, k = range(first_tap, first_tap + len(taps)), first_tap + len(taps)
+    dims = (Dim(0), *window_dims(op, tap_axes), Dim(g), Dim(k))
     streams = [Stream(xs[0], dims, fill=op.x_zero if isinstance(op.x_zero, int) else 0)]
     streams += [stream(zero, [None] * (rank + 1)) for zero in xs[1:]]
     streams += [stream(w, [g, n, *tap_axes, k]) for w in ws]

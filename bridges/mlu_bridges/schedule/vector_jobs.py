@@ -20,6 +20,7 @@ from mlu_bridges.schedule.workload import (
     Workload,
     stream,
     temporary,
+    window_dims,
 )
 from mlu_sim import isa
 from mlu_sim.conversion import as_formula
@@ -110,13 +111,12 @@ def _instruction(op: ops.Map | ops.Reduce, tile: dict[Name, Tile]) -> isa.Work:
 def pool_job(op: ops.Pool, placement: Placement) -> Job:
     """The kernel's axes are the batch, the pixels, the channels and the taps."""
     rank, pixel_axes = len(placement.views[op.out].shape), len(op.taps)
-    last = [0, *range(2, rank), 1]
+    last = ops.channels_last(rank)
     x = arranged(placement.views[op.x], last)
     results = [ranked(placement.views[name], rank) for name in (op.out, *op.extras)]
     every = range(rank + pixel_axes)
     out, *extras = (stream(arranged(v, [*last, *[None] * pixel_axes]), every) for v in results)
-    windows = zip(range(1, rank - 1), op.strides, every[rank:], op.dilations, op.pads, strict=True)
-    dims = (Dim(0), *(Dim(a, s, t, d, -pad) for a, s, t, d, pad in windows), Dim(rank - 1))
+    dims = (Dim(0), *window_dims(op, every[rank:]), Dim(rank - 1))
 
     def compute(tiles: Tiles) -> list[isa.Work]:
         source, *others = tiles.inputs

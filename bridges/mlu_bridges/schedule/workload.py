@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mlu_bridges.graph import Conv, Pool
 from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import DType, Shape
@@ -78,6 +79,12 @@ def stream(view: View, axes: Sequence[int | None]) -> Stream:
     """An operand whose axes are the kernel's `axes`. It broadcasts where it has size 1."""
     dims = (Dim(None if size == 1 else axis) for axis, size in zip(axes, view.shape, strict=True))
     return Stream(view, tuple(dims))
+
+
+def window_dims(op: Conv | Pool, tap_axes: Sequence[int]) -> list[Dim]:
+    """The pixel axes of a windowed operand. They follow the kernel's axes from 1 on."""
+    windows = zip(op.strides, tap_axes, op.dilations, op.pads, strict=True)
+    return [Dim(axis, s, t, d, -pad) for axis, (s, t, d, pad) in enumerate(windows, 1)]
 
 
 def temporary(dtype: DType, like: Stream) -> Stream:

@@ -119,8 +119,9 @@ def _emit(plan: Plan, form: str, output: Path | None) -> None:
 
 def list_operators(job: Job | None, json_file: Path | None) -> None:
     if job is None:
-        _write_json(json_file, [row._asdict() for row in supported()])
-        tables.show_supported(supported())
+        support = supported()
+        _write_json(json_file, [row._asdict() for row in support])
+        tables.show_supported(support)
         return
     model = job.model
     if job.data.files:
@@ -130,8 +131,9 @@ def list_operators(job: Job | None, json_file: Path | None) -> None:
         if not job.data.shapes and not model.has_default_shapes:
             note(f"No --shape was given, so free sizes are taken as {_GUESSED_SIZE}.")
         plans = [model.plan(shapes, or_part=True)]
-    _write_json(json_file, [row._asdict() for row in placements(model, plans)])
-    tables.show_placements(placements(model, plans))
+    rows = placements(model, plans)
+    _write_json(json_file, [row._asdict() for row in rows])
+    tables.show_placements(rows)
 
 
 def compare_layers(job: Job, reports: ReportFlags) -> None:

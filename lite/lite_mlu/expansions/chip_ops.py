@@ -1,6 +1,7 @@
 """The chip's own `convert` and `axpy` in standard operators, for when they stay on the host."""
 
 from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
+from lite_mlu.expansions.idioms import round_ties_away
 from mlu_sim.dtypes import FLOAT32, is_float, value_range
 
 
@@ -21,10 +22,7 @@ def convert(g: Emitter, op: Call) -> Value:
     x, dtype = scaled(g, op), op.get("to")
     if is_float(dtype):
         return g("Cast", x, to=dtype)
-    rounded = g("Round", x)
-    if op.get("away"):
-        tie = g("Equal", g("Abs", g("Sub", x, rounded)), 0.5)
-        rounded = g("Where", tie, g("Add", x, g("Mul", g("Sign", x), 0.5)), rounded)
+    rounded = round_ties_away(g, x) if op.get("away") else g("Round", x)
     low, high = value_range(dtype)
     shifted = g("Add", rounded, op.get("out_zero", 0))
     return g("Cast", g("Clip", shifted, op.get("low", low), op.get("high", high)), to=dtype)

@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Node
+from mlu_bridges.registry import Operands
 from mlu_sim.dtypes import Array, DType, Shape
 from mlu_sim.errors import Error
 
@@ -67,24 +68,12 @@ class Emitter(Protocol):
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Operands[Value]):
     """The operator that is being expanded."""
 
     kind: str
     inputs: Sequence[Value | None]
     attributes: Mapping[str, Any]
-
-    def __getitem__(self, position: int) -> Value:
-        value = self.optional(position)
-        if value is None:
-            raise Error(f"Input {position} is missing.")
-        return value
-
-    def optional(self, position: int) -> Value | None:
-        return self.inputs[position] if position < len(self.inputs) else None
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self.attributes.get(name, default)
 
 
 Expansion: TypeAlias = Callable[[Emitter, Call], Value | Sequence[Value | None]]

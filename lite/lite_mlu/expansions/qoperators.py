@@ -4,6 +4,7 @@ The bridges see through the first step, so the products run on the integers.
 """
 
 from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
+from lite_mlu.expansions.idioms import to_channels_first, to_channels_last
 from mlu_sim.dtypes import FLOAT32
 
 
@@ -69,9 +70,9 @@ def softmax(g: Emitter, op: Call) -> Value:
 def pool(g: Emitter, op: Call) -> Value:
     x, attributes = _real(g, op, 0), dict(op.attributes)
     last = attributes.pop("channels_last", 0)
-    x = g("Transpose", x, perm=[0, x.rank - 1, *range(1, x.rank - 1)]) if last else x
+    x = to_channels_first(g, x) if last else x
     out = _codes(g, op, g(op.kind.partition("QLinear")[2], x, **attributes), 3, op[0])
-    return g("Transpose", out, perm=[0, *range(2, x.rank), 1]) if last else out
+    return to_channels_last(g, out) if last else out
 
 
 @expands("com.microsoft.QLinearConcat")

@@ -30,6 +30,10 @@ class HostNode:
         return self.kind.rpartition(".")[2]
 
     @property
+    def has_subgraphs(self) -> bool:
+        return any(isinstance(value, onnx.GraphProto) for value in self.attributes.values())
+
+    @property
     def input_names(self) -> list[str]:
         return [f"<input {i}>" for i, given in enumerate(self.given) if given] + list(self.captured)
 

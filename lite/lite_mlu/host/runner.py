@@ -58,8 +58,7 @@ def _element_type(value: Any) -> int:
 
 def _opset(node: HostNode) -> int:
     """onnxruntime lags behind ONNX, so ask for the oldest opset that means the same."""
-    nested = any(isinstance(value, onnx.GraphProto) for value in node.attributes.values())
-    if node.schema is None or nested:
+    if node.schema is None or node.has_subgraphs:
         return node.version
     return max(node.schema.since_version, 1 if node.domain else 7)
 

@@ -24,8 +24,7 @@ def infer(node: HostNode, inputs: Sequence[Node | None]) -> list[tuple[DType, Sh
     if len(tensors) == len(inputs) and node.kind in SHAPES:
         shapes = SHAPES[node.kind](node.attributes, *(tensor.shape for tensor in tensors))
         return [(tensors[0].dtype, shape) for shape in shapes]
-    nested = any(isinstance(value, onnx.GraphProto) for value in node.attributes.values())
-    if node.schema is None or len(tensors) < len(inputs) or nested:
+    if node.schema is None or len(tensors) < len(inputs) or node.has_subgraphs:
         return [None] * sum(node.wanted)
     # Only since opset 22 does onnx count a ceil_mode pool's windows as onnxruntime always has.
     schema = (

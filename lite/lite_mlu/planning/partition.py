@@ -65,12 +65,12 @@ def partition(
         born.update(dict.fromkeys(_writes(item), stage))
         last_read.update({key: max(last_read.get(key, 0), stage) for key in _reads(item)})
     steps: list[Subgraph | HostCall] = []
+    rank = {key: i for i, key in enumerate(wanted)}
     for stage, items in sorted(stages.items()):
         steps += [item for item in items if isinstance(item, HostCall)]
         if own := [item for item in items if isinstance(item, Operator)]:
             read = dict.fromkeys(name for operator in own for name in operator.reads)
             inputs = [n for n in read if born.get(n) != stage and nodes[n].constant is None]
-            rank = {key: i for i, key in enumerate(wanted)}
             outputs = [operator.out for operator in own if last_read[operator.out] > stage]
             steps.append(
                 Subgraph(own, inputs, sorted(outputs, key=lambda n: rank.get(n, len(rank))))

@@ -50,18 +50,18 @@ class _Judge:
             raise Error("There is no data to measure the error on.")
         reference = model.host_twin()
         results = [reference.run(feeds)[0] for feeds in self.batches]
-        self.wanted = {
+        wanted = {
             label: _joined([result[name] for result in results])
             for label, name in model.network.outputs.items()
         }
+        self.wanted = {k: v for k, v in wanted.items() if is_float(v.dtype)} or wanted
 
     def __call__(self, layers: Mapping[str, Format]) -> Trial:
         model = self.model.with_options(layer_precision=layers)
         results = [model.run(feeds) for feeds in self.batches]
-        judged = {k: v for k, v in self.wanted.items() if is_float(v.dtype)} or self.wanted
         error = max(
             distance(_joined([result.outputs[label] for result in results]), want).relative_error
-            for label, want in judged.items()
+            for label, want in self.wanted.items()
         )
         return Trial(layers, error, results[0].report)
 

@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 import tempfile
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 from lite_mlu.archive import read_archive
 from lite_mlu.model import Model
+from lite_mlu.reports.advice import bound_shares
 from mlu_sim.chip import KEYS, load_chip
 from mlu_sim.dtypes import Shape
 from mlu_sim.errors import Error, suggestion
@@ -65,12 +65,10 @@ def evaluate(settings: dict[str, Any], model: Model) -> Row:
             chip=chip, precision=settings.get("precision", model.options.precision)
         )
         shapes = _with_batch(model.shapes(), settings.get("batch"))
-        report = varied.estimate(shapes).to_dict()
+        estimate = varied.estimate(shapes)
     except Error as refusal:
         return Row(settings, error=str(refusal))
-    bounds: Counter[str] = Counter()
-    for layer in report["layers"]:
-        bounds[layer["bound"]] += layer["cycles"]
+    report = estimate.to_dict()
     batch = next((shape[0] for shape in shapes.values() if shape), 1) or 1
     own_memory = (chip.nram_bytes + chip.wram_bytes) * chip.cores
     figures = {
@@ -78,7 +76,7 @@ def evaluate(settings: dict[str, Any], model: Model) -> Row:
         for key in ("cycles", "seconds", "utilization", "dram_bytes", "energy_joules")
     }
     figures |= {
-        "bound": max(bounds, key=bounds.__getitem__, default=""),
+        "bound": next((bound for bound, _ in bound_shares(estimate)), ""),
         "host_ops": len(report["host_ops"]),
         "host_macs_per_item": report["host_macs"] / batch,
         "seconds_per_item": report["seconds"] / batch,

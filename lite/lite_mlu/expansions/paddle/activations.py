@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from lite_mlu.expansions.emitter import Emitter, Value
+from lite_mlu.expansions.idioms import round_ties_away
 from lite_mlu.expansions.paddle.importer import PaddleCall, imports
 from mlu_sim.notation import lookup
 
@@ -18,13 +19,6 @@ def _plain(kind: str) -> Activation:
 def _hard_swish(g: Emitter, x: Value, get: Setting) -> Value:
     gate = g("Clip", g("Add", x, get("offset", 3.0)), 0, get("threshold", 6.0))
     return g("Div", g("Mul", x, gate), get("scale", 6.0))
-
-
-def _round(g: Emitter, x: Value, get: Setting) -> Value:
-    """Ties go away from zero."""
-    nearest = g("Round", x)
-    tie = g("Equal", g("Abs", g("Sub", x, nearest)), 0.5)
-    return g("Where", tie, g("Add", x, g("Mul", g("Sign", x), 0.5)), nearest)
 
 
 _PLAIN = "relu sigmoid tanh exp log sqrt abs floor ceil sin cos erf reciprocal sign softsign mish"
@@ -49,7 +43,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     ),
     "square": lambda g, x, get: g("Mul", x, x),
     "rsqrt": lambda g, x, get: g("Reciprocal", g("Sqrt", x)),
-    "round": _round,
+    "round": lambda g, x, get: round_ties_away(g, x),
 }
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
+from lite_mlu.expansions.idioms import to_channels_first, to_channels_last
 from lite_mlu.frontends.paddle.messages import DATA_TYPES
 from lite_mlu.frontends.paddle.program import (
     INPUT_SLOTS,
@@ -74,12 +75,10 @@ class PaddleCall:
         return self[slot] if steps is None else dequantize(self._g, self[slot], steps, channel_axis)
 
     def channels_first(self, x: Value) -> Value:
-        return (
-            self._g("Transpose", x, perm=[0, x.rank - 1, *range(1, x.rank - 1)]) if self.nhwc else x
-        )
+        return to_channels_first(self._g, x) if self.nhwc else x
 
     def own_layout(self, x: Value) -> Value:
-        return self._g("Transpose", x, perm=[0, *range(2, x.rank), 1]) if self.nhwc else x
+        return to_channels_last(self._g, x) if self.nhwc else x
 
     @property
     def nhwc(self) -> bool:

@@ -8,7 +8,9 @@ from lite_mlu.expansions.emitter import Emitter, Value
 from lite_mlu.expansions.paddle.activations import activate
 from lite_mlu.expansions.paddle.importer import PaddleCall, dequantize, imports
 from lite_mlu.expansions.paddle.quantization import KERNEL, lite_quantize
+from mlu_bridges.window import same_padding
 from mlu_sim.dtypes import INT8
+from mlu_sim.operands import window_span
 
 
 def padding(op: PaddleCall, rank: int = 2) -> dict[str, Any]:
@@ -89,17 +91,14 @@ def conv2d_transpose(g: Emitter, op: PaddleCall) -> Value:
         x, window = op.channels_first(x), _window(op)
         if window.pop("auto_pad", None) == "SAME_UPPER":  # as a conv over the *input* would pad
             axes = zip(x.shape[2:], window["strides"], w.shape[2:], strict=True)
-            totals = [
-                max((-(-size // stride) - 1) * stride + taps - size, 0)
-                for size, stride, taps in axes
-            ]
-            window["pads"] = [n // 2 for n in totals] + [n - n // 2 for n in totals]
+            sides = (
+                same_padding(size, taps, stride, 1, "SAME_UPPER") for size, stride, taps in axes
+            )
+            window["pads"] = [n for side in zip(*sides, strict=True) for n in side]
         extra, pads = op.get("output_padding") or [0, 0], window.get("pads", [0] * 4)
         for i, size in enumerate(op.numbers("output_size")):
-            reach = (
-                (x.shape[2 + i] - 1) * window["strides"][i]
-                + (w.shape[2 + i] - 1) * window["dilations"][i]
-                + 1
+            reach = window_span(
+                x.shape[2 + i], w.shape[2 + i], window["strides"][i], window["dilations"][i]
             )
             extra = [*extra[:i], size - reach + pads[i] + pads[2 + i], *extra[i + 1 :]]
         out = g("ConvTranspose", x, w, op.optional("Bias"), **window, output_padding=extra)

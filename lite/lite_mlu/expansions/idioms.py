@@ -1,0 +1,18 @@
+"""Short runs of standard operators that several expansions emit."""
+
+from lite_mlu.expansions.emitter import Emitter, Value
+from mlu_bridges.graph import channels_last
+
+
+def round_ties_away(g: Emitter, x: Value) -> Value:
+    nearest = g("Round", x)
+    tie = g("Equal", g("Abs", g("Sub", x, nearest)), 0.5)
+    return g("Where", tie, g("Add", x, g("Mul", g("Sign", x), 0.5)), nearest)
+
+
+def to_channels_first(g: Emitter, x: Value) -> Value:
+    return g("Transpose", x, perm=[0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def to_channels_last(g: Emitter, x: Value) -> Value:
+    return g("Transpose", x, perm=list(channels_last(x.rank)))
