@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 from mlu_bridges.constants import Constant
 from mlu_sim.conversion import Function
-from mlu_sim.dtypes import DType, Shape, sum_type
+from mlu_sim.dtypes import INT64, DType, Shape, sum_type
 from mlu_sim.formula import IDENTITY, Formula, register_of
 from mlu_sim.isa import Reduction
 from mlu_sim.notation import Name
@@ -111,6 +111,8 @@ class Product(Accumulating):
     w: Name
     x_zero: Name | int = field(default=0, kw_only=True)
     w_zero: Name | int = field(default=0, kw_only=True)
+    # Where int32 could overflow: the most terms to sum at once. The pieces are added in int64.
+    most_terms: int | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -208,6 +210,8 @@ class Graph:
 
     def sum_type(self, operator: Operator) -> DType:
         """The type in which an operator accumulates."""
+        if isinstance(operator, Product) and operator.most_terms:
+            return INT64
         if isinstance(operator, Product):
             return sum_type(self.nodes[operator.x].dtype, self.nodes[operator.w].dtype)
         if isinstance(operator, Reduce):

@@ -1,5 +1,10 @@
 """Puts products on the matrix unit. Each gives raw sums, which `real` turns into values."""
 
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from mlu_bridges import graph as ops
@@ -8,7 +13,7 @@ from mlu_bridges.builder import Builder, along, broadcast_shapes
 from mlu_bridges.graph import Layout, Node, channels_last, row_major
 from mlu_bridges.registry import valid
 from mlu_bridges.window import Window
-from mlu_sim.dtypes import FLOAT32, DType, sum_type
+from mlu_sim.dtypes import FLOAT32, INT32, INT64, DType, Shape, sum_type, value_range
 
 
 def matmul(graph: Builder, x: Factor, w: Factor) -> Node:
@@ -16,22 +21,42 @@ def matmul(graph: Builder, x: Factor, w: Factor) -> Node:
     a, b = x.node, w.node
     fits = a.shape[-1] == b.shape[-1]
     valid(fits, f"The first operand has {a.shape[-1]} columns and the second {b.shape[-1]} rows.")
-    check_format(graph, a, b)
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
-    operands = a, _filter(graph, b, row_major(b.rank))
-    dtype = sum_type(a.dtype, b.dtype)
-    return graph.add(ops.MatMul, dtype, shape, *operands, x_zero=x.zero, w_zero=w.zero)
+    return _sums(graph, ops.MatMul, shape, x, _filter(graph, w, row_major(b.rank)), b.shape[-1])
 
 
 def conv(graph: Builder, x: Factor, w: Factor, window: Window, groups: int) -> Node:
+    """x[batch, channel, *pixels] by w[filter, channel of its group, *taps]."""
     a, b = x.node, w.node
     fits = groups >= 1 and a.shape[1] == b.shape[1] * groups and b.shape[0] % groups == 0
     valid(fits, f"The input has {a.shape[1]} channels and the filter takes {b.shape[1] * groups}.")
-    check_format(graph, a, b)
     shape = (a.shape[0], b.shape[0], *window.outputs)
-    operands = a, _filter(graph, b, channels_last(b.rank))
-    geometry, dtype = (window.strides, window.dilations, window.before), sum_type(a.dtype, b.dtype)
-    return graph.add(ops.Conv, dtype, shape, *operands, *geometry, x_zero=x.zero, w_zero=w.zero)
+    kind = partial(ops.Conv, strides=window.strides, dilations=window.dilations, pads=window.before)
+    terms = math.prod(b.shape[1:])
+    return _sums(graph, kind, shape, x, _filter(graph, w, channels_last(b.rank)), terms)
+
+
+def _sums(
+    graph: Builder, kind: Callable[..., ops.Product], shape: Shape, x: Factor, w: Factor, terms: int
+) -> Node:
+    dtype = sum_type(x.node.dtype, w.node.dtype)
+    if not terms:
+        return graph.broadcast(graph.const(np.zeros((), dtype)), shape)
+    check_format(graph, x.node, w.node)
+    add = partial(graph.add, kind, x=x.node, w=w.node, x_zero=x.zero, w_zero=w.zero)
+    if dtype == INT32:
+        safe_terms = int(value_range(INT32)[1] // (_largest(x) * _largest(w)))
+        if terms > safe_terms:
+            return add(INT64, shape, most_terms=safe_terms)
+    return add(dtype, shape)
+
+
+def _largest(factor: Factor) -> float:
+    """The greatest magnitude that a code can have, less its zero point."""
+    low, high = value_range(factor.node.dtype)
+    if isinstance(factor.zero, Node):
+        return high - low
+    return max(high - factor.zero, factor.zero - low)
 
 
 def real(
@@ -53,5 +78,5 @@ def real(
     return graph.map(lambda value, bias: value + bias, scaled, shift, dtype=dtype)
 
 
-def _filter(graph: Builder, w: Node, layout: Layout) -> Node:
-    return graph.const(w.constant, layout) if w.constant else w
+def _filter(graph: Builder, w: Factor, layout: Layout) -> Factor:
+    return replace(w, node=graph.const(w.node.constant, layout)) if w.node.constant else w

@@ -102,6 +102,8 @@ def _transposed_sums(graph: Builder, op: Op, x: Factor, w: Factor) -> Node:
         else:
             sums = graph.const(np.zeros(lead + outputs, sum_type(x.node.dtype, w.node.dtype)))
         parts.append(sums)
+    widest = max((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
+    parts = [graph.cast(part, widest) for part in parts]
     return graph.slice(_interleave(graph, parts, strides), dict(enumerate(map(range, sizes), 2)))
 
 

@@ -20,7 +20,7 @@ from mlu_bridges.schedule.workload import (
 )
 from mlu_sim import isa
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import Shape, matrix_format, sum_type
+from mlu_sim.dtypes import INT64, Shape, matrix_format, sum_type
 from mlu_sim.notation import Name
 from mlu_sim.operands import WRAM, View
 from mlu_sim.timing.costs import spilled_passes
@@ -146,5 +146,6 @@ def _job(
     number_format = matrix_format(x.view.dtype, w.view.dtype)
     assert number_format
     cost = MatrixCost(number_format, gemm, spilled_passes(chip, op.epilogue))
-    sums = temporary(sum_type(x.view.dtype, w.view.dtype), out)
-    return Job(Workload(tuple(axes), inputs, (out,), cost, partial=sums), compute, op.layer, op.ops)
+    sums = temporary(INT64 if op.most_terms else sum_type(x.view.dtype, w.view.dtype), out)
+    workload = Workload(tuple(axes), inputs, (out,), cost, partial=sums, most_terms=op.most_terms)
+    return Job(workload, compute, op.layer, op.ops)

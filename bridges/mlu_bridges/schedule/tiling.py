@@ -1,5 +1,6 @@
 """A tiling, and the ones that a kernel could have on a chip."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -97,6 +98,8 @@ def fitting_tiles(workload: Workload, chip: Chip, fine: bool) -> Array:
     if workload.partial:
         used[NRAM][..., 1:] += round_up(workload.partial.bytes(tile), alignment(chip))
     fits = (used[NRAM] <= tile_capacity(chip)[NRAM]) & (used[WRAM] <= tile_capacity(chip)[WRAM])
+    if workload.most_terms:
+        fits &= math.prod(tile[axis] for axis in workload.axes_with("k")) <= workload.most_terms
     fits &= fits.cumsum(-1) <= _K_CHOICES
     columns = [np.broadcast_to(size, lengths)[fits] for size in tile]
     return np.array(columns, np.int64).T.reshape(int(fits.sum()), len(columns))

@@ -125,6 +125,7 @@ class Workload:
     temporaries: tuple[Stream, ...] = ()
     partial: Stream | None = None  # the running sums, if the k axes are split
     gathered: Stream | None = None  # what a gather reads straight into its output's tile
+    most_terms: int | None = None  # that one step may sum
 
     def axes_with(self, role: Role) -> list[int]:
         return [i for i, axis in enumerate(self.axes) if axis.role == role]

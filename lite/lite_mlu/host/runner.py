@@ -43,11 +43,20 @@ def run_node(node: HostNode, inputs: Sequence[Any]) -> list[Any]:
                 return KERNELS[node.kind](node.attributes, *arrays)
             feeds = dict(zip(node.input_names, inputs, strict=True))
             types = tuple((isinstance(value, list), _element_type(value)) for value in inputs)
-            return _runner(node.key, tuple(node.input_names), types, _opset(node))(feeds)
+            plainly = _needs_reference(node, inputs)
+            return _runner(node.key, tuple(node.input_names), types, _opset(node), plainly)(feeds)
     except Exception as fault:  # onnxruntime's exceptions have no base class of their own
         raise Error(
             f"The host cannot run it: {str(fault).strip() or type(fault).__name__}"
         ) from None
+
+
+def _needs_reference(node: HostNode, inputs: Sequence[Any]) -> bool:
+    """Whether onnxruntime would give a wrong result."""
+    if node.kind == "AveragePool":
+        return bool(max(node.attributes.get("dilations", [1])) > 1)
+    # For a sum of no terms, it leaves the result's memory as it found it.
+    return "MatMul" in node.type and node.schema is not None and not np.size(inputs[0])
 
 
 def _element_type(value: Any) -> int:
@@ -65,7 +74,11 @@ def _opset(node: HostNode) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _runner(
-    key: bytes, names: tuple[str, ...], types: tuple[tuple[bool, int], ...], opset: int
+    key: bytes,
+    names: tuple[str, ...],
+    types: tuple[tuple[bool, int], ...],
+    opset: int,
+    plainly: bool,
 ) -> _Run:
     proto = onnx.NodeProto.FromString(key[8:])
     inputs = [
@@ -84,10 +97,7 @@ def _runner(
         imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
         return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
 
-    dilated = proto.op_type == "AveragePool" and any(
-        max(a.ints) > 1 for a in proto.attribute if a.name == "dilations"
-    )
-    if dilated or not all(_is_numpys_own(helper.tensor_dtype_to_np_dtype(t)) for _, t in types):
+    if plainly or not all(_is_numpys_own(helper.tensor_dtype_to_np_dtype(t)) for _, t in types):
         return _reference(model(opset))
     return _onnxruntime(model, opset)
 
