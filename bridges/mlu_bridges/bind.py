@@ -10,7 +10,7 @@ import numpy as np
 from mlu_bridges.builder import Builder, along, scalar
 from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Refusal
+from mlu_bridges.refusals import Refusal
 from mlu_sim.conversion import Conversion
 from mlu_sim.dtypes import (
     FLOAT16,

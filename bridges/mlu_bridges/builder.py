@@ -14,7 +14,7 @@ from mlu_bridges import graph as ops
 from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Layout, Node, Operator, row_major
 from mlu_bridges.precision import Precision
-from mlu_bridges.registry import Refusal, require, valid
+from mlu_bridges.refusals import Refusal, require, valid
 from mlu_bridges.window import Window
 from mlu_sim import limits
 from mlu_sim.chip import Chip
@@ -94,7 +94,8 @@ class Builder:
         for node in (self.nodes[name] for name in operator.reads):
             if node.dtype not in STORED.values():
                 raise Refusal(f"The chip does not store {node.dtype}.")
-            require(node.size, "An input is empty only if the result is.")
+            found = f"Here an input has the shape {list(node.shape)}."
+            require(node.size, "An input may be empty only if the result is.", found)
         self.operators.append(operator)
         return out
 

@@ -11,7 +11,7 @@ from mlu_bridges import graph as ops
 from mlu_bridges.bind import Factor, check_format
 from mlu_bridges.builder import Builder, along, broadcast_shapes
 from mlu_bridges.graph import Layout, Node, channels_last, row_major
-from mlu_bridges.registry import valid
+from mlu_bridges.refusals import valid
 from mlu_bridges.window import Window
 from mlu_sim.dtypes import FLOAT32, INT32, INT64, DType, Shape, sum_type, value_range
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlu_bridges.registry import Op, valid
+from mlu_bridges.op import Op
+from mlu_bridges.refusals import valid
 from mlu_sim.dtypes import Shape
 from mlu_sim.index import ceil_div
 from mlu_sim.operands import window_span

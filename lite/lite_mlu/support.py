@@ -1,20 +1,13 @@
 """Which operators lite-mlu takes, read from the registries. This also writes docs/operators.md."""
 
-import ast
-import functools
-import inspect
-import textwrap
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lite_mlu.expansions import expansions
 from lite_mlu.model import Model
 from lite_mlu.planning.plan import ChipStep, Plan
 from mlu_bridges.registry import converters
 
-# Calls whose last argument is a rule that a converter refuses by.
-_RULE_CALLS = ("require", "constant", "ints")
 _HOST_IMPORTERS = {
     "box_coder", "cumsum", "grid_sampler", "multiclass_nms", "multiclass_nms2",
     "multiclass_nms3", "rnn", "where_index", "yolo_box",
@@ -32,7 +25,7 @@ known at build time, such as shape arithmetic, is folded. These constraints hold
 
 - Tensors are bool, int8, uint8, int16, uint16, int32, int64, float16, bfloat16 or float32.
 - The matrix unit has the format of a product (see [quantization](quantization.md)).
-- An input is empty only if the result is.
+- An input may be empty only if the result is.
 """
 
 
@@ -49,34 +42,11 @@ class Placement(NamedTuple):
     reason: str = ""
 
 
-@functools.cache
-def _rules(function: Callable[..., Any]) -> tuple[str, ...]:
-    """The sentences that a converter, or a helper in its module, can refuse with."""
-    rules: list[str] = []
-    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
-        texts: list[ast.AST] = []
-        if isinstance(node, ast.Call):
-            called = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
-            helper = function.__globals__.get(called)
-            if called in _RULE_CALLS:
-                texts = [node.args[-1]]
-            elif called.startswith("_") and inspect.isfunction(helper) and helper is not function:
-                rules += _rules(helper)
-        elif isinstance(node, ast.Assign) and "rule" in ast.unparse(node.targets[0]):
-            texts = [getattr(node.value, "elts", [node.value])[-1]]
-        rules += [
-            text.value
-            for text in texts
-            if isinstance(text, ast.Constant) and isinstance(text.value, str)
-        ]
-    return tuple(dict.fromkeys(rules))
-
-
 def supported() -> list[Support]:
     groups: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
-    for kind, converter in converters().items():
+    for kind, bridge in converters().items():
         if not kind.startswith("lite."):
-            groups["ONNX", _rules(converter)].append(kind)
+            groups["ONNX", tuple(needed.rule for needed in bridge.constraints)].append(kind)
     for kind in expansions():
         domain, _, name = kind.rpartition(".")
         if domain == "paddle":

@@ -215,14 +215,21 @@ def test_every_converter_has_a_case():
     [
         ("Add", [X.astype(np.float64)] * 2, {}, "The chip does not store float64."),
         ("MatMul", [WHOLE[0], WHOLE[0].T], {}, "does not multiply int64 by int64"),
-        ("Reshape", [X, np.int64([5, 38])], {}, "The shape is constant."),
+        (
+            "Reshape",
+            [X, np.int64([5, 38])],
+            {},
+            "The shape must be constant. Here input 1 is computed at run time.",
+        ),
         (
             "MaxPool",
             [IMAGE],
             {"kernel_shape": [2, 2], "outputs": 2},
-            "The indices are not asked for.",
+            "Nothing may read the indices. Here the model reads 2 outputs.",
         ),
-        ("ReduceSum", [X[:, :0]], {}, "An input is empty only if the result is."),
+        ("ReduceSum", [X[:, :0]], {}, "Here an input has the shape [2, 0, 19]."),
+        ("Pow", [WHOLE % 3, WHOLE % 2], {}, "a constant from 1 to 4. Here the base is int64."),
+        ("Einsum", [X[0, :, :5]], {"equation": "ii->i"}, "Here it is 'ii->i'."),
         ("Det", [X[:, :, :5]], {}, "The chip has no converter for Det."),
     ],
 )

@@ -83,7 +83,7 @@ def test_the_emitted_graph_parses():
 
 
 def test_ops():
-    assert "The shape is constant." in command("ops").out
+    assert "The shape must be constant." in command("ops").out
     command("ops", FLOAT, "--chip", "mlu270", "--json", "report.json")
     assert [row["place"] for row in report()[:2]] == ["host", "subgraph 0"]
 

@@ -11,7 +11,7 @@ from mlu_bridges import products
 from mlu_bridges.bind import Factor, bind, integer_factor
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, bridge, require, valid
+from mlu_bridges.registry import Op, bridge, constraint, valid
 from mlu_bridges.window import Window, split_padding, steps_of
 from mlu_sim.dtypes import INT32, sum_type
 from mlu_sim.index import ceil_div
@@ -33,7 +33,13 @@ def conv(graph: Builder, op: Op) -> Node:
     return products.real(graph, sums, factors, 1, op.optional(2), x.dtype)
 
 
-@bridge("ConvInteger")
+@constraint("The input must have one zero point.")
+def _one_zero_point(op: Op) -> str | None:
+    zero = op.optional(2)
+    return f"it has {zero.size}" if zero and zero.size > 1 else None
+
+
+@bridge("ConvInteger", needs=[_one_zero_point])
 def conv_integer(graph: Builder, op: Op) -> Node:
     x, w = _operands(op)
     window = Window.of(op, x.shape[2:], w.shape[2:])
@@ -43,7 +49,6 @@ def conv_integer(graph: Builder, op: Op) -> Node:
             right, zero=graph.reshape(right.zero, (right.zero.size,) + (1,) * (w.rank - 1))
         )
     if isinstance(left.zero, Node):
-        require(left.zero.size == 1, "The input has one zero point.")
         # A load pads with a number that stands in the program, and this one is not known yet.
         pads = (0, 0, *window.before), (0, 0, *window.after)
         inside = np.pad(np.ones(x.shape[2:], bool), np.transpose(pads)[2:])

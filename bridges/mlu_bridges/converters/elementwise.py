@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from mlu_bridges.builder import Builder, scalar
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, bridge, require, valid
+from mlu_bridges.registry import Op, bridge, constraint, require, valid
 from mlu_sim.conversion import Axpy
 from mlu_sim.dtypes import BOOL, FLOAT32, is_float
 from mlu_sim.formula import Operand, Term, apply
@@ -86,13 +86,21 @@ def mod(graph: Builder, op: Op) -> Node:
     return graph.map(remainder, op[0], op[1])
 
 
-@bridge("Pow")
+def _small_exponent(op: Op) -> int | None:
+    exponent = scalar(op[1])
+    return int(exponent) if exponent in (1, 2, 3, 4) and op[0].rank >= op[1].rank else None
+
+
+@constraint("The base must be a float, or the exponent a constant from 1 to 4.")
+def _float_base_or_small_exponent(op: Op) -> str | None:
+    return None if is_float(op[0].dtype) or _small_exponent(op) else f"the base is {op[0].dtype}"
+
+
+@bridge("Pow", needs=[_float_base_or_small_exponent])
 def power(graph: Builder, op: Op) -> Node:
-    base, exponent = op[0], scalar(op[1])
-    if exponent in (1, 2, 3, 4) and op[0].rank >= op[1].rank:
-        return graph.map(lambda x: functools.reduce(Term.__mul__, [x] * int(exponent)), base)
-    require(is_float(base.dtype), "The base is a float, or the exponent a constant from 1 to 4.")
-    return graph.map(lambda x, y: apply("pow", x, y), base, op[1])
+    if exponent := _small_exponent(op):
+        return graph.map(lambda x: functools.reduce(Term.__mul__, [x] * exponent), op[0])
+    return graph.map(lambda x, y: apply("pow", x, y), op[0], op[1])
 
 
 @bridge("Cast")
@@ -112,5 +120,5 @@ def cast_like(graph: Builder, op: Op) -> Node:
 @bridge("lite.Axpy")
 def axpy(graph: Builder, op: Op) -> Node:
     """alpha * x + y."""
-    require(is_float(op[0].dtype), "The inputs are floats.")
+    require(is_float(op[0].dtype), "The inputs must be floats.", f"Here one is {op[0].dtype}.")
     return graph.apply(Axpy(op.get("alpha", 1.0)), [op[0], op[1]], op[0].dtype)

@@ -1,6 +1,7 @@
 """Matrix products. One with a constant second operand is an fc."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,9 +9,14 @@ import numpy as np
 
 from mlu_bridges import products
 from mlu_bridges.bind import bind, integer_factor
-from mlu_bridges.builder import Builder
+from mlu_bridges.builder import Builder, scalar
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, bridge, require, valid
+from mlu_bridges.registry import (
+    Op,
+    bridge,
+    constraint,
+    valid,
+)
 from mlu_sim.dtypes import FLOAT32, INT32
 
 
@@ -54,21 +60,40 @@ def gemm(graph: Builder, op: Op) -> Node:
     return graph.map(lambda y, c: y * alpha + c * beta, out, c, dtype=a.dtype)
 
 
-@bridge("Einsum")
+def _terms(op: Op) -> list[str]:
+    """The letters of each operand of an Einsum, and then of its result."""
+    return re.split(",|->", op.get("equation").replace(" ", ""))
+
+
+@constraint(
+    "The equation must have two operands and `->`, no `...`, "
+    "and each letter in two or three terms, once."
+)
+def _plain_product(op: Op) -> str | None:
+    equation, terms = op.get("equation"), _terms(op)
+    explicit = len(terms) == 3 and "->" in equation and "." not in equation
+    no_diagonal = all(len(set(term)) == len(term) for term in terms)
+    paired = all(equation.count(letter) > 1 for term in terms for letter in term)
+    return None if explicit and no_diagonal and paired else f"it is {equation!r}"
+
+
+def _sizes(op: Op) -> dict[str, int]:
+    left, right, _ = _terms(op)
+    return dict(zip(left + right, op[0].shape + op[1].shape, strict=True))
+
+
+@constraint("The operands must not broadcast.")
+def _equal_sizes(op: Op) -> str | None:
+    if op[0].shape == tuple(map(_sizes(op).get, _terms(op)[0])):
+        return None
+    return f"their shapes are {list(op[0].shape)} and {list(op[1].shape)}"
+
+
+@bridge("Einsum", needs=[_plain_product, _equal_sizes])
 def einsum(graph: Builder, op: Op) -> Node:
     """As a batched product, between transposes that are free."""
-    operands, _, result = op.get("equation", "").replace(" ", "").partition("->")
-    rule = "It has two operands and `->`, no `...`, and each letter is in two or three terms, once."
-    terms = [*operands.split(","), result]
-    require(len(terms) == 3 and "->" in op.get("equation") and "." not in operands, rule)
-    left, right, _ = terms
-    require(
-        all(len(set(t)) == len(t) for t in terms)
-        and all("".join(terms).count(c) > 1 for c in operands if c != ","),
-        rule,
-    )
-    sizes = dict(zip(left + right, op[0].shape + op[1].shape, strict=True))
-    require(op[0].shape == tuple(map(sizes.get, left)), "The operands do not broadcast.")
+    left, right, result = _terms(op)
+    sizes = _sizes(op)
     batch = [c for c in result if c in left and c in right]
     rows, columns = ([c for c in result if c not in other] for other in (right, left))
     summed = [c for c in left if c not in result]
@@ -84,14 +109,19 @@ def einsum(graph: Builder, op: Op) -> Node:
     return graph.transpose(out, [letters.index(c) for c in result])
 
 
-@bridge("MatMulInteger")
+@constraint("A zero point must be a scalar or a vector.")
+def _flat_zero_points(op: Op) -> str | None:
+    deep = [zero for zero in op.inputs[2:] if zero and zero.rank > 1 and scalar(zero) is None]
+    return f"one has the shape {list(deep[0].shape)}" if deep else None
+
+
+@bridge("MatMulInteger", needs=[_flat_zero_points])
 def matmul_integer(graph: Builder, op: Op) -> Node:
     def product(x: Node, w: Node) -> Node:
         factors = []
         for operand, zero in ((x, op.optional(2)), (w, op.optional(3))):
             factor = integer_factor(operand, zero)
             if isinstance(factor.zero, Node):
-                require(factor.zero.rank <= 1, "A zero point is a scalar or a vector.")
                 factor = replace(factor, zero=graph.reshape(factor.zero, (factor.zero.size, 1)))
             factors.append(factor)
         return graph.cast(products.matmul(graph, *factors), INT32)

@@ -6,7 +6,14 @@ import numpy as np
 
 from mlu_bridges.builder import Builder, scalar
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, axis_of, bridge, require, valid
+from mlu_bridges.registry import (
+    Op,
+    axis_of,
+    bridge,
+    constant,
+    valid,
+)
+from mlu_sim import limits
 from mlu_sim.formula import Operand, Term, apply
 from mlu_sim.operands import dense_strides
 
@@ -56,34 +63,32 @@ def gather_nd(graph: Builder, op: Op) -> Node:
     return graph.gather(graph.reshape(x, (total, *x.shape[len(lead) :])), flat, 0)
 
 
-@bridge("Pad")
+@bridge("Pad", needs=[constant("The pads, the value and the axes", 1, 2, 3)])
 def pad(graph: Builder, op: Op) -> Node:
-    x, mode, rule = (
-        op[0],
-        op.get("mode", "constant"),
-        "The pads, the value and the axes are constant.",
-    )
-    pads = op.ints("pads", 1, rule) or []
-    axes = [axis_of(axis, x.rank) for axis in op.ints("axes", 3, rule) or range(x.rank)]
+    x, mode, pads = op[0], op.get("mode", "constant"), op.ints("pads", 1)
+    axes = [axis_of(axis, x.rank) for axis in op.ints("axes", 3) or range(x.rank)]
     valid(len(pads) == 2 * len(axes), f"There are {len(pads)} pads for {len(axes)} axes.")
-    widths = np.zeros((2, x.rank), int)
-    widths[:, axes] = np.reshape(pads, (2, -1))
+    valid(mode in ("constant", "reflect", "edge", "wrap"), f"There is no mode {mode!r}.")
+    before, after = [0] * x.rank, [0] * x.rank
+    for i, axis in enumerate(axes):
+        before[axis], after[axis] = pads[i], pads[len(axes) + i]
     if mode == "constant":
-        value = scalar(op[2]) if op.optional(2) and op[2].size else op.get("value", 0)
-        require(value is not None, rule)
-        return graph.pad(x, widths[0].tolist(), widths[1].tolist(), value or 0)
-    require(mode in ("reflect", "edge", "wrap"), "The mode is constant, reflect, edge or wrap.")
-    cuts, widths = np.maximum(-widths, 0), np.maximum(widths, 0)
-    x = graph.slice(x, dict(enumerate(map(range, cuts[0], x.shape - cuts[1]))))
-    for axis in np.flatnonzero(widths.any(0)).tolist():
-        sources = np.pad(np.arange(x.shape[axis], dtype=np.int32), widths[:, axis], mode)
-        x = graph.gather(x, graph.const(sources), axis)
+        value = op.constant(2).item() if op.optional(2) and op[2].size else op.get("value", 0)
+        return graph.pad(x, before, after, value)
+    shape = [sum(sizes) for sizes in zip(before, x.shape, after, strict=True)]
+    limits.check_tensor("The result", shape, x.dtype.itemsize)
+    for axis, (first, last) in enumerate(zip(before, after, strict=True)):
+        x = graph.slice(x, {axis: range(max(-first, 0), x.shape[axis] - max(-last, 0))})
+        if first > 0 or last > 0:
+            widths = max(first, 0), max(last, 0)
+            sources = np.pad(np.arange(x.shape[axis], dtype=np.int32), widths, mode)
+            x = graph.gather(x, graph.const(sources), axis)
     return x
 
 
-@bridge("Trilu")
+@bridge("Trilu", needs=[constant("K", 1)])
 def trilu(graph: Builder, op: Op) -> Node:
-    x, k = op[0], int(op.constant(1, "K is a constant.").item()) if op.optional(1) else 0
+    x, k = op[0], int(op.constant(1).item()) if op.optional(1) else 0
     ones = np.ones(x.shape[-2:], bool)
     kept = np.triu(ones, k) if op.get("upper", 1) else np.tril(ones, k)
     return graph.where(graph.const(kept), x, graph.const(np.zeros((), x.dtype)))

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlu_bridges.builder import Builder, along
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, axis_of, bridge, require, valid
+from mlu_bridges.registry import Op, attribute, axis_of, bridge, constant, only_first_output, valid
 from mlu_bridges.window import Window
 from mlu_sim.dtypes import FLOAT32, FLOAT64
 from mlu_sim.formula import Term, apply
@@ -36,12 +36,18 @@ def _by_channel(graph: Builder, vector: Node, rank: int) -> Node:
     return graph.reshape(vector, (vector.size,) + (1,) * (rank - 2))
 
 
-@bridge("BatchNormalization")
+@bridge(
+    "BatchNormalization",
+    needs=[
+        attribute("training_mode", "Training mode must be off.", lambda on: not on),
+        only_first_output("the running statistics"),
+        attribute("spatial", "The statistics must be by channel.", bool),
+        constant("The scale, the bias and the statistics", 1, 2, 3, 4),
+    ],
+)
 def batch_norm(graph: Builder, op: Op) -> Node:
-    require(op.outputs == 1 and not op.get("training_mode"), "It is not in training mode.")
-    require(op.get("spatial", 1), "The statistics are by channel.")
-    x, rule = op[0], "The scale, the bias and the statistics are constants."
-    scale, bias, mean, variance = (op.constant(i, rule).astype(FLOAT64) for i in range(1, 5))
+    x = op[0]
+    scale, bias, mean, variance = (op.constant(i).astype(FLOAT64) for i in range(1, 5))
     scale = scale / np.sqrt(variance + op.get("epsilon", 1e-5))
     factors = (along(vector, 1, x.rank) for vector in (scale, bias - mean * scale))
     return graph.affine(x, next(factors), next(factors), x.dtype)

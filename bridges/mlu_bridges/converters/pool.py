@@ -6,7 +6,7 @@ import numpy as np
 
 from mlu_bridges.builder import Builder, along
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, bridge, require, valid
+from mlu_bridges.registry import Op, bridge, only_first_output, valid
 from mlu_bridges.window import Window
 from mlu_sim.dtypes import FLOAT32, Array
 
@@ -16,9 +16,8 @@ def _window(op: Op) -> Window:
     return Window.of(op, op[0].shape[2:], op.get("kernel_shape", []))
 
 
-@bridge("MaxPool")
+@bridge("MaxPool", needs=[only_first_output("the indices")])
 def max_pool(graph: Builder, op: Op) -> Node:
-    require(op.outputs == 1, "The indices are not asked for.")
     x, coded = op[0], graph.coded(op[0])
     if coded and coded.scale > 0:
         pooled = graph.pool("max", coded.codes, _window(op))

@@ -4,7 +4,7 @@ import numpy as np
 
 from mlu_bridges.builder import Builder, Coded, scalar
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, axis_of, bridge, require, valid
+from mlu_bridges.registry import Op, axis_of, bridge, constraint, valid
 from mlu_sim.conversion import Conversion
 from mlu_sim.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
 from mlu_sim.formula import Operand, Term, apply
@@ -35,10 +35,20 @@ def _encoded(graph: Builder, x: Node, scale: Node, zero: Node) -> Node:
     return graph.map(encode, x, scale, zero, dtype=zero.dtype)
 
 
-@bridge("QuantizeLinear")
+def _type_of_codes(op: Op) -> DType:
+    if op.type == "DequantizeLinear":
+        return op[0].dtype
+    return op[2].dtype if op.optional(2) else op.get("output_dtype", UINT8)
+
+
+@constraint("The codes must be integers of 8 bits or more.")
+def _integer_codes(op: Op) -> str | None:
+    return None if _type_of_codes(op) in INTEGERS else f"they are {_type_of_codes(op)}"
+
+
+@bridge("QuantizeLinear", needs=[_integer_codes])
 def quantize(graph: Builder, op: Op) -> Node:
-    dtype = op[2].dtype if op.optional(2) else op.get("output_dtype", UINT8)
-    require(dtype in INTEGERS, "The codes are integers of 8 or 16 bits.")
+    dtype = _type_of_codes(op)
     scale, zero = _parameters(graph, op, dtype)
     step, offset = scalar(scale), scalar(zero)
     if step is None or offset is None or op[0].dtype != FLOAT32:
@@ -46,10 +56,9 @@ def quantize(graph: Builder, op: Op) -> Node:
     return graph.apply(Conversion(step, out_zero=int(offset), divide=True), [op[0]], dtype)
 
 
-@bridge("DequantizeLinear")
+@bridge("DequantizeLinear", needs=[_integer_codes])
 def dequantize(graph: Builder, op: Op) -> Node:
     x, dtype = op[0], op.get("output_dtype", op[1].dtype)
-    require(x.dtype in INTEGERS, "The codes are integers of 8, 16 or 32 bits.")
     scale, zero = _parameters(graph, op, x.dtype)
     if x.constant and scale.constant and zero.constant:
         return graph.const(

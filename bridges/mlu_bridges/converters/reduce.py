@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, axis_of, bridge
+from mlu_bridges.registry import Op, axis_of, bridge, constant
 from mlu_sim.dtypes import BOOL, FLOAT32, INT32, INT64
 from mlu_sim.formula import Term, apply, register_of
 from mlu_sim.isa import Reduction
@@ -18,6 +18,7 @@ class _Recipe(NamedTuple):
     after: Callable[[Term], Term] | None = None
 
 
+_CONSTANT_AXES = constant("The axes", 1)
 _REDUCTIONS = {
     "ReduceSum": _Recipe("add"),
     "ReduceMean": _Recipe("add"),
@@ -39,11 +40,11 @@ def _without(graph: Builder, op: Op, x: Node, axes: list[int]) -> Node:
 
 def _axes(op: Op) -> list[int]:
     everything = [] if op.get("noop_with_empty_axes") else range(op[0].rank)
-    given = op.ints("axes", 1, "The axes are constant.")
+    given = op.ints("axes", 1)
     return [axis_of(axis, op[0].rank) for axis in given or everything]
 
 
-@bridge(*_REDUCTIONS)
+@bridge(*_REDUCTIONS, needs=[_CONSTANT_AXES])
 def reduce(graph: Builder, op: Op) -> Node:
     x, axes, (kind, before, after) = op[0], _axes(op), _REDUCTIONS[op.type]
     y = graph.cast(x, INT32) if x.dtype == BOOL else x
@@ -53,7 +54,7 @@ def reduce(graph: Builder, op: Op) -> Node:
     return _without(graph, op, y, axes)
 
 
-@bridge("ReduceLogSumExp")
+@bridge("ReduceLogSumExp", needs=[_CONSTANT_AXES])
 def log_sum_exp(graph: Builder, op: Op) -> Node:
     x, axes = op[0], _axes(op)
     top = graph.map(

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, axis_of, bridge, require, valid
+from mlu_bridges.registry import Op, attribute, axis_of, bridge, constraint, valid
 from mlu_sim import limits
 from mlu_sim.dtypes import FLOAT32, INT32, Array, is_float
 from mlu_sim.formula import Term
@@ -21,17 +21,17 @@ class _Stretch(NamedTuple):
 
 
 def _stretches(op: Op) -> dict[int, _Stretch]:
-    x, rule = op[0], "The scales or the sizes are constant."
+    x = op[0]
     axes = [axis_of(axis, x.rank) for axis in op.get("axes") or range(x.rank)]
     lengths = np.array([x.shape[axis] for axis in axes], FLOAT32)
     if op.optional(3) and op[3].size:
-        exact = sizes = op.constant(3, rule)
+        exact = sizes = op.constant(3)
         scales = np.where(lengths, sizes.astype(FLOAT32) / np.maximum(lengths, 1), 1)
         if (policy := op.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
             scales[:] = scales.min() if policy == "not_larger" else scales.max()
             exact = sizes = np.floor(scales * lengths + 0.5)
     else:
-        given = op.get("scales") or op.constant(1 if op.version < 11 else 2, rule)
+        given = op.get("scales") or op.constant(1 if op.version < 11 else 2)
         scales = np.asarray(given, FLOAT32)
         exact = scales * lengths
         sizes = np.floor(exact)
@@ -88,12 +88,29 @@ def _neighbours(op: Op, stretch: _Stretch) -> tuple[Array, Array]:
     return indices.astype(INT32), (weights / weights.sum(0)).astype(FLOAT32)
 
 
-@bridge("Resize", "Upsample")
+@constraint("The scales or the sizes must be constant.")
+def _constant_target(op: Op) -> str | None:
+    targets = op.inputs[1 if op.version < 11 else 2 :]
+    computed = any(node and node.size and not node.constant for node in targets)
+    return "they are computed at run time" if computed else None
+
+
+@constraint("Integers must be resized to the nearest neighbour.")
+def _nearest_or_floats(op: Op) -> str | None:
+    mode = op.get("mode", "nearest")
+    return None if mode == "nearest" or is_float(op[0].dtype) else f"the mode is {mode!r}"
+
+
+_NO_CROP = attribute(
+    "coordinate_transformation_mode",
+    "It must not crop.",
+    lambda mode: mode != "tf_crop_and_resize",
+)
+
+
+@bridge("Resize", "Upsample", needs=[_constant_target, _nearest_or_floats, _NO_CROP])
 def resize(graph: Builder, op: Op) -> Node:
     x, nearest = op[0], op.get("mode", "nearest") == "nearest"
-    crops = op.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    require(not crops, "The coordinates are not those of tf_crop_and_resize.")
-    require(nearest or is_float(x.dtype), "Integers are resized to the nearest neighbour.")
     for axis, stretch in sorted(_stretches(op).items(), reverse=True):
         if stretch.scale == 1 and stretch.before == stretch.after:
             continue

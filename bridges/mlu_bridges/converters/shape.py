@@ -4,7 +4,7 @@ import math
 
 from mlu_bridges.builder import Builder, broadcast_shapes
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, axis_of, bridge, require, valid
+from mlu_bridges.registry import Op, axis_of, bridge, constant, constraint, only_first_output, valid
 from mlu_sim.index import ceil_div
 
 
@@ -13,17 +13,22 @@ def identity(graph: Builder, op: Op) -> Node:
     return op[0]
 
 
-@bridge("Dropout")
+@constraint("Training mode must be off.")
+def _not_training(op: Op) -> str | None:
+    training = op.optional(2)
+    if training and not training.constant:
+        return "an input decides that at run time"
+    return "it is on" if training and op.constant(2) else None
+
+
+@bridge("Dropout", needs=[_not_training, only_first_output("the mask")])
 def dropout(graph: Builder, op: Op) -> list[Node]:
-    rule = "It is not in training mode."
-    require(op.optional(2) is None or not op.constant(2, rule), rule)
-    require(op.outputs == 1, "The mask is not asked for.")
     return [op[0]]
 
 
-@bridge("Reshape")
+@bridge("Reshape", needs=[constant("The shape", 1)])
 def reshape(graph: Builder, op: Op) -> Node:
-    x, shape = op[0], op.ints("shape", 1, "The shape is constant.") or []
+    x, shape = op[0], op.ints("shape", 1)
     if not op.get("allowzero"):
         shape = [x.shape[axis_of(i, x.rank)] if size == 0 else size for i, size in enumerate(shape)]
     # With an empty batch on both sides, the other axes settle the free one.
@@ -40,17 +45,17 @@ def flatten(graph: Builder, op: Op) -> Node:
     return graph.reshape(op[0], (math.prod(shape[:axis]), math.prod(shape[axis:])))
 
 
-@bridge("Squeeze")
+@bridge("Squeeze", needs=[constant("The axes", 1)])
 def squeeze(graph: Builder, op: Op) -> Node:
-    x, axes = op[0], op.ints("axes", 1, "The axes are constant.")
+    x, axes = op[0], op.ints("axes", 1)
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     dropped = [axis_of(axis, x.rank) for axis in axes or ones]
     return graph.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
-@bridge("Unsqueeze")
+@bridge("Unsqueeze", needs=[constant("The axes", 1)])
 def unsqueeze(graph: Builder, op: Op) -> Node:
-    shape, axes = list(op[0].shape), op.ints("axes", 1, "The axes are constant.") or []
+    shape, axes = list(op[0].shape), op.ints("axes", 1)
     for axis in sorted(axis_of(axis, op[0].rank + len(axes)) for axis in axes):
         shape.insert(axis, 1)
     return graph.reshape(op[0], shape)
@@ -61,15 +66,15 @@ def transpose(graph: Builder, op: Op) -> Node:
     return graph.transpose(op[0], op.get("perm") or range(op[0].rank)[::-1])
 
 
-@bridge("Expand")
+@bridge("Expand", needs=[constant("The shape", 1)])
 def expand(graph: Builder, op: Op) -> Node:
-    shape = op.ints("shape", 1, "The shape is constant.") or []
+    shape = op.ints("shape", 1)
     return graph.broadcast(op[0], broadcast_shapes(op[0].shape, tuple(shape)))
 
 
-@bridge("Tile")
+@bridge("Tile", needs=[constant("The repeats", 1)])
 def tile(graph: Builder, op: Op) -> Node:
-    x, repeats = op[0], op.ints("repeats", 1, "The repeats are constant.") or []
+    x, repeats = op[0], op.ints("repeats", 1)
     valid(len(repeats) == x.rank, f"There are {len(repeats)} repeats for {x.rank} axes.")
     pairs = list(zip(repeats, x.shape, strict=True))
     spaced = graph.reshape(x, [n for size in x.shape for n in (1, size)])
@@ -77,11 +82,11 @@ def tile(graph: Builder, op: Op) -> Node:
     return graph.reshape(repeated, [count * size for count, size in pairs])
 
 
-@bridge("Slice")
+@bridge("Slice", needs=[constant("The starts, ends, axes and steps", 1, 2, 3, 4)])
 def slice_(graph: Builder, op: Op) -> Node:
-    x, rule = op[0], "The starts, ends, axes and steps are constant."
+    x = op[0]
     names = ("starts", "ends", "axes", "steps")
-    starts, ends, axes, steps = (op.ints(name, i, rule) or [] for i, name in enumerate(names, 1))
+    starts, ends, axes, steps = (op.ints(name, i) for i, name in enumerate(names, 1))
     ranges = {}
     for i, (start, end) in enumerate(zip(starts, ends, strict=True)):
         axis, step = axis_of(axes[i] if axes else i, x.rank), steps[i] if steps else 1
@@ -91,10 +96,10 @@ def slice_(graph: Builder, op: Op) -> Node:
     return graph.slice(x, ranges)
 
 
-@bridge("Split")
+@bridge("Split", needs=[constant("The sizes", 1)])
 def split(graph: Builder, op: Op) -> list[Node]:
     x, axis = op[0], axis_of(op.get("axis", 0), op[0].rank)
-    length, sizes = x.shape[axis], op.ints("split", 1, "The sizes are constant.")
+    length, sizes = x.shape[axis], op.ints("split", 1)
     if not sizes:
         count = op.get("num_outputs", op.outputs)
         share = ceil_div(length, count)

@@ -4,7 +4,7 @@ import math
 
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, axis_of, bridge, require, valid
+from mlu_bridges.registry import Op, axis_of, bridge, constant, constraint, valid
 from mlu_sim.dtypes import INT32, INT64, is_float, value_range
 from mlu_sim.formula import Term, apply
 from mlu_sim.index import ceil_div
@@ -59,12 +59,21 @@ def _positions(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Nod
     return graph.gather_along(winners, final, axis)
 
 
-@bridge("TopK")
+def _axis_and_k(op: Op) -> tuple[int, int]:
+    k = op.get("k") if op.version < 10 else int(op.constant(1).item())
+    return axis_of(op.get("axis", -1), op[0].rank), k
+
+
+@constraint("It must compare at most 2^30 pairs: about 8K for each element.")
+def _few_pairs(op: Op) -> str | None:
+    axis, k = _axis_and_k(op)
+    pairs = op[0].size * min(op[0].shape[axis], 2 * _run_length(k))
+    return f"it would compare {pairs:,}" if pairs > 1 << 30 else None
+
+
+@bridge("TopK", needs=[constant("K", 1), _few_pairs])
 def top_k(graph: Builder, op: Op) -> list[Node]:
-    x, axis = op[0], axis_of(op.get("axis", -1), op[0].rank)
-    k = op.get("k") if op.version < 10 else int(op.constant(1, "K is a constant.").item())
+    x, (axis, k) = op[0], _axis_and_k(op)
     valid(0 <= k <= x.shape[axis], f"K is {k}, and the axis has {x.shape[axis]} elements.")
-    pairs = x.size * min(x.shape[axis], 2 * _run_length(k))
-    require(pairs <= 1 << 30, "It compares at most 2^30 pairs: about 8K for each element.")
     positions = _positions(graph, x, axis, k, bool(op.get("largest", 1)))
     return [graph.gather_along(x, positions, axis), graph.cast(positions, INT64)]

@@ -19,8 +19,8 @@ from lite_mlu.planning.folding import empty_results, fold, is_foldable, measured
 from lite_mlu.planning.function_bodies import function_body, inline
 from mlu_bridges.builder import Builder
 from mlu_bridges.constants import Constant
-from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, Refusal, converters
+from mlu_bridges.refusals import Refusal
+from mlu_bridges.registry import Op, converters
 from mlu_sim.dtypes import INT64, Array
 
 _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum")
@@ -127,8 +127,7 @@ class Placer:
                 attributes |= {name: helper.tensor_dtype_to_np_dtype(code)} if code else {}
         count = max((i + 1 for i, wanted in enumerate(node.wanted) if wanted), default=0)
         op = Op(node.kind, node.version, [v.node if v else None for v in inputs], attributes, count)
-        results = converters()[node.kind](self.builder, op)
-        return [Value(result) for result in ([results] if isinstance(results, Node) else results)]
+        return [Value(result) for result in converters()[node.kind].convert(self.builder, op)]
 
     def _on_host(self, node: HostNode, inputs: Sequence[Value], reason: str) -> list[Value]:
         tensors = [value.node for value in inputs]

@@ -12,7 +12,7 @@ from lite_mlu.planning.placer import HostCall, NeedsData, Placer, Values
 from mlu_bridges.builder import Builder
 from mlu_bridges.constants import Constant
 from mlu_bridges.precision import Precision
-from mlu_bridges.registry import Refusal
+from mlu_bridges.refusals import Refusal
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import DType, Shape
 from mlu_sim.errors import Error
