@@ -36,6 +36,7 @@ PRIMITIVES = {
         ("sqrt", "exp", "log", "tanh", "erf", "sin", "cos"),
         Primitive(1, 4, "float", in_epilogue=False),
     ),
+    "erfc": Primitive(1, 5, "float", in_epilogue=False),  # as erf and a subtraction
     "pow": Primitive(2, 8, "float", in_epilogue=False),
 }
 NARROWING = ("cast", "saturate")
@@ -152,7 +153,7 @@ class Term:
     """An element while a formula is being recorded."""
 
     tape: _Tape
-    ref: Ref
+    ref: Ref | float  # a number if the element is a known constant
 
     __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
@@ -171,6 +172,10 @@ class Term:
 
     def __invert__(self) -> Term:
         return apply("xor", self, True)
+
+    def literal(self, value: float) -> Term:
+        """A number as a term of the same formula."""
+        return Term(self.tape, value)
 
     def cast(self, dtype: DType) -> Term:
         """As in C: floats truncate to integers, and integers wrap."""

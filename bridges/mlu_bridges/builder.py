@@ -113,7 +113,10 @@ class Builder:
         def with_literals(*terms: Term) -> Operand:
             rest = iter(terms)
             return function(
-                *(literals[i] if i in literals else next(rest) for i in range(len(inputs)))
+                *(
+                    terms[0].literal(literals[i]) if i in literals else next(rest)
+                    for i in range(len(inputs))
+                )
             )
 
         formula = Formula.of(with_literals, len(kept))

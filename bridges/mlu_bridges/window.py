@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from mlu_bridges.op import Op
 from mlu_bridges.refusals import valid
+from mlu_sim import limits
 from mlu_sim.dtypes import Shape
 from mlu_sim.index import ceil_div
 from mlu_sim.operands import window_span
@@ -24,7 +25,9 @@ class Window:
     outputs: Shape
 
     @staticmethod
-    def of(op: Op, pixels: Sequence[int], taps: Sequence[int]) -> Window:
+    def of(op: Op, taps: Sequence[int], may_overhang: bool = False) -> Window:
+        """The window over the first input. If it `may_overhang`, it can be the larger one."""
+        pixels = op[0].shape[2:]
         rank = len(pixels)
         strides, dilations = steps_of(op, rank)
         pads, mode = op.get("pads") or [0] * 2 * rank, op.get("auto_pad", "NOTSET")
@@ -39,9 +42,13 @@ class Window:
             outputs = (ceil_div(slack, stride) if op.get("ceil_mode") else slack // stride) + 1
             if op.get("ceil_mode") and (outputs - 1) * stride >= size + before:
                 outputs -= 1  # the last window may not start in the padding
+            if may_overhang and -stride < slack < 0:
+                outputs = 1  # onnxruntime pools what is there, and models rely on that
             valid(outputs >= 1, f"The input's {list(pixels)} pixels are fewer than the window's.")
             axes.append((before, after, outputs))
-        return Window(tuple(taps), strides, dilations, *zip(*axes, strict=True))
+        window = Window(tuple(taps), strides, dilations, *zip(*axes, strict=True))
+        limits.check_tensor("The result", window.outputs, op[0].dtype.itemsize)
+        return window
 
 
 def steps_of(op: Op, rank: int) -> tuple[Shape, Shape]:

@@ -187,6 +187,10 @@ CASES = [
     case("Resize", IMAGE, None, None, [2, 6, 4, 3], mode="linear", antialias=1),
     case("Resize", BYTES, NOTHING, NOTHING, [2, 6, 12, 20], nearest_mode="ceil", opset=11),
     case("Resize", IMAGE[:0], None, np.float32([1, 1, 2, 2]), mode="linear"),
+    *(
+        case(kind, IMAGE, kernel_shape=[10, 3], strides=[2, 2])
+        for kind in ("MaxPool", "AveragePool")
+    ),
     case("Upsample", IMAGE, scales=[1.0, 1.0, 2.0, 3.0], opset=7),
     case("QuantizeLinear", WHOLE.astype(np.float32) / 2, 1.0, np.uint8(3)),
     case("QuantizeLinear", X, np.float32([0.1, 1, 2, 0.01, 3]), integers(np.int8, 5)),
@@ -201,7 +205,7 @@ def test_converter(kind, inputs, attributes):
     attributes = dict(attributes)
     net, tolerance = Net(attributes.pop("opset", 21)), attributes.pop("tolerance", 2e-5)
     getattr(net, kind)(
-        *(net.input(x.array) if isinstance(x, Fed) else x for x in inputs), **attributes
+        *(net.input(np.asarray(x.array)) if isinstance(x, Fed) else x for x in inputs), **attributes
     )
     check(net, tolerance=tolerance)
 
@@ -279,3 +283,39 @@ def test_float16_model():
     )
     net.Softmax(net.Sigmoid(y))
     assert check(net, tolerance=2e-3).report.macs.keys() == {"float16"}
+
+
+ONE = np.float32([1.5])
+SMALLEST = [
+    *(case(kind, ONE.reshape(())) for kind in UNARY.split()[:27]),
+    *(case(f"Reduce{name}", ONE.reshape(())) for name in REDUCTIONS.split()),
+    *(
+        pytest.param(kind, inputs, attributes, id=kind)
+        for one in (ONE, ONE.reshape(()))
+        for kind, inputs, attributes in [
+            *((kind, [one, Fed(one * 2)], {}) for kind in ("Pow", "PRelu", "Less", "Mean", "Clip")),
+            ("Mod", [one, Fed(one / 4)], {"fmod": 1}),
+            ("QuantizeLinear", [one, Fed(one / 4)], {}),
+            ("DequantizeLinear", [one.astype(np.int8), Fed(one)], {}),
+            ("Where", [one > 0, Fed(one), one * 2], {}),
+            ("Expand", [Fed(one), [2, 1]], {}),
+            ("Unsqueeze", [Fed(one), [0]], {}),
+            ("Reshape", [Fed(one), [-1, 1]], {}),
+            ("Flatten", [Fed(one)], {"axis": 0}),
+            ("Squeeze", [Fed(one)], {}),
+            ("Gather", [floats(3), Fed(one.astype(np.int64))], {}),
+            ("DynamicQuantizeLinear", [Fed(one)], {"outputs": 3}),
+        ]
+    ),
+    case("Tile", ONE.reshape(()), np.zeros(0, np.int64)),
+    pytest.param("LayerNormalization", [ONE, Fed(ONE), Fed(ONE)], {}),
+    pytest.param("Gemm", [ONE[None], ONE[None], Fed(ONE)], {}),
+    pytest.param("MatMul", [ONE, Fed(ONE)], {}),
+    pytest.param("Einsum", [Fed(ONE.reshape(())), Fed(ONE.reshape(()))], {"equation": ",->"}),
+    pytest.param("Conv", [ONE[None, None], Fed(ONE[None, None]), Fed(ONE)], {}),
+]
+
+
+@pytest.mark.parametrize(("kind", "inputs", "attributes"), SMALLEST)
+def test_scalars_and_constants_of_one_element(kind, inputs, attributes):
+    test_converter(kind, inputs, attributes)

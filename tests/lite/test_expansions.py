@@ -37,6 +37,11 @@ CASES = [
     (MS + "QLinearLeakyRelu", [ROWS, *IN, *OUT], {"alpha": 0.2}),
     (MS + "QLinearSoftmax", [IMAGE, *IN, 1 / 256, np.uint8(0)], {"axis": 2, "opset": 11}),
     (MS + "QLinearAveragePool", [IMAGE, *IN, *OUT], {"kernel_shape": [2, 2], "channels_last": 1}),
+    (
+        MS + "QLinearAveragePool",
+        [IMAGE, *IN, *OUT],
+        {"kernel_shape": [4, 4], "strides": [3, 3], "ceil_mode": 1, "count_include_pad": 1},
+    ),
     (MS + "QLinearGlobalAveragePool", [IMAGE, *IN, *OUT], {}),
     (MS + "QLinearConcat", [*OUT, ROWS, *IN, ROWS, *OUT], {"axis": 1}),
     (MS + "QLinearWhere", [ROWS > 99, ROWS, *IN, ROWS[::-1], *OUT, *OUT], {}),

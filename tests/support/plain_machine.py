@@ -23,6 +23,7 @@ STEPS = {
     **{name: getattr(np, name) for name in ("abs", "floor", "ceil", "sqrt", "exp", "log", "tanh")},
     "div": lambda a, b: a / b if np.result_type(a, b).kind == "f" else np.trunc(a / b).astype(int),
     "erf": np.vectorize(math.erf, [np.float32]),
+    "erfc": np.vectorize(math.erfc, [np.float32]),
     "round": np.rint,
     "min": np.minimum,
     "max": np.maximum,

@@ -20,8 +20,19 @@ def _hard_sigmoid(x: Term, alpha: float, beta: float) -> Term:
     return (x * alpha + beta).max(0.0).min(1.0)
 
 
+def _expm1(x: Term) -> Term:
+    """exp(x) - 1, without the subtraction that would cancel near 0."""
+    return apply("tanh", x * 0.5) * (apply("exp", x) + 1.0)
+
+
+def _log1p(x: Term) -> Term:
+    """log(1 + x) for x from 0 to 1. What the sum rounds away is added back."""
+    rounded = x + 1.0
+    return apply("log", rounded) + (x - (rounded - 1.0)) / rounded
+
+
 def _softplus(x: Term) -> Term:
-    return x.max(0.0) + apply("log", apply("exp", -abs(x)) + 1.0)
+    return x.max(0.0) + _log1p(apply("exp", -abs(x)))
 
 
 def _below_zero(x: Operand, value: Operand) -> Term:
@@ -29,20 +40,19 @@ def _below_zero(x: Operand, value: Operand) -> Term:
 
 
 def _elu(x: Term, alpha: float) -> Term:
-    return _below_zero(x, (apply("exp", x) - 1.0) * alpha)
+    return _below_zero(x, _expm1(x) * alpha)
 
 
 def _gelu(x: Term, op: Op) -> Term:
+    """1 + erf and 1 + tanh would cancel in the negative tail."""
     if op.get("approximate") == "tanh":
-        curve = apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
-    else:
-        curve = apply("erf", x * math.sqrt(0.5))
-    return x * 0.5 * (curve + 1.0)
+        return x * _sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+    return x * 0.5 * apply("erfc", x * -math.sqrt(0.5))
 
 
 def _celu(x: Term, op: Op) -> Term:
     alpha: float = op.get("alpha", 1.0)
-    return x.max(0.0) + ((apply("exp", x / alpha) - 1.0) * alpha).min(0.0)
+    return _below_zero(x, _expm1(x / alpha) * alpha)
 
 
 _ACTIVATIONS: dict[str, Callable[[Term, Op], Term]] = {

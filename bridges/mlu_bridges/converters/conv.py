@@ -13,6 +13,7 @@ from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, bridge, constraint, valid
 from mlu_bridges.window import Window, split_padding, steps_of
+from mlu_sim import limits
 from mlu_sim.dtypes import INT32, sum_type
 from mlu_sim.index import ceil_div
 from mlu_sim.operands import window_span
@@ -28,7 +29,7 @@ def _operands(op: Op) -> tuple[Node, Node]:
 def conv(graph: Builder, op: Op) -> Node:
     x, w = _operands(op)
     factors = bind(graph, x, w, channel_axis=0)
-    window = Window.of(op, x.shape[2:], w.shape[2:])
+    window = Window.of(op, w.shape[2:])
     sums = products.conv(graph, *factors, window, op.get("group", 1))
     return products.real(graph, sums, factors, 1, op.optional(2), x.dtype)
 
@@ -42,7 +43,7 @@ def _one_zero_point(op: Op) -> str | None:
 @bridge("ConvInteger", needs=[_one_zero_point])
 def conv_integer(graph: Builder, op: Op) -> Node:
     x, w = _operands(op)
-    window = Window.of(op, x.shape[2:], w.shape[2:])
+    window = Window.of(op, w.shape[2:])
     left, right = integer_factor(x, op.optional(2)), integer_factor(w, op.optional(3))
     if isinstance(right.zero, Node):
         right = replace(
@@ -96,6 +97,9 @@ def _transposed_sums(graph: Builder, op: Op, x: Factor, w: Factor) -> Node:
         sizes = sizes[-rank:]
         cropped = [split_padding(max(n - m, 0), mode)[0] for n, m in zip(whole, sizes, strict=True)]
     valid(min(sizes) >= 1, "The padding leaves no output.")
+    limits.check_tensor(
+        "The result", (x.node.shape[0], w.node.shape[0], *sizes), op[0].dtype.itemsize
+    )
     outputs = tuple(map(ceil_div, sizes, strides))
     lead, parts = (x.node.shape[0], w.node.shape[0]), []
     for phase in itertools.product(*map(_phases, taps, strides, dilations, cropped)):

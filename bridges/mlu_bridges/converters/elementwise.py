@@ -8,7 +8,7 @@ from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, bridge, constraint, require, valid
 from mlu_sim.conversion import Axpy
 from mlu_sim.dtypes import BOOL, FLOAT32, is_float
-from mlu_sim.formula import Operand, Term, apply
+from mlu_sim.formula import Operand, Term, apply, register_of
 
 _STEPS = {
     **{
@@ -17,7 +17,6 @@ _STEPS = {
     },
     **{name: name.lower() for name in ("Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Sin", "Cos")},
     **{name: name.lower() for name in ("Floor", "Ceil", "Round")},
-    "Sum": "add",
 }
 _TESTS: dict[str, Callable[..., Term]] = {
     "Equal": lambda a, b: apply("eq", a, b),
@@ -40,17 +39,22 @@ def unary(graph: Builder, op: Op) -> Node:
     return graph.map(lambda x: apply(_STEPS[op.type], x), op[0])
 
 
-@bridge("Add", "Sub", "Mul", "Div", "Min", "Max", "Sum", "And", "Or", "Xor")
+@bridge("Add", "Sub", "Mul", "Div", "Min", "Max", "And", "Or", "Xor")
 def arithmetic(graph: Builder, op: Op) -> Node:
     _same_type(op.given)
     step = functools.partial(apply, _STEPS[op.type])
     return functools.reduce(lambda a, b: graph.map(step, a, b), op.given)
 
 
-@bridge("Mean")
-def mean(graph: Builder, op: Op) -> Node:
-    total = functools.reduce(lambda a, b: graph.map(lambda x, y: x + y, a, b), op.given)
-    return graph.map(lambda x: x / len(op.given), total)
+@bridge("Sum", "Mean")
+def total(graph: Builder, op: Op) -> Node:
+    """Only the result is rounded to the inputs' type. Shares of a mean cannot overflow."""
+    _same_type(op.given)
+    terms, wide = op.given, register_of(op[0].dtype)
+    if op.type == "Mean":
+        terms = [graph.map(lambda x: x / len(op.given), term, dtype=wide) for term in terms]
+    result = functools.reduce(lambda a, b: graph.map(Term.__add__, a, b, dtype=wide), terms)
+    return graph.cast(result, op[0].dtype)
 
 
 @bridge(*_TESTS)

@@ -7,6 +7,7 @@ import numpy as np
 
 from mlu_bridges.builder import Builder, along
 from mlu_bridges.graph import Node
+from mlu_bridges.magnitudes import scaled_norm
 from mlu_bridges.registry import Op, attribute, axis_of, bridge, constant, only_first_output, valid
 from mlu_bridges.window import Window
 from mlu_sim.dtypes import FLOAT32, FLOAT64
@@ -91,11 +92,14 @@ def group_norm(graph: Builder, op: Op) -> Node:
 
 @bridge("LpNormalization")
 def lp_norm(graph: Builder, op: Op) -> Node:
-    x, squares = op[0], op.get("p", 2) == 2
-    sizes = graph.map(lambda x: x * x if squares else abs(x), x, dtype=FLOAT32)
-    total = graph.reduce("add", sizes, [axis_of(op.get("axis", -1), x.rank)])
-    norm = graph.map(lambda total: apply("sqrt", total) if squares else total, total)
-    return graph.map(lambda x, norm: apply("select", norm.equals(0), 0.0, x / norm), x, norm)
+    x, order = op[0], op.get("p", 2)
+    valid(order in (1, 2), f"p is {order}, not 1 or 2.")
+    norm = scaled_norm(graph, x, [axis_of(op.get("axis", -1), x.rank)], order)
+
+    def normalized(x: Term, unit: Term, length: Term) -> Term:
+        return apply("select", length.equals(0), 0.0, x / unit / length)
+
+    return graph.map(normalized, x, norm.unit, norm.length)
 
 
 @bridge("LRN")

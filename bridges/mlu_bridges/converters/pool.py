@@ -9,11 +9,14 @@ from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, bridge, only_first_output, valid
 from mlu_bridges.window import Window
 from mlu_sim.dtypes import FLOAT32, Array
+from mlu_sim.index import ceil_div
+
+_UNBOUNDED = 1 << 62
 
 
 def _window(op: Op) -> Window:
     valid(op[0].rank >= 3, "The input has no pixel axes.")
-    return Window.of(op, op[0].shape[2:], op.get("kernel_shape", []))
+    return Window.of(op, op.get("kernel_shape", []), may_overhang=True)
 
 
 @bridge("MaxPool", needs=[only_first_output("the indices")])
@@ -30,12 +33,17 @@ def _counts(window: Window, pixels: tuple[int, ...], with_padding: bool) -> Arra
     counts = []
     for i, size in enumerate(pixels):
         starts = np.arange(window.outputs[i]) * window.strides[i] - window.before[i]
-        at = starts[:, None] + np.arange(window.taps[i]) * window.dilations[i]
-        # With ceil_mode a window can overhang the padding. PyTorch and onnxruntime do not count
-        # that part. Only ONNX has dilated windows, and its test cases do.
-        end = np.inf if max(window.dilations) > 1 else size + window.after[i]
-        counted = at < end if with_padding else (at >= 0) & (at < size)
-        count = np.maximum(counted.sum(1), 1)
+        low, high = 0, size
+        if with_padding:
+            # With ceil_mode a window can overhang the padding. PyTorch and onnxruntime do not
+            # count that part. Only ONNX has dilated windows, and its test cases do.
+            dilated = max(window.dilations) > 1
+            low, high = -window.before[i], _UNBOUNDED if dilated else size + window.after[i]
+        first, stop = (
+            np.clip(ceil_div(edge - starts, window.dilations[i]), 0, window.taps[i])
+            for edge in (low, high)
+        )
+        count = np.maximum(stop - first, 1)
         counts.append(along(count[:1] if len(set(count)) == 1 else count, i, len(pixels)))
     return np.asarray(functools.reduce(np.multiply, counts), FLOAT32)
 
@@ -43,8 +51,8 @@ def _counts(window: Window, pixels: tuple[int, ...], with_padding: bool) -> Arra
 @bridge("AveragePool")
 def average_pool(graph: Builder, op: Op) -> Node:
     x, window = op[0], _window(op)
-    counts = graph.const(_counts(window, x.shape[2:], op.get("count_include_pad")))
     sums = graph.pool("add", x, window)
+    counts = graph.const(_counts(window, x.shape[2:], op.get("count_include_pad")))
     return graph.map(lambda total, count: total / count, sums, counts, dtype=x.dtype)
 
 

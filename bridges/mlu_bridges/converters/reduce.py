@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, axis_of, bridge, constant
-from mlu_sim.dtypes import BOOL, FLOAT32, INT32, INT64
+from mlu_bridges.magnitudes import scaled_norm
+from mlu_bridges.registry import Op, axis_of, bridge, constant, constraint
+from mlu_sim.dtypes import BOOL, FLOAT32, INT32, INT64, is_float
 from mlu_sim.formula import Term, apply, register_of
 from mlu_sim.isa import Reduction
 
@@ -21,12 +22,10 @@ class _Recipe(NamedTuple):
 _CONSTANT_AXES = constant("The axes", 1)
 _REDUCTIONS = {
     "ReduceSum": _Recipe("add"),
-    "ReduceMean": _Recipe("add"),
     "ReduceProd": _Recipe("mul"),
     "ReduceMax": _Recipe("max"),
     "ReduceMin": _Recipe("min"),
     "ReduceL1": _Recipe("add", abs),
-    "ReduceL2": _Recipe("add", lambda x: x * x, lambda total: apply("sqrt", total)),
     "ReduceSumSquare": _Recipe("add", lambda x: x * x),
     "ReduceLogSum": _Recipe("add", None, lambda total: apply("log", total)),
 }
@@ -49,8 +48,39 @@ def reduce(graph: Builder, op: Op) -> Node:
     x, axes, (kind, before, after) = op[0], _axes(op), _REDUCTIONS[op.type]
     y = graph.cast(x, INT32) if x.dtype == BOOL else x
     y = graph.map(before, y, dtype=register_of(y.dtype)) if before else y
-    y = graph.mean(y, axes) if op.type == "ReduceMean" else graph.reduce(kind, y, axes)
+    y = graph.reduce(kind, y, axes)
     y = graph.map(after, y, dtype=x.dtype) if after else graph.cast(y, x.dtype)
+    return _without(graph, op, y, axes)
+
+
+@bridge("ReduceMean", needs=[_CONSTANT_AXES])
+def mean(graph: Builder, op: Op) -> Node:
+    x, axes = op[0], _axes(op)
+    wide = x if is_float(x.dtype) else graph.cast(x, INT64)
+    return _without(graph, op, graph.cast(graph.mean(wide, axes), x.dtype), axes)
+
+
+@constraint("Integers must be narrower than int64, which holds their squares.")
+def _squares_fit(op: Op) -> str | None:
+    return "they are int64" if op[0].dtype == INT64 else None
+
+
+def _integer_root(total: Term) -> Term:
+    """Rounded down. One step of Newton's method mends float32's estimate."""
+    estimate = apply("sqrt", total).cast(INT64).max(1)
+    root = (estimate + total / estimate) / 2
+    return root - (root * root > total)
+
+
+@bridge("ReduceL2", needs=[_CONSTANT_AXES, _squares_fit])
+def euclidean_norm(graph: Builder, op: Op) -> Node:
+    x, axes = op[0], _axes(op)
+    if is_float(x.dtype):
+        norm = scaled_norm(graph, x, axes, order=2)
+        y = graph.map(Term.__mul__, norm.unit, norm.length, dtype=x.dtype)
+    else:
+        squares = graph.map(lambda x: x.cast(INT64) * x, x, dtype=INT64)
+        y = graph.map(_integer_root, graph.reduce("add", squares, axes), dtype=x.dtype)
     return _without(graph, op, y, axes)
 
 

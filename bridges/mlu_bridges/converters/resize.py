@@ -12,39 +12,47 @@ from mlu_sim import limits
 from mlu_sim.dtypes import FLOAT32, INT32, Array, is_float
 from mlu_sim.formula import Term
 
+_FLOAT32_NOISE = 2**-24
+_FLOAT64_NOISE = 2**-48
+
 
 class _Stretch(NamedTuple):
     before: int
     after: int
     scale: float
     exact_after: float  # before it was rounded down
+    noise: float  # the relative error of the scale
 
 
 def _stretches(op: Op) -> dict[int, _Stretch]:
     x = op[0]
     axes = [axis_of(axis, x.rank) for axis in op.get("axes") or range(x.rank)]
-    lengths = np.array([x.shape[axis] for axis in axes], FLOAT32)
+    lengths = np.array([x.shape[axis] for axis in axes])
     if op.optional(3) and op[3].size:
         exact = sizes = op.constant(3)
-        scales = np.where(lengths, sizes.astype(FLOAT32) / np.maximum(lengths, 1), 1)
+        scales, noise = np.where(lengths, sizes / np.maximum(lengths, 1), 1), _FLOAT64_NOISE
         if (policy := op.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
             scales[:] = scales.min() if policy == "not_larger" else scales.max()
             exact = sizes = np.floor(scales * lengths + 0.5)
     else:
         given = op.get("scales") or op.constant(1 if op.version < 11 else 2)
-        scales = np.asarray(given, FLOAT32)
-        exact = scales * lengths
+        scales, noise = np.asarray(given, FLOAT32), _FLOAT32_NOISE
+        exact = scales * lengths.astype(FLOAT32)
         sizes = np.floor(exact)
     valid(np.isfinite(sizes).all() and scales.min() > 0, "A size or a scale is not positive.")
-    limits.check_tensor("The result", list(map(int, sizes)), x.dtype.itemsize)
-    rows = zip(axes, sizes, scales, exact, strict=True)
-    return {a: _Stretch(x.shape[a], int(n), float(scale), float(e)) for a, n, scale, e in rows}
+    stretches = {
+        axis: _Stretch(x.shape[axis], int(size), float(scale), float(unrounded), noise)
+        for axis, size, scale, unrounded in zip(axes, sizes, scales, exact, strict=True)
+    }
+    shape = [stretches[a].after if a in stretches else size for a, size in enumerate(x.shape)]
+    limits.check_tensor("The result", shape, x.dtype.itemsize)
+    return stretches
 
 
 def _coordinates(op: Op, stretch: _Stretch) -> Array:
-    """Where each output lies in the input. float32 settles ties as onnxruntime does."""
-    before, after, scale, exact = stretch
-    at = np.arange(after, dtype=np.float32)
+    """Where each output lies in the input."""
+    before, after, scale = stretch.before, stretch.after, stretch.scale
+    at = np.arange(after, dtype=np.float64)
     default = "asymmetric" if op.version < 11 else "half_pixel"
     match op.get("coordinate_transformation_mode", default):
         case "asymmetric":
@@ -56,12 +64,15 @@ def _coordinates(op: Op, stretch: _Stretch) -> Array:
         case "tf_half_pixel_for_nn":
             return (at + 0.5) / scale
         case "half_pixel_symmetric":
-            return before / 2 * (1 - after / exact) + (at + 0.5) / scale - 0.5
+            return before / 2 * (1 - after / stretch.exact_after) + (at + 0.5) / scale - 0.5
     return (at + 0.5) / scale - 0.5
 
 
 def _nearest(op: Op, stretch: _Stretch) -> Array:
     at = _coordinates(op, stretch)
+    # A position that is on a pixel or between two, but for the scale's rounding, counts as that.
+    halves = np.rint(2 * at) / 2
+    at = np.where(np.abs(at - halves) <= stretch.noise * (np.abs(at) + 0.5), halves, at)
     legacy = "floor" if stretch.scale >= 1 else "ceil"
     mode = legacy if op.version < 11 else op.get("nearest_mode", "round_prefer_floor")
     shift = 0.5 if mode.startswith("round") else 0
@@ -71,7 +82,7 @@ def _nearest(op: Op, stretch: _Stretch) -> Array:
 
 def _neighbours(op: Op, stretch: _Stretch) -> tuple[Array, Array]:
     """Indices and weights, each [neighbour, output]."""
-    at, cubic = _coordinates(op, stretch).astype(float), op.get("mode") == "cubic"
+    at, cubic = _coordinates(op, stretch), op.get("mode") == "cubic"
     squeeze = min(stretch.scale, 1) if op.get("antialias") else 1
     radius = math.ceil((2 if cubic else 1) / squeeze)
     indices = np.floor(at) + np.arange(1 - radius, radius + 1)[:, None]

@@ -5,6 +5,7 @@ import math
 from mlu_bridges.builder import Builder, broadcast_shapes
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, axis_of, bridge, constant, constraint, only_first_output, valid
+from mlu_sim import limits
 from mlu_sim.index import ceil_div
 
 
@@ -102,6 +103,9 @@ def split(graph: Builder, op: Op) -> list[Node]:
     length, sizes = x.shape[axis], op.ints("split", 1)
     if not sizes:
         count = op.get("num_outputs", op.outputs)
+        valid(
+            op.outputs <= count <= limits.NODES, f"It has {op.outputs} outputs for {count} parts."
+        )
         share = ceil_div(length, count)
         sizes = [max(min(share, length - i * share), 0) for i in range(count)]
     valid(sum(sizes) == length, f"The sizes {sizes} do not add up to {length}.")

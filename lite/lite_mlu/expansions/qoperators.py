@@ -3,9 +3,13 @@
 The bridges see through the first step, so the products run on the integers.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
 from lite_mlu.expansions.idioms import to_channels_first, to_channels_last
-from mlu_sim.dtypes import FLOAT32
+from mlu_sim.dtypes import FLOAT32, Shape
+from mlu_sim.operands import window_span
 
 
 def _real(g: Emitter, op: Call, first: int, axis: int = 1) -> Value:
@@ -66,12 +70,29 @@ def softmax(g: Emitter, op: Call) -> Value:
     return _codes(g, op, out, 3, op[0])
 
 
+def _over_whole_windows(
+    g: Emitter, x: Value, outputs: Shape, attributes: Mapping[str, Any]
+) -> Value:
+    """Unlike AveragePool, the quantized one counts what overhangs the padding too."""
+    rank, taps = len(outputs), attributes["kernel_shape"]
+    strides, before = attributes.get("strides", [1] * rank), attributes.get("pads", [0] * rank)
+    after = [
+        max(window_span(outputs[i], taps[i], strides[i], 1) - before[i] - x.shape[2 + i], 0)
+        for i in range(rank)
+    ]
+    pads = [*before[:rank], *after]
+    return g("AveragePool", x, kernel_shape=taps, strides=strides, pads=pads, count_include_pad=1)
+
+
 @expands(*(f"com.microsoft.QLinear{name}" for name in ("AveragePool", "GlobalAveragePool")))
 def pool(g: Emitter, op: Call) -> Value:
     x, attributes = _real(g, op, 0), dict(op.attributes)
     last = attributes.pop("channels_last", 0)
     x = to_channels_first(g, x) if last else x
-    out = _codes(g, op, g(op.kind.partition("QLinear")[2], x, **attributes), 3, op[0])
+    means = g(op.kind.partition("QLinear")[2], x, **attributes)
+    if attributes.get("count_include_pad") and "SAME" not in attributes.get("auto_pad", ""):
+        means = _over_whole_windows(g, x, means.shape[2:], attributes)
+    out = _codes(g, op, means, 3, op[0])
     return to_channels_last(g, out) if last else out
 
 

@@ -26,7 +26,12 @@ _DTYPES = {element: dtype for dtype, element in REGISTERS.items()}
 _INTRINSICS = {"round": "roundeven", "round_away": "round", "abs": "fabs"} | {
     name: name for name in ("floor", "ceil", "sqrt", "log", "sin", "cos", "pow")
 }
-_FUNCTIONS = {"exp": functions.exp, "tanh": functions.tanh, "erf": functions.erf}
+_FUNCTIONS = {
+    "exp": functions.exp,
+    "tanh": functions.tanh,
+    "erf": functions.erf,
+    "erfc": functions.erfc,
+}
 _PREDICATES = {"eq": ("oeq", "eq"), "lt": ("olt", "slt"), "le": ("ole", "sle")}
 
 

@@ -1,9 +1,15 @@
-"""exp, tanh and erf on whole vectors. LLVM would call the C library once for each lane."""
+"""exp, tanh, erf and erfc on whole vectors. LLVM would call the C library once for each lane."""
 
 import math
 from collections.abc import Sequence
 
 from mlu_sim.execution.native.code import Code, Value, splat
+
+# Fitted for a relative error of 7e-8, as far as erfc has a float32 value.
+_TAIL_COEFFICIENTS = (
+    *(0, 0.22563561, 0.22641984, 0.202052039, 0.1927567),
+    *(0.0812361272, 0.085843047, 0.0858242107, -0.141200143, 0.0414326321),
+)
 
 
 def _polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
@@ -52,12 +58,20 @@ def tanh(code: Code, x: Value) -> Value:
     return _odd(code, x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925], 0.35, far)
 
 
-def erf(code: Code, x: Value) -> Value:
-    """Away from 0 this is formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7."""
-    t = _reciprocal(code, _polynomial(code, code.intrinsic("fabs", x), [1, 0.3275911]))
-    weights = [0, -0.254829592, 0.284496736, -1.421413741, 1.453152027, -1.061405429]
+def _tail(code: Code, x: Value) -> Value:
+    """erfc(|x|), as exp(-x^2) times a minimax polynomial in t = 1 / (1 + 0.4|x|)."""
+    t = _reciprocal(code, _polynomial(code, code.intrinsic("fabs", x), [1, 0.4]))
     bell = exp(code, code.op("fmul", code.op("fmul", x, x), -1))
-    far = code.intrinsic("fmuladd", _polynomial(code, t, weights), bell, splat("float", 1))
+    return code.op("fmul", _polynomial(code, t, _TAIL_COEFFICIENTS), bell)
+
+
+def erfc(code: Code, x: Value) -> Value:
+    tail = _tail(code, x)
+    return code.select(code.op("fcmp olt", x, 0), code.op("fsub", splat("float", 2), tail), tail)
+
+
+def erf(code: Code, x: Value) -> Value:
+    far = code.op("fsub", splat("float", 1), _tail(code, x))
     scale = 2 / math.sqrt(math.pi)
     series = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)]
     return _odd(code, x, series, 0.5, far)
