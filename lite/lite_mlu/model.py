@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,8 +16,9 @@ import numpy as np
 from lite_mlu.archive import write_archive
 from lite_mlu.feeds import complete_shapes, conform, mismatch
 from lite_mlu.first_conv import with_image_input
+from lite_mlu.host.macs import Macs
 from lite_mlu.host_rules import reason_to_hold
-from lite_mlu.network import Input, Network
+from lite_mlu.network import Input, Network, SourceOp
 from lite_mlu.options import Options
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.planning.planner import Planner
@@ -120,8 +122,8 @@ class Model:
             )
         if plan.remainder and not or_part:
             raise Error(
-                f"The shapes after {plan.remainder.blocker} depend on data, so the cycles cannot "
-                "be estimated. Run the model on real inputs instead."
+                f"{plan.remainder.cause}, so the cycles cannot be estimated. "
+                "Run the model on real inputs instead."
             )
         return plan
 
@@ -162,12 +164,15 @@ class Model:
 
     def _report(self, plans: Sequence[Plan], shapes: Mapping[str, Shape]) -> Report:
         on_host = [step for plan in plans for step in plan.steps if isinstance(step, HostStep)]
-        host_ops = dict.fromkeys(HostOp(s.source.name, s.source.type, s.reason) for s in on_host)
-        context = self.describe(shapes)
+        macs: dict[tuple[SourceOp, str], Macs] = defaultdict(Macs)
+        for step in on_host:
+            macs[step.source, step.reason] += step.macs
+        host_ops = [
+            HostOp(op.name, op.type, reason, own.count, own.complete)
+            for (op, reason), own in macs.items()
+        ]
         timings = [build.timing for plan in plans for build in plan.builds]
-        return Report(
-            self.options.chip, timings, list(host_ops), sum(s.macs for s in on_host), context
-        )
+        return Report(self.options.chip, timings, host_ops, self.describe(shapes))
 
     def host_twin(self, **changes: Any) -> Planner:
         """Runs the same network wholly on the host, as a reference."""

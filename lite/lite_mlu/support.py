@@ -70,7 +70,7 @@ def placements(model: Model, plans: list[Plan]) -> list[Placement]:
         else:
             places[step.source.name] = "host", step.reason
     if remainder := plans[-1].remainder:
-        reason = f"Its shapes depend on the data, through {remainder.blocker}."
+        reason = f"{remainder.cause}."
         places |= {op.name: ("decided at run time", reason) for op in remainder.operators}
     return [
         Placement(op.name, op.type, *places.get(op.name, ("folded", "")))

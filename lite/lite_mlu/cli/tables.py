@@ -77,6 +77,8 @@ def show_outputs(outputs: Mapping[str, Any]) -> None:
 
 def show_report(report: Report) -> None:
     data, layers = report.to_dict(), report.layers
+    if report.caveat:
+        _say(f"{report.caveat}\n")
     longest = sorted(layers, key=lambda layer: -layer.cycles)[:_LAYERS_SHOWN]
     if layers:
         _table(
@@ -205,6 +207,8 @@ def show_sweep(sweep: Sweep) -> None:
         timing = [f"{f['cycles']:,}", scaled(f["seconds_per_item"], "s"), f"{f['utilization']:.1%}"]
         return [*timing, f["host_ops"], f["bound"]]
 
+    if sweep.caveat:
+        _say(f"{sweep.caveat}\n")
     _table(
         [
             *sweep.rows[0].settings,

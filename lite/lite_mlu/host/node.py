@@ -11,6 +11,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from mlu_sim.errors import Error
+
 
 @dataclass(frozen=True, eq=False)
 class HostNode:
@@ -48,7 +50,12 @@ class HostNode:
         inputs = [f"<input {i}>" * given for i, given in enumerate(self.given)]
         outputs = [f"<output {i}>" * wanted for i, wanted in enumerate(self.wanted)]
         attributes = {name: _encoded(value) for name, value in self.attributes.items()}
-        return helper.make_node(self.type, inputs, outputs, domain=self.domain, **attributes)
+        proto = helper.make_node(self.type, inputs, outputs, domain=self.domain)
+        for name, value in sorted(attributes.items()):
+            if value is None:
+                raise Error(f"The attribute {name!r} has no value.")
+            proto.attribute.append(helper.make_attribute(name, value))
+        return proto
 
     @cached_property
     def key(self) -> bytes:

@@ -1,7 +1,7 @@
 """Runs a node on onnxruntime, or on ONNX's reference where onnxruntime has no right kernel."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from mlu_sim.errors import Error
 
 _Run = Callable[[dict[str, Any]], list[Any]]
 _IR_VERSION = 10
-_ONNXRUNTIME_DOMAINS = ("com.microsoft",)
+ONNXRUNTIME_DOMAINS = ("com.microsoft",)
 _DEFAULT_OPSET = 21
 _RECURRENT = ("LSTM", "GRU", "RNN")
 
@@ -28,7 +28,7 @@ class TensorList(list[Array]):
 
 def can_run(kind: str, version: int) -> bool:
     node = HostNode(kind, version, {}, (), ())
-    return kind in KERNELS or node.schema is not None or node.domain in _ONNXRUNTIME_DOMAINS
+    return kind in KERNELS or node.schema is not None or node.domain in ONNXRUNTIME_DOMAINS
 
 
 def run_node(node: HostNode, inputs: Sequence[Any]) -> list[Any]:
@@ -90,25 +90,46 @@ def _runner(
     outputs = [helper.make_empty_tensor_value_info(name) for name in proto.output if name]
     graph = helper.make_graph([proto], "host", inputs, outputs)
 
-    def model(version: int) -> onnx.ModelProto:
-        opsets = (
-            {"": _DEFAULT_OPSET} | dict.fromkeys(_ONNXRUNTIME_DOMAINS, 1) | {proto.domain: version}
-        )
-        imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
-        return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
-
     if plainly or not all(_is_numpys_own(helper.tensor_dtype_to_np_dtype(t)) for _, t in types):
-        return _reference(model(opset))
-    return _onnxruntime(model, opset)
+        return _reference(_model(graph, opset))
+    return _onnxruntime(_model(graph, opset))
+
+
+def declared_outputs(
+    node: HostNode, types: Mapping[str, onnx.TypeProto], values: Mapping[str, onnx.TensorProto]
+) -> list[onnx.TypeProto | None]:
+    """What onnxruntime infers for one of its own operators, which onnx knows nothing of."""
+    inputs = [helper.make_value_info(name, types[name]) for name in types if name not in values]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.proto.output if name]
+    graph = helper.make_graph([node.proto], "host", inputs, outputs, list(values.values()))
+    try:
+        session = _session(_model(graph, node.version))
+    except Exception:  # the run will say what is wrong, or find a kernel in ONNX's reference
+        return [None] * len(outputs)
+    return [_declared(output.type, output.shape) for output in session.get_outputs()]
+
+
+def _declared(described: str, shape: Sequence[int | str | None]) -> onnx.TypeProto | None:
+    """onnxruntime gives no sizes both for a scalar and for a rank that it does not know."""
+    if not (described.startswith("tensor(") and shape):
+        return None
+    element = onnx.TensorProto.DataType.Value(described[len("tensor(") : -1].upper())
+    return helper.make_tensor_type_proto(element, shape)
+
+
+def _model(graph: onnx.GraphProto, version: int) -> onnx.ModelProto:
+    opsets = {"": _DEFAULT_OPSET} | dict.fromkeys(ONNXRUNTIME_DOMAINS, 1)
+    opsets[graph.node[0].domain] = version
+    imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
+    return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)
 
 
 def _is_numpys_own(dtype: DType) -> bool:
     return dtype.type.__module__ == "numpy"
 
 
-def _onnxruntime(model: Callable[[int], onnx.ModelProto], opset: int) -> _Run:
+def _session(model: onnx.ModelProto) -> Any:
     import onnxruntime as ort
-    from onnxruntime.capi import onnxruntime_pybind11_state as state
 
     options = ort.SessionOptions()
     # Its optimizer changes the result of some quantized graphs. There is a session for each kind
@@ -116,19 +137,23 @@ def _onnxruntime(model: Callable[[int], onnx.ModelProto], opset: int) -> _Run:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
     options.log_severity_level = 4
+    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def _onnxruntime(model: onnx.ModelProto) -> _Run:
+    from onnxruntime.capi import onnxruntime_pybind11_state as state
+
     try:
-        session = ort.InferenceSession(
-            model(opset).SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        session = _session(model)
     except (state.NotImplemented, state.Fail) as fault:
         if not isinstance(fault, state.NotImplemented) and "opset" not in str(fault).lower():
             raise
-        return _reference(model(opset))
+        return _reference(model)
     types = [output.type for output in session.get_outputs()]
     if any(
         word in type_ for type_ in types for word in ("bfloat", "float8", "float4", "int4", "int2")
     ):
-        return _reference(model(opset))
+        return _reference(model)
 
     def run(feeds: dict[str, Any]) -> list[Any]:
         plain = {name: list(v) if isinstance(v, list) else v for name, v in feeds.items()}

@@ -1,52 +1,85 @@
-"""The types and shapes that a host node will give, and how much it multiplies."""
+"""The types and shapes that a host node will give."""
 
-import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import onnx
 from onnx import helper
 
 from lite_mlu.host.detection import SHAPES
 from lite_mlu.host.node import HostNode
+from lite_mlu.host.runner import ONNXRUNTIME_DOMAINS, declared_outputs
 from mlu_bridges.graph import Node
 from mlu_sim.dtypes import DType, Shape
 from mlu_sim.errors import Error
 
+# None if it is no tensor, or is known only once the node has run.
+Inferred: TypeAlias = tuple[DType, Shape] | None
 _SHAPE_LIKE_SIZE = 64
 
 
-def infer(node: HostNode, inputs: Sequence[Node | None]) -> list[tuple[DType, Shape] | None]:
-    """For each wanted output. None if it is no tensor, or is known only once the node has run."""
-    tensors, names = (
-        [tensor for tensor in inputs if tensor],
-        node.proto.output if node.schema else (),
-    )
-    if len(tensors) == len(inputs) and node.kind in SHAPES:
-        shapes = SHAPES[node.kind](node.attributes, *(tensor.shape for tensor in tensors))
-        return [(tensors[0].dtype, shape) for shape in shapes]
-    if node.schema is None or len(tensors) < len(inputs) or node.has_subgraphs:
-        return [None] * sum(node.wanted)
-    # Only since opset 22 does onnx count a ceil_mode pool's windows as onnxruntime always has.
-    schema = (
-        onnx.defs.get_schema(node.type, 22) if node.attributes.get("ceil_mode") else node.schema
-    )
+def infer(node: HostNode, inputs: Sequence[Node | None]) -> list[Inferred]:
+    """For each wanted output."""
+    tensors = [tensor for tensor in inputs if tensor]
+    unknown: list[Inferred] = [None] * sum(node.wanted)
+    if len(tensors) < len(inputs) or node.has_subgraphs:
+        return unknown
+    shapes = [tensor.shape for tensor in tensors]
+    if node.kind in SHAPES:
+        return [(tensors[0].dtype, shape) for shape in SHAPES[node.kind](node.attributes, *shapes)]
+    if node.domain in ONNXRUNTIME_DOMAINS:
+        return list(map(_known, declared_outputs(node, *_described(node, tensors, shapes))))
+    if node.schema is None:
+        return unknown
+    try:
+        return _by_onnx(node, tensors, shapes)
+    except Error:
+        if (relaxed := _as_onnx_wants(node, shapes)) == shapes:
+            raise
+        return _by_onnx(node, tensors, relaxed)
+
+
+def _as_onnx_wants(node: HostNode, shapes: Sequence[Shape]) -> list[Shape]:
+    """Exporters write what onnxruntime takes: [1] for a scalar, and a signal of two axes."""
+    relaxed = [() if shape == (1,) else shape for shape in shapes]
+    if node.kind == "STFT" and len(shapes[0]) == 2:
+        relaxed[0] = (*shapes[0], 1)
+    return relaxed
+
+
+def _described(
+    node: HostNode, tensors: Sequence[Node], shapes: Sequence[Shape]
+) -> tuple[dict[str, onnx.TypeProto], dict[str, onnx.TensorProto]]:
+    """The type of each input, and the values of those that could be shapes."""
     types, values = {}, {}
-    for name, tensor in zip(node.input_names, tensors, strict=True):
+    for name, tensor, shape in zip(node.input_names, tensors, shapes, strict=True):
         element = helper.np_dtype_to_tensor_dtype(tensor.dtype)
-        types[name] = helper.make_tensor_type_proto(element, tensor.shape)
+        types[name] = helper.make_tensor_type_proto(element, shape)
         if tensor.constant and tensor.size <= _SHAPE_LIKE_SIZE:
-            values[name] = onnx.numpy_helper.from_array(tensor.constant.array(), name)
+            array = tensor.constant.array().reshape(shape)
+            values[name] = onnx.numpy_helper.from_array(array, name)
+    return types, values
+
+
+def _by_onnx(node: HostNode, tensors: Sequence[Node], shapes: Sequence[Shape]) -> list[Inferred]:
+    # Only since opset 22 does onnx count a ceil_mode pool's windows as onnxruntime always has.
+    schema = onnx.defs.get_schema(node.type, 22) if _is_ceil_pool(node) else node.schema
+    assert schema
     opsets = [helper.make_opsetid(node.domain, node.version)]
     try:
         inferred = onnx.shape_inference.infer_node_outputs(
-            schema, node.proto, types, values, opset_imports=opsets
+            schema, node.proto, *_described(node, tensors, shapes), opset_imports=opsets
         )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as fault:
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as fault:
         raise Error(str(fault).strip()) from None
-    return [_known(inferred.get(name)) for name in names if name]
+    return [_known(inferred.get(name)) for name in node.proto.output if name]
 
 
-def _known(type_: onnx.TypeProto | None) -> tuple[DType, Shape] | None:
+def _is_ceil_pool(node: HostNode) -> bool:
+    return node.type.endswith("Pool") and bool(node.attributes.get("ceil_mode"))
+
+
+def _known(type_: onnx.TypeProto | None) -> Inferred:
     if type_ is None or not (type_.tensor_type.elem_type and type_.tensor_type.HasField("shape")):
         return None
     dims = type_.tensor_type.shape.dim
@@ -54,21 +87,3 @@ def _known(type_: onnx.TypeProto | None) -> tuple[DType, Shape] | None:
         return None
     dtype = helper.tensor_dtype_to_np_dtype(type_.tensor_type.elem_type)
     return dtype, tuple(dim.dim_value for dim in dims)
-
-
-def macs(node: HostNode, inputs: Sequence[Node | None], out: Node | None) -> int:
-    if len(inputs) < 2 or not (out and inputs[0] and inputs[1]):
-        return 0
-    x, w = inputs[0], inputs[1]
-    match node.kind:
-        case "MatMul" | "MatMulInteger":
-            return out.size * x.shape[-1]
-        case "Gemm":
-            return out.size * x.shape[0 if node.attributes.get("transA") else 1]
-        case "Conv" | "ConvInteger":
-            return out.size * math.prod(w.shape[1:])
-        case "ConvTranspose":
-            return x.size * math.prod(w.shape[1:])
-        case "LSTM" | "GRU" | "RNN" if inputs[2]:
-            return math.prod(x.shape[:2]) * (w.size + inputs[2].size)
-    return 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,10 @@ from onnx import helper
 from lite_mlu.expansions import expansions
 from lite_mlu.expansions.emitter import OPSET, Argument, Call, Expansion, Value
 from lite_mlu.host import shapes
+from lite_mlu.host.macs import Macs, macs_of
 from lite_mlu.host.node import HostNode
+from lite_mlu.host.runner import can_run
+from lite_mlu.host.validity import check_on_host, check_types
 from lite_mlu.network import SourceOp
 from lite_mlu.planning.folding import empty_results, fold, is_foldable, measured
 from lite_mlu.planning.function_bodies import function_body, inline
@@ -22,6 +25,7 @@ from mlu_bridges.constants import Constant
 from mlu_bridges.refusals import Refusal
 from mlu_bridges.registry import Op, converters
 from mlu_sim.dtypes import INT64, Array
+from mlu_sim.errors import Error
 
 _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum")
 _TYPE_ATTRIBUTES = ("to", "output_dtype")
@@ -35,7 +39,7 @@ class HostCall:
     node: HostNode
     inputs: Sequence[Value]
     outputs: Sequence[Value]
-    macs: int
+    macs: Macs
     after: int  # how many of the builder's operators come before it
 
 
@@ -73,7 +77,7 @@ class Placer:
 
     def _emit(self, node: HostNode, inputs: Values) -> Values:
         given = [value for value in inputs if value]
-        if node.kind in ("Shape", "Size") and given[0].node:
+        if node.kind in ("Shape", "Size") and given and given[0].node:
             return [self.const(measured(node, given[0].node))]
         if node.kind in _PRODUCTS:
             self._note_product(given)
@@ -116,18 +120,17 @@ class Placer:
             self.watch(role + self.builder.operand_suffix, operand)
 
     def _expand(self, expansion: Expansion, node: HostNode, inputs: Values) -> Values:
-        results = expansion(self, Call(node.kind, inputs, node.attributes))
+        with judged(node, inputs):
+            results = expansion(self, Call(node.kind, inputs, node.attributes))
         return [results] if isinstance(results, Value) else results
 
     def _convert(self, node: HostNode, inputs: Values) -> Sequence[Value]:
-        attributes = dict(node.attributes)
-        for name in _TYPE_ATTRIBUTES:
-            if isinstance(code := attributes.get(name), int):  # 0 stands for the default
-                del attributes[name]
-                attributes |= {name: helper.tensor_dtype_to_np_dtype(code)} if code else {}
+        tensors = [value.node if value else None for value in inputs]
+        check_types(node, tensors)
         count = max((i + 1 for i, wanted in enumerate(node.wanted) if wanted), default=0)
-        op = Op(node.kind, node.version, [v.node if v else None for v in inputs], attributes, count)
-        return [Value(result) for result in converters()[node.kind].convert(self.builder, op)]
+        with judged(node, inputs):
+            op = Op(node.kind, node.version, tensors, _with_dtypes(node.attributes), count)
+            return list(map(Value, converters()[node.kind].convert(self.builder, op)))
 
     def _on_host(self, node: HostNode, inputs: Sequence[Value], reason: str) -> list[Value]:
         tensors = [value.node for value in inputs]
@@ -135,7 +138,7 @@ class Placer:
         if empty := empty_results(inferred):
             return list(map(self.const, empty))
         outputs = [Value(self.builder.tensor(*known) if known else None) for known in inferred]
-        macs, after = shapes.macs(node, tensors, outputs[0].node), len(self.builder.operators)
+        macs, after = macs_of(node, tensors, outputs[0].node), len(self.builder.operators)
         self.host_calls.append(HostCall(self.op, reason, node, inputs, outputs, macs, after))
         return outputs
 
@@ -174,6 +177,36 @@ class Placer:
             with np.errstate(over="ignore"):
                 return self.const(np.array(argument).astype(like.dtype))
         return self.const(np.array(argument, INT64))
+
+
+class TranslationFault(RuntimeError):
+    """A converter or an expansion failed on an operator that is valid."""
+
+
+@contextlib.contextmanager
+def judged(node: HostNode, inputs: Values) -> Iterator[None]:
+    """Converters take their operator to be valid. If one fails, the host says whether it was."""
+    try:
+        yield
+    except (Error, Refusal, NeedsData, TranslationFault, MemoryError):
+        raise
+    except Exception as fault:
+        if not can_run(node.kind, node.version):
+            raise
+        check_on_host(node, [value.tensor for value in inputs if value])
+        raise TranslationFault(
+            f"This {node.kind} is valid, but could not be translated."
+        ) from fault
+
+
+def _with_dtypes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """With NumPy's types for ONNX's codes, of which 0 stands for the default."""
+    converted = dict(attributes)
+    for name in _TYPE_ATTRIBUTES:
+        if isinstance(code := converted.get(name), int):
+            del converted[name]
+            converted |= {name: helper.tensor_dtype_to_np_dtype(code)} if code else {}
+    return converted
 
 
 def _spread(node: HostNode, results: Sequence[Value]) -> Values:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from lite_mlu.host.macs import Macs
 from lite_mlu.host.node import HostNode
-from lite_mlu.host.runner import run_node
+from lite_mlu.host.runner import ONNXRUNTIME_DOMAINS, run_node
 from lite_mlu.network import SourceOp
 from lite_mlu.planning.build import Build
 from mlu_bridges.constants import Constant
@@ -22,7 +23,7 @@ Slot: TypeAlias = Constant | str
 class HostStep:
     source: SourceOp
     reason: str
-    macs: int
+    macs: Macs
     node: HostNode
     inputs: Sequence[Slot]
     outputs: Sequence[str]
@@ -60,6 +61,13 @@ class Remainder:
     blocker: SourceOp
     constants: Mapping[str, Constant]
     needed_as_constants: frozenset[str]
+
+    @property
+    def cause(self) -> str:
+        """The start of a sentence that says why they have to wait."""
+        if self.blocker.kind.rpartition(".")[0] in ONNXRUNTIME_DOMAINS:
+            return f"onnxruntime does not give the shapes after {self.blocker} before a run"
+        return f"The shapes after {self.blocker} depend on data"
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,11 @@ from typing import Any
 from lite_mlu.expansions.emitter import Value
 from lite_mlu.network import Network, SourceOp, distinct
 from lite_mlu.planning.build import Build
+from lite_mlu.planning.known import Known
 from lite_mlu.planning.partition import Key, Subgraph, key_of, partition
 from lite_mlu.planning.placer import HostCall
 from lite_mlu.planning.plan import ChipStep, HostStep, Plan, Remainder, Slot
-from lite_mlu.planning.walk import Known, Strategy, Walk
+from lite_mlu.planning.walk import Strategy, Walk
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Graph, live
 from mlu_sim.dtypes import STORED

@@ -12,9 +12,10 @@ import numpy as np
 
 from lite_mlu.network import Network
 from lite_mlu.planning.build import Build
+from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan import Plan, Remainder
 from lite_mlu.planning.plan_maker import make_plan
-from lite_mlu.planning.walk import Known, Strategy
+from lite_mlu.planning.walk import Strategy
 from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Graph
 

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from lite_mlu.expansions.emitter import Expansion, Value
+from lite_mlu.host.macs import UNCOUNTED, Macs, may_multiply
 from lite_mlu.network import SourceOp
-from lite_mlu.planning.placer import HostCall, NeedsData, Placer, Values
+from lite_mlu.planning.bodies import macs_inside
+from lite_mlu.planning.known import Known
+from lite_mlu.planning.placer import HostCall, NeedsData, Placer, Values, judged
 from mlu_bridges.builder import Builder
 from mlu_bridges.constants import Constant
 from mlu_bridges.precision import Precision
 from mlu_bridges.refusals import Refusal
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import DType, Shape
 from mlu_sim.errors import Error
-
-# What planning knows of a value: all of it, its type and shape, or that it is no tensor.
-Known: TypeAlias = Constant | tuple[DType, Shape] | None
-# What a converter or an expansion raises on attributes or shapes that its operator cannot have.
-_MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError, AttributeError, StopIteration)
 
 
 @dataclass(frozen=True)
@@ -54,10 +50,12 @@ class Walk:
                 self._visit(op)
             except Error as fault:
                 raise Error(f"{op}: {fault}") from None
-            except _MALFORMED as fault:
-                raise Error(
-                    f"{op} has inputs or attributes that it cannot have: {fault!r}"
-                ) from fault
+
+    @property
+    def host_macs(self) -> Macs:
+        """Of all that was walked, whether a result needs it or not."""
+        hidden = any(may_multiply(op.kind) for op in self.deferred)
+        return sum((call.macs for call in self.host_calls), Macs(complete=not hidden))
 
     def _given(self, what: Known) -> Value:
         if isinstance(what, Constant):
@@ -92,12 +90,25 @@ class Walk:
         placer = Placer(
             op, self.builder, reason, self.strategy.overrides, self.strategy.taps_watched
         )
-        results = placer.place(
-            [self.values[name] if name else None for name in op.inputs + op.captured]
-        )
-        self.host_calls += placer.host_calls
+        inputs = [self.values[name] if name else None for name in op.inputs + op.captured]
+        results = placer.place(inputs)
+        for call in placer.host_calls:
+            inside = self._macs_inside(call, inputs) if call.node.has_subgraphs else call.macs
+            self.host_calls.append(replace(call, macs=inside))
         self.watched |= {(op.name, role): value for role, value in placer.watched.items()}
         return results
+
+    def _macs_inside(self, call: HostCall, inputs: Values) -> Macs:
+        on_host = Strategy(self.strategy.chip, held_back=lambda op: call.reason)
+
+        def count(operators: Sequence[SourceOp], known: Mapping[str, Known]) -> Macs:
+            try:
+                return Walk(operators, known, on_host).host_macs
+            except Error:  # a branch need not be valid for shapes that never take it
+                return UNCOUNTED
+
+        with judged(call.node, inputs):
+            return macs_inside(call.node, inputs, count)
 
     def _defer(self, op: SourceOp, cause: SourceOp) -> None:
         self.deferred.append(op)

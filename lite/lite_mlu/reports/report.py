@@ -14,6 +14,7 @@ from mlu_sim.timing import KernelTiming, Timing
 REPORT_VERSION = 1
 # A resource that is busy for less of a layer's time than this is not what bounds it.
 _BOUNDING_SHARE = 0.5
+_REAL_SHARE = 0.01  # of the MACs
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class HostOp:
     name: str
     type: str
     reason: str
+    macs: int
+    all_counted: bool  # False if it may multiply more than that
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,6 @@ class Report:
     chip: Chip
     timings: Sequence[Timing]  # one for each subgraph
     host_ops: Sequence[HostOp] = ()
-    host_macs: int = 0
     context: Mapping[str, Any] | None = None  # the model, the shapes and the options
 
     @property
@@ -59,6 +61,26 @@ class Report:
     @property
     def macs(self) -> dict[str, int]:
         return dict(sum((k.macs for timing in self.timings for k in timing.kernels), Counter()))
+
+    @property
+    def host_macs(self) -> int:
+        return sum(op.macs for op in self.host_ops)
+
+    @property
+    def caveat(self) -> str | None:
+        """What a reader must know before the cycles, if they leave out a real share of the work."""
+        share = self.host_macs / max(self.host_macs + sum(self.macs.values()), 1)
+        uncounted = dict.fromkeys(op.type for op in self.host_ops if not op.all_counted)
+        parts = []
+        if share >= _REAL_SHARE:
+            parts.append(f"{share:.0%} of the {'counted ' * bool(uncounted)}MACs")
+        if uncounted:
+            parts.append(f"work in {', '.join(uncounted)} that cannot be counted")
+        if self.host_ops and not self.timings:
+            parts = ["the whole model"]
+        return (
+            f"The cycles leave out what the host runs: {', and '.join(parts)}." if parts else None
+        )
 
     @property
     def utilization(self) -> float:
@@ -94,6 +116,7 @@ class Report:
             "energy_joules": sum(layer.energy_joules for layer in layers),
             "macs": self.macs,
             "host_macs": self.host_macs,
+            "caveat": self.caveat,
             "subgraphs": [_subgraph(timing) for timing in self.timings],
             "host_ops": [asdict(op) for op in self.host_ops],
             "layers": [asdict(layer) for layer in layers],

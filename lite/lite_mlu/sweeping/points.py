@@ -79,6 +79,7 @@ def evaluate(settings: dict[str, Any], model: Model) -> Row:
         "bound": next((bound for bound, _ in bound_shares(estimate)), ""),
         "host_ops": len(report["host_ops"]),
         "host_macs_per_item": report["host_macs"] / batch,
+        "caveat": report["caveat"] or "",
         "seconds_per_item": report["seconds"] / batch,
         "mac_cells": chip.cores * chip.matrix.rows * chip.matrix.cols,
         "on_chip_bytes": own_memory + chip.sram_bytes * chip.clusters,

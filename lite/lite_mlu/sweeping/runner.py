@@ -32,8 +32,18 @@ class Sweep:
     rows: list[Row]
     context: dict[str, Any]  # the model, shapes, options and chip that the points vary
 
+    @property
+    def caveat(self) -> str | None:
+        """What a reader must know first, if some points leave a real share to the host."""
+        caveats = [row.figures["caveat"] for row in self.rows if row.figures.get("caveat")]
+        if not caveats:
+            return None
+        where = f"{len(caveats)} of {len(self.rows)} points"
+        return f"{caveats[0]} That, or the like, holds at {where}."
+
     def to_dict(self) -> dict[str, Any]:
-        return {"version": REPORT_VERSION, **self.context, "points": list(map(asdict, self.rows))}
+        points = list(map(asdict, self.rows))
+        return {"version": REPORT_VERSION, **self.context, "caveat": self.caveat, "points": points}
 
     def to_csv(self) -> str:
         cells = [row.settings | row.figures for row in self.rows]
