@@ -4,14 +4,11 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from lite_mlu.expansions import expansions
+from lite_mlu.expansions.paddle.importer import ON_THE_HOST
 from lite_mlu.model import Model
 from lite_mlu.planning.plan import ChipStep, Plan
 from mlu_bridges.registry import converters
 
-_HOST_IMPORTERS = {
-    "box_coder", "cumsum", "grid_sampler", "multiclass_nms", "multiclass_nms2",
-    "multiclass_nms3", "rnn", "where_index", "yolo_box",
-}  # fmt: skip
 _PREAMBLE = """\
 # Operators
 
@@ -50,7 +47,7 @@ def supported() -> list[Support]:
     for kind in expansions():
         domain, _, name = kind.rpartition(".")
         if domain == "paddle":
-            groups["Paddle", ("It runs on the host.",) * (name in _HOST_IMPORTERS)].append(name)
+            groups["Paddle", ("It runs on the host.",) * (name in ON_THE_HOST)].append(name)
         elif domain != "lite":
             groups["onnxruntime" if domain else "ONNX", ()].append(name)
     rows = (

@@ -225,6 +225,7 @@ def on_the_host(x):
         paddle.cumsum(x[0, 0], 1),
         paddle.nonzero(x[0, 0] > 1),
         F.grid_sample(x, grid),
+        F.grid_sample(x[:, :, :4], paddle.floor(grid * 12) / 8, "nearest", "reflection", False),
     ]
 
 
@@ -377,9 +378,92 @@ def quantizers(x):
     ]
 
 
+def backward_slices(x):
+    row = x[0, 0]
+    return [
+        x[:, ::-1, 5:1:-2, -2::-3],
+        row[:, 3::-1],
+        row[:, 4:-8:-1],
+        paddle.strided_slice(row, [1], [5], [-9], [-1]),
+        paddle.static.setitem(row * 1, (slice(None), slice(None, None, -1)), x[1, 1]),
+        paddle.static.setitem(row * 1, (slice(1, 3), None, 2), x[1, 1, :2, :1]),
+    ]
+
+
+def other_types(x):
+    real = F.relu(x[0, 0])
+    whole = paddle.cast(x[0, 1] * 2, "int64")
+    logic = paddle.logical_and, paddle.logical_or, paddle.logical_xor
+    return [
+        *(f(whole, whole - 1) for f in logic),
+        *(
+            f(real > 0, whole > 0)
+            for f in (paddle.bitwise_and, paddle.bitwise_or, paddle.bitwise_xor)
+        ),
+        paddle.logical_not(real),
+        paddle.any(real, 1),
+        paddle.all(whole, 1),
+        paddle.greater_than(real > 0, whole > 0),
+        paddle.exp(whole),
+        paddle.sum(real * 3, 1, dtype="int64"),
+        paddle.sum(whole, 1, dtype="float32"),
+        paddle.floor_divide(whole, paddle.full([1], -3, "int64")),
+    ]
+
+
+def roundings(x):
+    whole = paddle.cast(paddle.cast(x[0, 0] * 9, "int64"), "float32")
+    tenth, image = paddle.full([1], 0.1), paddle.tile(x[:1, :1], [1, 1, 3, 4])[:, :, :14, :26]
+    return [
+        paddle.round(whole / 2),
+        *([paddle.round(x[0, 0] * 10, decimals=1)] if PIR else []),
+        paddle.remainder(whole, tenth),
+        paddle.remainder(x[0, 0] * 1e9, x[0, 1]),
+        paddle.floor_divide(whole, tenth),
+        F.softplus(x[0, 0] * 3, 2.0, 1.0),
+        x[0, 0, 0, 0] + paddle.arange(0, 0.6, 0.1, "float32"),
+        F.interpolate(image, size=[46, 22]),
+        *(F.interpolate(x[:1, :1], scale_factor=1.1, mode=m) for m in ("nearest", "bilinear")),
+    ]
+
+
+def odd_pools(x):
+    x = x[:1, :2]
+    return [
+        F.avg_pool2d(x, 2, 1, [0, 1, 0, 1], exclusive=False),
+        F.avg_pool2d(x, 4, 2, "SAME", exclusive=False),
+        F.avg_pool2d(x, [7, 3], 2, exclusive=False),
+        F.avg_pool2d(x, 2, 3, 2, exclusive=False),
+        F.max_pool2d(x, 8, 3),
+    ]
+
+
+def scalars(x):
+    one = x[0, 0, 0, 0]
+    return [
+        paddle.sum(one, 0),
+        paddle.max(one, -1, keepdim=True),
+        paddle.argmax(one),
+        F.softmax(one),
+        paddle.cumsum(one, 0),
+        paddle.squeeze(one, 0),
+        paddle.flip(one, []),
+        paddle.transpose(one, []),
+        F.prelu(one, weight(1)),
+        paddle.topk(one, 1)[0],
+    ]
+
+
+def statistics_of_the_batch(x):
+    norm = paddle.nn.BatchNorm2D(4, use_global_stats=False)
+    norm.eval()
+    return [norm(x)]
+
+
 CASES = [convolutions, pools, norms, activations, arithmetic, reductions, interpolations]
 CASES += [movement, creation, on_the_host, detection, recurrent]
-CASES += [] if PIR else [suppression, legacy, quantizers]
+CASES += [backward_slices, other_types, roundings, odd_pools, scalars]
+CASES += [statistics_of_the_batch] if PIR else [suppression, legacy, quantizers]
 
 
 def export(case):

@@ -154,7 +154,26 @@ def a_name_written_twice(p):
     return p.add("elementwise_add", X=kept, Y="t"), 3 * np.maximum(X, 0) + np.tanh(np.maximum(X, 0))
 
 
+def weight_only_with_a_bias(p):
+    """opt gives each element of a bias its own step."""
+    codes, bias = integers(np.int8, 5, 3), np.int16([32767, -32767, 32767])
+    steps, bias_steps = [0.01, 0.02, 0.03], [1e-5, 2e-5, 3e-5]
+    scales = {"w0_quant_scale": steps, "w1_quant_scale": bias_steps}
+    y = p.add("fc", Input="x", W=codes, Bias=bias, op_type="matmul_v2", in_num_col_dims=1, **scales)
+    return y, X @ (codes * steps) + bias * bias_steps
+
+
+def lite_float16(p):
+    w = np.float32([[[[0.5]], [[2]]]])
+    x = p.add("calib", Input="x", **{KERNEL: "calib/fp32_to_fp16"})
+    y = p.add("conv2d", slot="Output", Input=x, Filter=w, w0_fp16="fp16")
+    expected = (X.astype(np.float16) * w).sum(1, keepdims=True).astype(np.float16)
+    return p.add("calib", Input=y, **{KERNEL: "calib/fp16_to_fp32"}), expected
+
+
 WRITTEN = [
+    weight_only_with_a_bias,
+    lite_float16,
     lite_int8_fc,
     lite_int8_conv,
     weight_only,
@@ -230,5 +249,24 @@ def test_every_importer_is_tested(tmp_path_factory):
 def test_onednn_settings_are_checked(settings, message, tmp_path):
     program = Program(X)
     program.write(tmp_path, program.add("quantize", slot="Output", Input="x", **settings))
+    with pytest.raises(lite_mlu.Error, match=message):
+        lite_mlu.load(tmp_path).run(program.feeds)
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "message"),
+    [
+        ("relu", {"ceiling": 6.0}, "its attribute ceiling = 6.0"),
+        ("relu", {"Y": "x"}, "its input Y"),
+        ("elementwise_add", {"Y": "x", "Scale_out": 0.5}, "its attribute Scale_out = 0.5"),
+        ("pad2d", {"paddings": [1] * 4, "mode": "mirror"}, "its attribute mode = 'mirror'"),
+        ("softmax", {"axis": "last"}, "axis is 'last', not of type int"),
+        ("cast", {"out_dtype": 23}, "its attribute out_dtype = 23"),
+        ("bitwise_not", {}, "float"),
+    ],
+)
+def test_what_an_importer_does_not_handle_is_refused(kind, given, message, tmp_path):
+    program = Program(X)
+    program.write(tmp_path, program.add(kind, X="x", **given))
     with pytest.raises(lite_mlu.Error, match=message):
         lite_mlu.load(tmp_path).run(program.feeds)

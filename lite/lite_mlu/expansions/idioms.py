@@ -16,3 +16,8 @@ def to_channels_first(g: Emitter, x: Value) -> Value:
 
 def to_channels_last(g: Emitter, x: Value) -> Value:
     return g("Transpose", x, perm=list(channels_last(x.rank)))
+
+
+def with_an_axis(g: Emitter, x: Value) -> Value:
+    """Paddle lets a scalar stand for a vector of one element."""
+    return x if x.rank else g("Reshape", x, [1])

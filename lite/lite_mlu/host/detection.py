@@ -14,23 +14,21 @@ Attributes: TypeAlias = Mapping[str, Any]
 def prior_boxes(attributes: Attributes, grid: Shape, image: Shape) -> list[Array]:
     """Anchors as corners relative to the image, [height, width, anchor, 4], and their variances."""
     ratios = [1.0]
-    for ratio in attributes.get("aspect_ratios", []):
+    for ratio in attributes["aspect_ratios"]:
         if all(abs(ratio - known) >= 1e-6 for known in ratios):
-            ratios += [ratio, 1 / ratio] if attributes.get("flip", True) else [ratio]
+            ratios += [ratio, 1 / ratio] if attributes["flip"] else [ratio]
     sizes = []
     for i, least in enumerate(attributes["min_sizes"]):
         shaped = [(least * math.sqrt(ratio), least / math.sqrt(ratio)) for ratio in ratios]
-        large = [
-            (math.sqrt(least * most),) * 2 for most in attributes.get("max_sizes", [])[i : i + 1]
-        ]
-        place = 1 if attributes.get("min_max_aspect_ratios_order") else len(shaped)
+        large = [(math.sqrt(least * most),) * 2 for most in attributes["max_sizes"][i : i + 1]]
+        place = 1 if attributes["min_max_aspect_ratios_order"] else len(shaped)
         sizes += shaped[:place] + large + shaped[place:]
-    steps = np.array([attributes.get("step_w", 0), attributes.get("step_h", 0)])
+    steps = np.array([attributes["step_w"], attributes["step_h"]])
     steps = steps if steps.all() else np.divide(image, grid)[::-1]
     cells = np.stack(np.meshgrid(np.arange(grid[1]), np.arange(grid[0])), -1)[:, :, None]
-    centres, halves = (cells + attributes.get("offset", 0.5)) * steps, np.array(sizes) / 2
+    centres, halves = (cells + attributes["offset"]) * steps, np.array(sizes) / 2
     boxes = np.concatenate([centres - halves, centres + halves], -1) / (image[::-1] * 2)
-    boxes = np.clip(boxes, 0, 1) if attributes.get("clip", True) else boxes
+    boxes = np.clip(boxes, 0, 1) if attributes["clip"] else boxes
     return [
         boxes.astype(FLOAT32),
         np.broadcast_to(attributes["variances"], boxes.shape).astype(FLOAT32),
@@ -40,16 +38,16 @@ def prior_boxes(attributes: Attributes, grid: Shape, image: Shape) -> list[Array
 def _box_coder(
     attributes: Attributes, priors: Array, variance: Array | None, targets: Array
 ) -> list[Array]:
-    extra = 0 if attributes.get("box_normalized", True) else 1
+    extra = 0 if attributes["box_normalized"] else 1
     if variance is None:
-        variance = np.array([attributes.get("variance") or [1] * 4], priors.dtype)
+        variance = np.array([attributes["variance"]], priors.dtype)
     size = priors[:, 2:] - priors[:, :2] + extra
     centre = priors[:, :2] + size / 2
-    if attributes.get("code_type", "encode_center_size") == "encode_center_size":
+    if attributes["code_type"] == "encode_center_size":
         low, high = targets[:, None, :2], targets[:, None, 2:]
         coded = [((low + high) / 2 - centre) / size, np.log(np.abs((high - low + extra) / size))]
         return [np.concatenate(coded, -1) / variance]
-    if attributes.get("axis", 0):
+    if attributes["axis"]:
         size, centre, variance = size[:, None], centre[:, None], variance[:, None]
     scaled = targets * variance
     centre, half = scaled[..., :2] * size + centre, np.exp(scaled[..., 2:]) * size / 2
@@ -63,19 +61,19 @@ def _yolo_box(attributes: Attributes, x: Array, image_sizes: Array) -> list[Arra
     def sigmoid(value: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-value)))
 
-    overlap, x = np.split(x, [count * bool(attributes.get("iou_aware"))], 1)
+    overlap, x = np.split(x, [count * bool(attributes["iou_aware"])], 1)
     fields = x.reshape(batch, count, -1, height, width).transpose(0, 1, 3, 4, 2)
     confidence = sigmoid(fields[..., 4:5])
     if overlap.size:
-        share = attributes.get("iou_aware_factor", 0.5)
+        share = attributes["iou_aware_factor"]
         confidence = confidence ** (1 - share) * sigmoid(overlap)[..., None] ** share
-    stretch, grid = attributes.get("scale_x_y", 1.0), np.array([width, height])
+    stretch, grid = attributes["scale_x_y"], np.array([width, height])
     pixels = image_sizes[:, None, None, None, ::-1]
     cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), -1)
     centre = (cells + sigmoid(fields[..., :2]) * stretch - (stretch - 1) / 2) * pixels / grid
     half = np.exp(fields[..., 2:4]) * anchors * pixels / (grid * attributes["downsample_ratio"]) / 2
     low, high = centre - half, centre + half
-    if attributes.get("clip_bbox", True):
+    if attributes["clip_bbox"]:
         low, high = np.maximum(low, 0), np.minimum(high, pixels - 1)
     results = np.concatenate([low, high], -1), confidence * sigmoid(fields[..., 5:])
     kept = confidence >= attributes["conf_thresh"]
@@ -91,10 +89,10 @@ def _suppress(attributes: Attributes, boxes: Array, scores: Array) -> list[int]:
     order = order[scores[order] > attributes["score_threshold"]]
     if attributes["nms_top_k"] > -1:
         order = order[: attributes["nms_top_k"]]
-    extra = 0 if attributes.get("normalized", True) else 1
+    extra = 0 if attributes["normalized"] else 1
     sides = boxes[:, 2:] - boxes[:, :2]
     areas = (sides + extra).prod(1) * (sides >= 0).all(1)
-    threshold, decay = attributes.get("nms_threshold", 0.3), attributes.get("nms_eta", 1.0)
+    threshold, decay = attributes["nms_threshold"], attributes["nms_eta"]
     kept: list[int] = []
     for index in order.tolist():
         box, others = boxes[index], boxes[kept]
@@ -113,7 +111,7 @@ def _multiclass_nms(attributes: Attributes, boxes: Array, scores: Array) -> list
         found = [
             (label, index)
             for label, row in enumerate(own_scores)
-            if label != attributes.get("background_label", 0)
+            if label != attributes["background_label"]
             for index in _suppress(attributes, own_boxes, row)
         ]
         if -1 < attributes["keep_top_k"] < len(found):

@@ -6,6 +6,7 @@ import numpy as np
 
 from lite_mlu.expansions.emitter import Emitter, Value
 from lite_mlu.expansions.paddle.importer import PaddleCall, imports
+from lite_mlu.frontends.paddle.program import Dialect
 
 
 def _affine(op: PaddleCall, x: Value, size: int) -> list[Any]:
@@ -17,9 +18,22 @@ def _affine(op: PaddleCall, x: Value, size: int) -> list[Any]:
 def batch_norm(g: Emitter, op: PaddleCall) -> dict[str, Value]:
     x = op.channels_first(op["X"])
     statistics = {"MeanOut": op["Mean"], "VarianceOut": op["Variance"]}
-    parameters = [*_affine(op, x, x.shape[1]), *statistics.values()]
-    out = g("BatchNormalization", x, *parameters, epsilon=op.get("epsilon", 1e-5))
-    return {"Y": op.own_layout(out), **statistics}
+    affine, epsilon = _affine(op, x, x.shape[1]), op.get("epsilon", 1e-5)
+    if _uses_stored_statistics(op):
+        out = g("BatchNormalization", x, *affine, *statistics.values(), epsilon=epsilon)
+        return {"Y": op.own_layout(out), **statistics}
+    # With the batch as one more pixel axis, these are the statistics of a single instance.
+    swap = [1, 0, *range(2, x.rank)]
+    instance = g("Unsqueeze", g("Transpose", x, perm=swap), [0])
+    out = g("Squeeze", g("InstanceNormalization", instance, *affine, epsilon=epsilon), [0])
+    return {"Y": op.own_layout(g("Transpose", out, perm=swap))}
+
+
+def _uses_stored_statistics(op: PaddleCall) -> bool:
+    """Paddle's predictor puts a ProgramDesc in test mode, and leaves PIR as it is."""
+    testing = op.get("is_test", True) or op.wiring.dialect is not Dialect.PIR
+    trainable = op.get("trainable_statistics", False)
+    return op.get("use_global_stats", False) or (testing and not trainable)
 
 
 @imports("instance_norm", "group_norm")
@@ -29,7 +43,7 @@ def instance_norm(g: Emitter, op: PaddleCall) -> Value:
     if op.type == "instance_norm":
         return op.own_layout(g("InstanceNormalization", x, *parameters, epsilon=epsilon))
     return op.own_layout(
-        g("GroupNormalization", x, *parameters, epsilon=epsilon, num_groups=op.get("groups"))
+        g("GroupNormalization", x, *parameters, epsilon=epsilon, num_groups=op.get("groups", 0))
     )
 
 
@@ -70,10 +84,9 @@ def l2_normalize(g: Emitter, op: PaddleCall) -> dict[str, Value]:
 @imports("p_norm")
 def p_norm(g: Emitter, op: PaddleCall) -> Value:
     x, order = g("Abs", op["X"]), op.get("porder", 2.0)
-    axes, keeps = (
-        None if op.get("asvector") else [op.get("axis", -1)],
-        int(op.get("keepdim", False)),
-    )
+    op.ignore("epsilon")  # of the gradient
+    axis, keeps = op.get("axis", -1), int(op.get("keepdim", False))
+    axes = None if op.get("asvector", False) or not x.rank else [axis]
     if np.isinf(order):
         return g("ReduceMax" if order > 0 else "ReduceMin", x, axes, keepdims=keeps)
     if order == 0:

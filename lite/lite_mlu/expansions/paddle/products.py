@@ -1,24 +1,42 @@
 """Convolutions and matrix products, with what Paddle-Lite's optimizer fuses into them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lite_mlu.expansions.emitter import Emitter, Value
-from lite_mlu.expansions.paddle.activations import activate
-from lite_mlu.expansions.paddle.importer import PaddleCall, dequantize, imports
+from lite_mlu.expansions.paddle.activations import PRELU_MODES, activate, prelu
+from lite_mlu.expansions.paddle.call import dequantize
+from lite_mlu.expansions.paddle.importer import PaddleCall, imports
 from lite_mlu.expansions.paddle.quantization import KERNEL, lite_quantize
 from mlu_bridges.window import same_padding
-from mlu_sim.dtypes import INT8
+from mlu_sim.dtypes import INT8, Shape
+from mlu_sim.errors import Error
 from mlu_sim.operands import window_span
 
+# What Paddle-Lite and oneDNN call the settings of a fused activation, besides their own names.
+_FUSED_SETTINGS = {
+    "alpha": ("leaky_relu_alpha", "fuse_alpha"),
+    "threshold": ("hard_swish_threshold", "fuse_brelu_threshold"),
+    "scale": ("hard_swish_scale",),
+    "offset": ("hard_swish_offset",),
+    "beta": ("swish_scale",),
+}
 
-def padding(op: PaddleCall, rank: int = 2) -> dict[str, Any]:
-    """Paddle's padding as ONNX's attributes."""
-    if (algorithm := op.get("padding_algorithm")) in ("SAME", "VALID"):
-        return {"auto_pad": "SAME_UPPER" if algorithm == "SAME" else "VALID"}
-    pads = op.get("paddings") or [0] * rank
-    return {"pads": pads * 2 if len(pads) == rank else pads[::2] + pads[1::2]}
+
+def padding(
+    op: PaddleCall, pixels: Shape, taps: Sequence[int], strides: Sequence[int]
+) -> list[int]:
+    """As ONNX lists it: before each axis, then after each."""
+    pads = op.ints("paddings") or [0] * len(pixels)
+    match op.choice("padding_algorithm", "EXPLICIT", "", "SAME", "VALID"):
+        case "VALID":
+            return [0] * 2 * len(pixels)
+        case "SAME":
+            axes = zip(pixels, taps, strides, strict=True)
+            sides = [same_padding(*axis, 1, "SAME_UPPER") for axis in axes]
+            return [pad for side in zip(*sides, strict=True) for pad in side]
+    return pads * 2 if len(pads) == len(pixels) else pads[::2] + pads[1::2]
 
 
 def _product(
@@ -29,56 +47,64 @@ def _product(
     compute: Callable[[Value, Value], Value],
 ) -> Value:
     """Call `compute` on real operands. Paddle-Lite's int8 kernels take and may give codes."""
-    x, w = op[slots[0]], op.weight(slots[1], channel_axis)
-    if not (op.get("enable_int8") and w.dtype == INT8):
+    x, w, kernel = op[slots[0]], op.weight(slots[1], channel_axis), op.get(KERNEL, "")
+    if not (op.get("enable_int8", False) and w.dtype == INT8):
         return compute(x, w)
 
     def steps(*names: str) -> list[float]:
-        return next(filter(None, map(op.numbers, names)))
+        for name in names:
+            if found := op.numbers(name):
+                return found
+        raise Error(f"It is in int8, and has no {names[0]}.")
 
-    if x.dtype == INT8 or "int8" in op.get(KERNEL, "") or "fp32" in op.get(KERNEL, ""):
+    if x.dtype == INT8 or "int8" in kernel or "fp32" in kernel:
         x = dequantize(g, x, steps(f"{slots[0]}0_scale", "input_scale"))
     w = dequantize(g, w, steps(f"{slots[1]}0_scale", "weight_scale"), channel_axis)
     out = compute(x, w)
-    if "int8out" not in op.get(KERNEL, "").replace("_", ""):
+    if "int8out" not in kernel.replace("_", ""):
         return out
     return lite_quantize(g, out, steps("Out0_scale", "Output0_scale", "output_scale")[0])
 
 
 def _fused_activation(g: Emitter, op: PaddleCall, x: Value) -> Value:
-    kind = op.get("act_type") if op.get("with_act") else op.get("activation_type")
-    kind = kind or op.get("fuse_activation") or ("relu" if op.get("fuse_relu") else None)
-    renamed = {
-        "alpha": op.get("leaky_relu_alpha", op.get("fuse_alpha", op.get("alpha"))),
-        "threshold": op.get(
-            "hard_swish_threshold", op.get("fuse_brelu_threshold", op.get("threshold"))
-        ),
-        "scale": op.get("hard_swish_scale", op.get("scale")),
-        "offset": op.get("hard_swish_offset", op.get("offset")),
-        "slope": op.get("slope"),
-    }
+    named = [op.get(name, "") for name in ("act_type", "activation_type", "fuse_activation")]
+    named[0] *= op.get("with_act", False)
+    flagged = [
+        name
+        for name in ("relu", "sigmoid", "tanh", "swish", "abs")
+        if op.get(f"fuse_{name}", False)
+    ]
+    kind = next(filter(None, named + flagged), None)
+
+    def setting(name: str, default: Any) -> Any:
+        if kind == "relu6" and op.type == "fc":
+            return op.get("alpha", default)
+        return op.get(next(filter(op.has, _FUSED_SETTINGS.get(name, ())), name), default)
+
     if kind == "prelu":
-        return g("PRelu", x, g("Reshape", op["Prelu_alpha"], [-1] + [1] * (x.rank - 2)))
-    settings = {name: value for name, value in renamed.items() if value is not None}
-    return activate(g, kind, x, settings.get) if kind else x
+        slope = op.optional("Prelu_alpha") or op["Alpha"]
+        return prelu(g, x, slope, op.choice("prelu_mode", *PRELU_MODES))
+    return activate(g, kind, x, setting) if kind else x
 
 
-def _window(op: PaddleCall) -> dict[str, Any]:
-    dilations = [1, 1] if op.get("padding_algorithm") == "SAME" else op.get("dilations", [1, 1])
+def _window(op: PaddleCall, x: Value, w: Value) -> dict[str, Any]:
+    """SAME padding, also that of a transposed convolution, is for the input and has no dilation."""
+    strides, dilations = op.ints("strides") or [1, 1], op.ints("dilations") or [1, 1]
     return {
-        "strides": op.get("strides", [1, 1]),
-        "dilations": dilations,
+        "strides": strides,
+        "dilations": [1, 1] if op.get("padding_algorithm", "") == "SAME" else dilations,
         "group": op.get("groups", 1),
-        **padding(op),
+        "pads": padding(op, x.shape[2:], w.shape[2:], strides),
     }
 
 
 @imports("conv2d", "depthwise_conv2d")
 def conv2d(g: Emitter, op: PaddleCall) -> Value:
     def compute(x: Value, w: Value) -> Value:
-        bias = op.optional("Bias") and g("Reshape", op["Bias"], [-1])
-        out = op.own_layout(g("Conv", op.channels_first(x), w, bias, **_window(op)))
+        x, bias = op.channels_first(x), op.optional("Bias") and g("Reshape", op["Bias"], [-1])
+        out = op.own_layout(g("Conv", x, w, bias, **_window(op, x, w)))
         if residual := op.optional("ResidualData"):
+            op.ignore("fuse_residual_connection")
             out = g("Add", out, residual)
         return _fused_activation(g, op, out)
 
@@ -88,15 +114,10 @@ def conv2d(g: Emitter, op: PaddleCall) -> Value:
 @imports("conv2d_transpose", "depthwise_conv2d_transpose")
 def conv2d_transpose(g: Emitter, op: PaddleCall) -> Value:
     def compute(x: Value, w: Value) -> Value:
-        x, window = op.channels_first(x), _window(op)
-        if window.pop("auto_pad", None) == "SAME_UPPER":  # as a conv over the *input* would pad
-            axes = zip(x.shape[2:], window["strides"], w.shape[2:], strict=True)
-            sides = (
-                same_padding(size, taps, stride, 1, "SAME_UPPER") for size, stride, taps in axes
-            )
-            window["pads"] = [n for side in zip(*sides, strict=True) for n in side]
-        extra, pads = op.get("output_padding") or [0, 0], window.get("pads", [0] * 4)
-        for i, size in enumerate(op.numbers("output_size")):
+        x = op.channels_first(x)
+        window = _window(op, x, w)
+        extra, pads = op.ints("output_padding") or [0, 0], window["pads"]
+        for i, size in enumerate(op.ints("output_size")):
             reach = window_span(
                 x.shape[2 + i], w.shape[2 + i], window["strides"][i], window["dilations"][i]
             )
@@ -116,9 +137,17 @@ def _flat_product(g: Emitter, x: Value, w: Value, x_split: int, w_split: int) ->
 @imports("fc")
 def fc(g: Emitter, op: PaddleCall) -> Value:
     def compute(x: Value, w: Value) -> Value:
-        if op.get("padding_weights"):  # four more rows and columns, for the sake of x86 caches
+        if op.get(
+            "padding_weights", False
+        ):  # four more rows and columns, for the sake of x86 caches
             w = g("Slice", w, [0, 0], [-4, -4])
-        out = _flat_product(g, x, w, op.get("in_num_col_dims", 1), 1)
+        split = op.get("in_num_col_dims", 1)
+        if op.choice("op_type", "mul", "", "matmul", "matmul_v2").startswith("matmul"):
+            split = x.rank - 1
+        op.ignore("x_num_col_dims", "y_num_col_dims")  # left over from the product that was fused
+        if op.get("activation_type", "") != "relu6":
+            op.choice("alpha", 1.0)
+        out = _flat_product(g, x, w, split, 1)
         if bias := op.optional("Bias"):
             out = g("Add", out, g("Reshape", bias, [-1]))
         return _fused_activation(g, op, out)
@@ -134,7 +163,7 @@ def mul(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("matmul", "matmul_v2", "bmm")
 def matmul(g: Emitter, op: PaddleCall) -> Value:
-    swaps = [op.get(f"trans_{s}") or op.get(f"transpose_{s.upper()}") for s in "xy"]
+    swaps = [op.get(f"trans_{s}", False) | op.get(f"transpose_{s.upper()}", False) for s in "xy"]
 
     def compute(*operands: Value) -> Value:
         x, y = (
@@ -143,7 +172,7 @@ def matmul(g: Emitter, op: PaddleCall) -> Value:
             else v
             for v, swap in zip(operands, swaps, strict=True)
         )
-        out, alpha = g("MatMul", x, y), op.get("alpha", 1)
+        out, alpha = g("MatMul", x, y), op.get("alpha", 1.0)
         return out if alpha == 1 else g("Mul", out, alpha)
 
     return _product(g, op, ("X", "Y"), -2 if swaps[1] else -1, compute)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from lite_mlu.expansions.emitter import Emitter, Value
-from lite_mlu.expansions.paddle.importer import PaddleCall, dequantize, imports
+from lite_mlu.expansions.paddle.call import dequantize
+from lite_mlu.expansions.paddle.importer import PaddleCall, imports
 from mlu_bridges.builder import along
 from mlu_sim.dtypes import BFLOAT16, FLOAT32, INT8, INT16, UINT8, Array
 from mlu_sim.errors import Error
@@ -19,7 +20,7 @@ def _quantize(
     g: Emitter, op: PaddleCall, x: Value, peaks: Array, axis: int, default_rounding: int
 ) -> Value:
     """Codes for magnitudes up to `peaks`: one for all, or one for each position along `axis`."""
-    top, away = _top_code(op), op.get("round_type", default_rounding) == 1
+    top, away = _top_code(op), op.choice("round_type", default_rounding, 0, 1) == 1
     peaks = peaks.astype(FLOAT32)
     gains = top * (1 / np.where(peaks <= 1e-30, peaks + 1e-6, peaks))
     if gains.size > 1:
@@ -61,15 +62,16 @@ def fake_quantize_by_peak(g: Emitter, op: PaddleCall) -> dict[str, Value]:
 
 @imports("fake_dequantize_max_abs")
 def fake_dequantize(g: Emitter, op: PaddleCall) -> Value:
-    return g("Div", g("Mul", op["X"], g("Reshape", op["Scale"], [])), op.get("max_range"))
+    return g("Div", g("Mul", op["X"], g("Reshape", op["Scale"], [])), op.required("max_range"))
 
 
 @imports("fake_channel_wise_dequantize_max_abs")
 def fake_dequantize_channels(g: Emitter, op: PaddleCall) -> Value:
     x, (peaks, *rest) = op["X"], map(g.read, op.all("Scales"))
     # With a second scale, x is a product's result, whose channels follow its leading axes.
-    axis = op.get("x_num_col_dims", 1) if rest else op.get("quant_axis", 0)
-    tops = [2 ** (bits - 1) - 1 for bits in op.get("quant_bits", [8, 8])[: 1 + len(rest)]]
+    split, own_axis = op.get("x_num_col_dims", 1), op.get("quant_axis", 0)
+    axis = split if rest else own_axis
+    tops = [2 ** (bits - 1) - 1 for bits in (op.ints("quant_bits") or [8, 8])[: 1 + len(rest)]]
     steps = (peaks * np.prod(rest) / np.prod(tops)).astype(FLOAT32)
     axis = x.rank - 1 if rest and x.rank == 3 and x.shape[-1] == steps.size else axis
     return g("Mul", x, along(steps, axis, x.rank))
@@ -80,9 +82,22 @@ def observer(g: Emitter, op: PaddleCall) -> dict[str, Value]:
     return {"Out": op["X"]}
 
 
+def _only_observes(g: Emitter, op: PaddleCall) -> bool:
+    """Whether a linear quantizer changes nothing. If it does, its codes must be plain ones."""
+    op.ignore("Scale", "ZeroPoint", "quant_axis", "round_type", "qmin", "qmax")
+    if op.get("only_observer", False):
+        return True
+    top = _top_code(op)
+    op.choice("qmax", top)
+    op.choice("qmin", -top - 1, -top)
+    if op.has("ZeroPoint") and g.read(op["ZeroPoint"]).any():
+        raise Error("lite-mlu does not implement a ZeroPoint other than 0.")
+    return False
+
+
 @imports("quantize_linear")
 def quantize_linear(g: Emitter, op: PaddleCall) -> Value:
-    if op.get("only_observer"):
+    if _only_observes(g, op):
         return op["X"]
     codes = _quantize(
         g, op, op["X"], g.read(op["Scale"]), op.get("quant_axis", -1), default_rounding=0
@@ -92,7 +107,7 @@ def quantize_linear(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("dequantize_linear")
 def dequantize_linear(g: Emitter, op: PaddleCall) -> Value:
-    if op.get("only_observer"):
+    if _only_observes(g, op):
         return op["X"]
     steps = g.read(op["Scale"]).astype(FLOAT32) / _top_code(op)
     return dequantize(g, op["X"], steps, op.get("quant_axis", -1))
@@ -106,9 +121,10 @@ def lite_quantize(g: Emitter, x: Value, step: float) -> Value:
 def calib(g: Emitter, op: PaddleCall) -> Value:
     x, kernel = op["Input"], op.get(KERNEL, "")
     if x.dtype == INT8 or "int8_to" in kernel:
-        return dequantize(g, x, op.get("scale"))
+        return dequantize(g, x, op.required("scale"))
     if "to_int8" in kernel or not kernel:
-        return lite_quantize(g, x, op.get("scale"))
+        return lite_quantize(g, x, op.required("scale"))
+    op.ignore("scale")
     for name, dtype in (
         ("fp32", FLOAT32),
         ("fp16", np.float16),
@@ -123,9 +139,11 @@ def calib(g: Emitter, op: PaddleCall) -> Value:
 @imports("quantize")
 def onednn_quantize(g: Emitter, op: PaddleCall) -> Value:
     scale, shift = _onednn_scale(op, "Scale"), _onednn_shift(op, "Shift")
-    if op.get("bfloat16"):
+    op.ignore("output_format")  # of oneDNN's memory, not of the tensor
+    signed = op.get("is_negative_input", False)
+    if op.get("bfloat16", False):
         return g("lite.Convert", op["Input"], to=BFLOAT16, alpha=scale)
-    dtype = INT8 if op.get("is_negative_input") and not shift else UINT8
+    dtype = INT8 if signed and not shift else UINT8
     return g("lite.Convert", op["Input"], to=dtype, alpha=scale, shift=shift)
 
 
@@ -153,5 +171,5 @@ def _onednn_scale(op: PaddleCall, name: str) -> float:
 
 def _onednn_shift(op: PaddleCall, name: str) -> float:
     if not 0 <= op.get(name, 0.0) <= 255:
-        raise Error(f"{name} is {op.get(name)}, outside 0 to 255.")
+        raise Error(f"{name} is {op.get(name, 0.0)}, outside 0 to 255.")
     return float(op.get(name, 0.0))

@@ -1,6 +1,7 @@
 """The `rnn` operator: stacked LSTM, GRU or plain cells, in one direction or both."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from lite_mlu.expansions.emitter import Emitter, Value
 from lite_mlu.expansions.paddle.importer import PaddleCall, imports
@@ -10,15 +11,16 @@ from mlu_sim.dtypes import INT32
 _GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 
 
-@imports("rnn")
+@imports("rnn", on_host=True)
 def rnn(g: Emitter, op: PaddleCall) -> dict[str, Value | list[Value]]:
-    kind, _, activation = op.get("mode", "LSTM").partition("_")
+    kind, _, activation = op.choice("mode", "LSTM", "GRU", "RNN_TANH", "RNN_RELU").partition("_")
+    op.ignore("input_size", "dropout_prob")
     directions, layers, hidden = (
         1 + op.get("is_bidirec", False),
         op.get("num_layers", 1),
-        op.get("hidden_size"),
+        op.get("hidden_size", 0),
     )
-    settings = {
+    settings: dict[str, Any] = {
         "hidden_size": hidden,
         "direction": "bidirectional" if directions == 2 else "forward",
     }
@@ -45,5 +47,8 @@ def rnn(g: Emitter, op: PaddleCall) -> dict[str, Value | list[Value]]:
         operands = x, stacked(weights[::2]), stacked(weights[1::2]), bias, lengths, *states
         steps, *final = g.many(1 + len(states), kind, *operands, **settings)
         x = g("Reshape", g("Transpose", steps, perm=[0, 2, 1, 3]), [0, 0, directions * hidden])
+        if lengths:  # an empty sequence keeps its state, where onnxruntime gives zeros
+            empty = g("Reshape", g("Equal", lengths, 0), [-1, 1])
+            final = [g("Where", empty, *pair) for pair in zip(states, final, strict=True)]
         finals.append(final)
     return {"Out": x, "State": [g("Concat", *parts, axis=0) for parts in zip(*finals, strict=True)]}

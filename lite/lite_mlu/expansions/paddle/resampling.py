@@ -3,46 +3,72 @@
 import numpy as np
 
 from lite_mlu.expansions.emitter import Emitter, Value
+from lite_mlu.expansions.paddle.activations import rounded
 from lite_mlu.expansions.paddle.importer import PaddleCall, imports
-from mlu_sim.dtypes import FLOAT32
+from mlu_sim import limits
+from mlu_sim.dtypes import FLOAT32, INT32, Shape
 from mlu_sim.errors import Error
 
 
 @imports(*(f"{name}_interp{v}" for name in ("nearest", "bilinear", "bicubic") for v in ("", "_v2")))
 def interpolate(g: Emitter, op: PaddleCall) -> Value:
     x, method = op.channels_first(op["X"]), op.type.partition("_")[0]
-    sizes, scales = op.numbers("", "SizeTensor", "OutSize"), op.numbers("scale", "Scale")
+    op.ignore("interp_method")  # the type says it too
+    sizes, scales = (
+        op.ints("", "SizeTensor", "OutSize"),
+        (op.numbers("scale", "Scale") * 3)[: x.rank - 2],
+    )
+    stated = [op.get(name, -1) for name in ("out_d", "out_h", "out_w")][2 - x.rank :]
+    corners, centred = op.get("align_corners", True), op.choice("align_mode", 1, 0) == 0
     scaled = not sizes and bool(scales) and min(scales) > 0
     if scaled:
-        sizes = [int(n * np.float32(s)) for n, s in zip(x.shape[2:], (scales * 2)[:2], strict=True)]
-    sizes = sizes or [op.get("out_h", -1), op.get("out_w", -1)]
-    corners = op.get("align_corners", True)
-    centred = method == "bicubic" or (method == "bilinear" and op.get("align_mode", 1) == 0)
-    own_ratio = scaled and op.type.endswith("_v2") and not corners
+        sizes = [int(n * np.float32(s)) for n, s in zip(x.shape[2:], scales, strict=True)]
+    sizes = sizes or stated
+    limits.check_tensor("The result", [*x.shape[:2], *sizes], x.dtype.itemsize)
+    if tuple(sizes) == x.shape[2:]:
+        return op["X"]
+    # Otherwise the ratio is that of the sizes, which were rounded down.
+    factors = scales if scaled and op.type.endswith("_v2") and not corners else None
+    if method == "nearest":
+        return op.own_layout(_nearest(g, x, sizes, factors, corners))
     for axis, size in enumerate(sizes, 2):
         if method == "bicubic" and size == 1 and not corners:  # Paddle then samples at -0.5
             first, second = (g("Gather", x, [min(i, x.shape[axis] - 1)], axis=axis) for i in (0, 1))
-            x, own_ratio = g("Add", first, g("Mul", g("Sub", first, second), 3 / 32)), False
-    settings = {
-        "mode": {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}[method],
-        "coordinate_transformation_mode": "align_corners"
-        if corners
-        else "pytorch_half_pixel"
-        if centred
-        else "asymmetric",
-        "nearest_mode": "round_prefer_ceil" if corners else "floor",
-    }
-    if own_ratio:  # otherwise the ratio is that of the sizes, which were rounded down
-        return op.own_layout(
-            g("Resize", x, None, np.array([1, 1, *(scales * 2)[:2]], FLOAT32), **settings)
-        )
-    return op.own_layout(g("Resize", x, None, None, [*x.shape[:2], *sizes], **settings))
+            x = g("Add", first, g("Mul", g("Sub", first, second), 3 / 32))
+            factors = factors and [1 if i == axis else f for i, f in enumerate(factors, 2)]
+    coordinates = "pytorch_half_pixel" if centred or method == "bicubic" else "asymmetric"
+    target = (np.array([1, 1, *factors], FLOAT32),) if factors else (None, [*x.shape[:2], *sizes])
+    out = g(
+        "Resize",
+        x,
+        None,
+        *target,
+        mode=method.removeprefix("bi"),
+        coordinate_transformation_mode="align_corners" if corners else coordinates,
+    )
+    return op.own_layout(out)
+
+
+def _nearest(
+    g: Emitter, x: Value, sizes: list[int], factors: list[float] | None, corners: bool
+) -> Value:
+    """Paddle multiplies by a float32 ratio, whose rounding decides some pixels."""
+    for i, size in reversed(list(enumerate(sizes))):
+        length = x.shape[2 + i]
+        if corners:
+            ratio = (length - 1) / max(size - 1, 1)
+        else:
+            ratio = 1 / factors[i] if factors else length / size
+        positions = np.arange(size, dtype=FLOAT32) * np.float32(ratio)
+        sources = (positions.astype(float) + 0.5 * corners).astype(INT32).clip(max=length - 1)
+        x = g("Gather", x, sources, axis=2 + i)
+    return x
 
 
 @imports("pixel_shuffle")
 def pixel_shuffle(g: Emitter, op: PaddleCall) -> Value:
     x = op.channels_first(op["X"])
-    return op.own_layout(g("DepthToSpace", x, blocksize=op.get("upscale_factor"), mode="CRD"))
+    return op.own_layout(g("DepthToSpace", x, blocksize=op.get("upscale_factor", 1), mode="CRD"))
 
 
 @imports("shuffle_channel")
@@ -52,24 +78,40 @@ def shuffle_channel(g: Emitter, op: PaddleCall) -> Value:
     return op.own_layout(g("Reshape", g("Transpose", grouped, perm=[0, 2, 1, 3, 4]), x.shape))
 
 
-@imports("grid_sampler")
+@imports("grid_sampler", on_host=True)
 def grid_sampler(g: Emitter, op: PaddleCall) -> Value:
-    mode = op.get("mode", "bilinear").removeprefix("bi")
-    corners, edges = int(op.get("align_corners", True)), op.get("padding_mode", "zeros")
-    return g(
-        "GridSample", op["X"], op["Grid"], mode=mode, padding_mode=edges, align_corners=corners
-    )
+    x, grid, corners = op["X"], op["Grid"], op.get("align_corners", True)
+    mode = op.choice("mode", "bilinear", "nearest").removeprefix("bi")
+    edges = op.choice("padding_mode", "zeros", "border", "reflection")
+    if mode == "nearest":
+        grid, corners = _on_pixels(g, op, x.shape[:1:-1], corners, edges), False
+    return g("GridSample", x, grid, mode=mode, padding_mode=edges, align_corners=int(corners))
+
+
+def _on_pixels(g: Emitter, op: PaddleCall, pixels: Shape, corners: bool, edges: str) -> Value:
+    """Each point moved to a pixel's centre. Paddle reflects before it rounds, and ONNX after."""
+    grid = op["Grid"]
+    sizes = np.array(pixels, grid.dtype)
+    span, margin = (sizes - 1, 0.0) if corners else (sizes, 0.5)
+    at = g("Mul", g("Add", grid, 1), span / 2)
+    if edges == "reflection":
+        period = np.maximum(2 * span, 1)
+        folded = g("Mod", g("Abs", at), period, fmod=1)
+        at = g("Min", folded, g("Sub", period, folded))
+    nearest = rounded(g, op, g("Sub", at, margin))
+    return g("Sub", g("Div", g("Add", nearest, 0.5), sizes / 2), 1)
 
 
 @imports("pad", "pad2d", "pad3d")
 def pad(g: Emitter, op: PaddleCall) -> Value:
-    x, pads = op["X"], op.numbers("paddings", "Paddings")
+    x, pads = op["X"], op.ints("paddings", "Paddings")
     pairs = list(zip(pads[::2], pads[1::2], strict=True))
     if op.type != "pad":
         pixels = pairs[::-1] if op.type == "pad3d" else pairs
         pairs = [(0, 0), *pixels, (0, 0)] if op.nhwc else [(0, 0), (0, 0), *pixels]
     if len(pairs) != x.rank:
         raise Error(f"It has pads for {len(pairs)} axes, and the input has {x.rank}.")
-    mode = {"replicate": "edge", "circular": "wrap"}.get(op.get("mode"), op.get("mode", "constant"))
-    value = op.number("pad_value", op.get("value", 0))
+    mode = op.choice("mode", "constant", "reflect", "edge", "replicate", "circular")
+    mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    value = op.number("pad_value", op.get("value", 0.0))
     return g("Pad", x, [n for side in zip(*pairs, strict=True) for n in side], value, mode=mode)

@@ -10,7 +10,8 @@ from mlu_sim.dtypes import BFLOAT16, DType
 
 # A field is "name number type", with * after a repeated type.
 _MESSAGES = {
-    "Program": "blocks 1 Block*",
+    "Program": "blocks 1 Block*, version 4 Version",
+    "Version": "number 1 int64",
     "Block": "vars 3 Var*, ops 4 Op*",
     "Var": "name 1 string, type 2 VarType, persistable 3 bool",
     "VarType": "kind 1 int32, dense 3 Dense",

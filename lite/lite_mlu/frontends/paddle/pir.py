@@ -6,21 +6,31 @@ from typing import Any
 import numpy as np
 
 from lite_mlu.frontends.paddle.pir_names import signature_of
-from lite_mlu.frontends.paddle.program import PaddleOp, PaddleProgram
+from lite_mlu.frontends.paddle.program import Dialect, PaddleOp, PaddleProgram
 from lite_mlu.network import Input
-from mlu_sim.dtypes import BFLOAT16
+from mlu_sim.dtypes import BFLOAT16, BOOL, UINT8, DType
+from mlu_sim.errors import Error
 
 _DIALECTS = {"0": "builtin", "1": "pd_op"}
+_ELEMENTS: dict[str, DType] = {
+    **{f"0.t_i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"0.t_f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "0.t_ui8": UINT8,
+    "0.t_bf16": BFLOAT16,
+    "0.t_bool": BOOL,
+}
 
 
 def parse_pir(data: bytes) -> PaddleProgram:
-    program, fetches = PaddleProgram(), []
+    program, fetches = PaddleProgram(Dialect.PIR), []
     # By id: the variables behind a value, which are several if it is a list.
     values: dict[int, list[str]] = {0: []}
     for op in json.loads(data)["program"]["regions"][0]["blocks"][0]["ops"]:
         if op["#"] == "p":
             values[op["O"]["%"]] = [str(op["A"][3])]
-            program.parameters.append(str(op["A"][3]))
+            persistable, *_ = op.get("OA", [True])
+            if persistable:  # the others are in no file
+                program.parameters.append(str(op["A"][3]))
             continue
         dialect, _, name = op["#"].partition(".")
         operands = [values[operand["%"]] for operand in op["I"]]
@@ -40,11 +50,8 @@ def parse_pir(data: bytes) -> PaddleProgram:
                 fetches.append((attributes["col"], str(attributes["name"]), operands[0][0]))
             case _:
                 values |= {result["%"]: _variables(name, result) for result in op["O"]}
-                type_, results = (
-                    f"{_DIALECTS.get(dialect, dialect)}.{name}",
-                    [values[i] for i in ids],
-                )
-                program.ops.append(_op(type_, name, operands, results, attributes))
+                type_ = f"{_DIALECTS.get(dialect, dialect)}.{name}"
+                program.ops.append(_op(type_, name, operands, [values[i] for i in ids], attributes))
     program.outputs = [(label, variable) for _, label, variable in sorted(fetches)]
     return program
 
@@ -62,6 +69,7 @@ def _op(
     # Results that no importer computes still get a slot, so that reading one is refused by name.
     output_slots += [f"result {i}" for i in range(len(output_slots), len(results))]
     inputs = {slot: names for slot, names in zip(input_slots, operands, strict=False) if names}
+    inputs.pop("DropoutState", None)  # an rnn's, which only training gives a value
     outputs = dict(zip(output_slots, results, strict=False))
     attributes = {renames.get(key, key): value for key, value in attributes.items()}
     return PaddleOp(type_, kind, inputs, outputs, attributes)
@@ -75,16 +83,11 @@ def _variables(op_name: str, result: dict[str, Any]) -> list[str]:
 
 
 def _input(name: str, description: list[Any]) -> Input:
-    element = description[0]["#"].removeprefix("0.t_")
-    spelled = (
-        element.replace("ui", "uint")
-        if "u" in element
-        else element.replace("i", "int").replace("f", "float")
-    )
-    dtype = BFLOAT16 if element == "bf16" else np.dtype(spelled)
-    return Input(
-        name, dtype, tuple(int(n) if n >= 0 else None for n in description[1]), binding=False
-    )
+    element, sizes, *_ = description
+    if element["#"] not in _ELEMENTS:
+        raise Error(f"The input {name!r} has the type {element['#']}, which lite-mlu lacks.")
+    shape = tuple(int(size) if size >= 0 else None for size in sizes)
+    return Input(name, _ELEMENTS[element["#"]], shape, binding=False)
 
 
 def _attribute(attribute: dict[str, Any]) -> Any:

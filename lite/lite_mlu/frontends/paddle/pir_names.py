@@ -18,13 +18,13 @@ _BINARY = {
     "floor_divide": "elementwise_floordiv",
     **{name: name for name in ("elementwise_pow", "bmm", "equal", "not_equal")},
     **{f"{a}_{b}": f"{a}_{b}" for a in ("less", "greater") for b in ("than", "equal")},
-    **{f"{a}_{b}": f"logical_{b}" for a in ("logical", "bitwise") for b in ("and", "or", "xor")},
+    **{f"{a}_{b}": f"{a}_{b}" for a in ("logical", "bitwise") for b in ("and", "or", "xor")},
 }
 _INTERPOLATION = "X OutSize SizeTensor Scale"
 _ENTRIES = {
     **{name: f"{kind}: X Y" for name, kind in _BINARY.items()},
     **{
-        name: f"reduce_{name}: X dim; keepdim=keep_dim axis=dim"
+        name: f"reduce_{name}: X dim; keepdim=keep_dim axis=dim dtype=out_dtype"
         for name in ("sum", "mean", "max", "min", "prod", "any", "all")
     },
     **{name: f"{name}: Input Filter > Output" for name in ("conv2d", "depthwise_conv2d")},
@@ -46,6 +46,7 @@ _ENTRIES = {
     "hardsigmoid": "hard_sigmoid",
     "hardswish": "hard_swish",
     "leaky_relu": "leaky_relu; negative_slope=alpha",
+    "mish": "mish; lambda=threshold",
     "prelu": "prelu: X Alpha",
     "pow": "pow; y=factor",
     "clip": "clip: X min max",

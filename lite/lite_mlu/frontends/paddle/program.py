@@ -1,5 +1,6 @@
 """A Paddle program in the terms that both of its formats share."""
 
+import enum
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +13,16 @@ from mlu_bridges.constants import Constant
 from mlu_sim.dtypes import INT8, Array
 from mlu_sim.errors import Error
 
-# Attributes of a SourceOp that say how many of its inputs and outputs each slot has, and which
-# slots hold integer weights with what steps.
-INPUT_SLOTS, OUTPUT_SLOTS, WEIGHT_STEPS = "@inputs", "@outputs", "@weight_steps"
+WIRING = "@wiring"  # the attribute of a SourceOp that holds its Wiring
 _REWRITTEN = "@write"
 MAIN_RESULTS = ("Out", "Output", "Y")
 _FAKE_DEQUANTIZERS = ("fake_dequantize_max_abs", "fake_channel_wise_dequantize_max_abs")
+
+
+class Dialect(enum.Enum):
+    DESC = "a ProgramDesc of Paddle 1 or 2, or of Paddle-Lite"
+    DESC_3 = "a ProgramDesc of Paddle 3"
+    PIR = "Paddle 3's JSON"
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,25 @@ class PaddleOp:
     attributes: Mapping[str, Any]
 
 
+@dataclass(frozen=True)
+class Wiring:
+    """What an importer needs to know besides an operator's values and attributes."""
+
+    inputs: Mapping[str, int]  # how many values each slot has, as for the outputs
+    outputs: Mapping[str, int]
+    weight_steps: Mapping[str, Sequence[float]]  # for the slots that hold integer codes
+    halved: frozenset[str]  # slots whose float32 weights Paddle-Lite casts to float16
+    dialect: Dialect
+
+    @property
+    def paddle3(self) -> bool:
+        """Paddle 3 changed what some operators mean."""
+        return self.dialect is not Dialect.DESC
+
+
 @dataclass
 class PaddleProgram:
+    dialect: Dialect
     inputs: list[Input] = field(default_factory=list)
     outputs: list[tuple[str, str]] = field(default_factory=list)  # each one's name and variable
     parameters: list[str] = field(default_factory=list)
@@ -66,15 +88,19 @@ def to_network(
         for name in results:
             writes[name] += 1
             outputs.append(value(name))
-        counts = [
-            {slot: len(names) for slot, names in side.items()} for side in (op.inputs, op.outputs)
-        ]
-        attributes = {
-            **op.attributes,
-            INPUT_SLOTS: counts[0],
-            OUTPUT_SLOTS: counts[1],
-            WEIGHT_STEPS: steps,
-        }
+        wiring = Wiring(
+            inputs={slot: len(names) for slot, names in op.inputs.items()},
+            outputs={slot: len(names) for slot, names in op.outputs.items()},
+            weight_steps=steps,
+            halved=frozenset(
+                slot for slot, names in op.inputs.items() if f"{names[0]}_fp16" in op.attributes
+            ),
+            dialect=program.dialect,
+        )
+        notes = {_steps_attribute(op.inputs[slot][0]) for slot in steps}
+        notes |= {f"{op.inputs[slot][0]}_fp16" for slot in wiring.halved}
+        attributes = {name: v for name, v in op.attributes.items() if name not in notes}
+        attributes[WIRING] = wiring
         main = [name for slot in MAIN_RESULTS for name in op.outputs.get(slot, ())] + results
         operators.append(
             SourceOp(
@@ -97,6 +123,11 @@ def to_network(
     )
 
 
+def _steps_attribute(weight: str) -> str:
+    """opt renames a weight that it moves to another device, but not the attribute."""
+    return f"{weight.partition('/target_trans')[0]}_quant_scale"
+
+
 def _weight_steps(op: PaddleOp, weights: dict[str, Array], dequantized: bool) -> dict[str, Any]:
     """The slots that hold codes. Codes that sit in a float tensor are moved to an int8 one."""
     steps = {}
@@ -104,8 +135,8 @@ def _weight_steps(op: PaddleOp, weights: dict[str, Array], dequantized: bool) ->
         if len(names) != 1 or names[0] not in weights:
             continue
         array = weights[names[0]]
-        if given := op.attributes.get(f"{names[0]}_quant_scale"):
-            steps[slot] = given
+        if given := op.attributes.get(_steps_attribute(names[0])):
+            steps[slot] = np.ravel(given).astype(float).tolist()
         elif dequantized and slot in ("Filter", "Y", "W") and holds_int8(array):
             weights[names[0]], steps[slot] = array.astype(INT8), [1.0]
     return steps

@@ -3,10 +3,11 @@
 from typing import Any
 
 from lite_mlu.frontends.paddle.messages import DATA_TYPES, message_class
-from lite_mlu.frontends.paddle.program import PaddleOp, PaddleProgram
+from lite_mlu.frontends.paddle.program import Dialect, PaddleOp, PaddleProgram
 from lite_mlu.network import Input
 
 _TENSOR_KIND = 7
+_PADDLE_3 = 3_000_000
 _FIELDS = {
     **dict(enumerate(("i", "f", "s", "ints", "floats", "strings", "b", "bools"))),
     **{9: "l", 11: "longs", 12: "doubles", 15: "d", 16: "scalar", 17: "scalars"},
@@ -18,7 +19,8 @@ def parse_program_desc(data: bytes) -> PaddleProgram:
     message = message_class("Program").FromString(data)
     if not message.blocks:
         raise ValueError("it has no block.")
-    block, program = message.blocks[0], PaddleProgram()
+    dialect = Dialect.DESC_3 if message.version.number >= _PADDLE_3 else Dialect.DESC
+    block, program = message.blocks[0], PaddleProgram(dialect)
     variables = {var.name: var for var in block.vars}
     program.parameters = [
         v.name for v in block.vars if v.persistable and v.type.kind == _TENSOR_KIND
@@ -47,8 +49,10 @@ def _op(op: Any) -> PaddleOp:
     for attr in op.attrs:
         if attr.type in (_VARIABLE, _VARIABLES):  # an attribute that is computed
             inputs[attr.name] = [attr.variable] if attr.type == _VARIABLE else list(attr.variables)
-        elif attr.type in _FIELDS and attr.name != "op_callstack":
-            attributes[attr.name] = _plain(getattr(attr, _FIELDS[attr.type]))
+        elif attr.name != "op_callstack":
+            field = _FIELDS.get(attr.type)  # a block has none, and no importer takes one
+            attributes[attr.name] = _plain(getattr(attr, field)) if field else None
+    inputs = {slot: names for slot, names in inputs.items() if names}
     return PaddleOp(op.type, op.type, inputs, outputs, attributes)
 
 
