@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from lite_mlu.feeds import check_names
+from lite_mlu.feeds import check_names, in_use
 from lite_mlu.images import IMAGE_SUFFIXES, ImageFormat, read_image
 from lite_mlu.network import Input
 from mlu_sim.dtypes import Array
@@ -33,6 +33,7 @@ def read_feeds(
 
 def without_extras(arrays: dict[str, T], inputs: Sequence[Input]) -> dict[str, T]:
     """Labels may lie beside the inputs. If an input is missing, a stray name is the clue."""
+    inputs = in_use(inputs, arrays)
     complete = all(spec.name in arrays for spec in inputs)
     return {spec.name: arrays[spec.name] for spec in inputs} if complete else arrays
 
@@ -42,9 +43,10 @@ def is_unnamed(arrays: Mapping[str, object]) -> bool:
 
 
 def only_input(path: Path, inputs: Sequence[Input], name: str | None) -> Input:
+    check_names(inputs, {name: None} if name else {}, complete=False)
+    inputs = in_use(inputs, [name] if name else [])
     if name is None and len(inputs) != 1:
         raise Error(
             f"The model has {len(inputs)} inputs: say which one {path} is, as in NAME={path}."
         )
-    check_names(inputs, {name: None} if name else {}, complete=False)
     return next(spec for spec in inputs if name in (None, spec.name))

@@ -1,7 +1,7 @@
 """Checks users' arrays and shapes against a model's inputs."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,22 @@ from mlu_sim.dtypes import FLOAT64, Array, Shape, is_float
 from mlu_sim.errors import Error, suggestion
 
 
+def in_use(inputs: Sequence[Input], given: Container[str] = ()) -> list[Input]:
+    """Those that have no default, and those whose default is replaced."""
+    return [spec for spec in inputs if not spec.optional or spec.name in given]
+
+
 def check_names(inputs: Sequence[Input], given: object, complete: bool = True) -> None:
-    names = [spec.name for spec in inputs]
+    names = [spec.name for spec in sorted(inputs, key=lambda spec: spec.optional)]
     if not isinstance(given, Mapping):
         raise Error(
-            f"Give the inputs as a dict with the keys {names}, not as {type(given).__name__}."
+            f"Give the inputs as a dict with the keys {[spec.name for spec in in_use(inputs)]}, "
+            f"not as {type(given).__name__}."
         )
     for name in given:
         if name not in names:
             raise Error(f"The model has no input {name!r}. {suggestion(str(name), names)}")
-    for spec in inputs:
+    for spec in in_use(inputs):
         if complete and spec.name not in given:
             raise Error(f"The input {spec.name!r}, {spec}, is missing.")
 
@@ -29,7 +35,7 @@ def check_names(inputs: Sequence[Input], given: object, complete: bool = True) -
 def conform(inputs: Sequence[Input], feeds: Mapping[str, Any]) -> dict[str, Array]:
     """The arrays in the model's order and types. The user's own are never changed."""
     check_names(inputs, feeds)
-    return {spec.name: _array(spec, feeds[spec.name]) for spec in inputs}
+    return {spec.name: _array(spec, feeds[spec.name]) for spec in in_use(inputs, feeds)}
 
 
 def _array(spec: Input, value: Any) -> Array:
@@ -89,6 +95,7 @@ def complete_shapes(
     A size that has a name is the same as in the inputs that are given.
     """
     check_names(inputs, given, complete=False)
+    inputs = in_use(inputs, given)
     shapes: dict[str, Shape] = {}
     named: dict[int | str, int] = {}
     for spec in (spec for spec in inputs if spec.name in given):
@@ -114,7 +121,7 @@ def complete_shapes(
 def random_feeds(inputs: Sequence[Input], shapes: Mapping[str, Shape]) -> dict[str, Array]:
     """Seeded: floats in [0, 1), bytes over their range, and wider integers 0 or 1 (safe ids)."""
     random, feeds = np.random.default_rng(0), {}
-    for spec in inputs:
+    for spec in in_use(inputs, shapes):
         shape = shapes[spec.name]
         if is_float(spec.dtype):
             values: Array = random.random(shape, np.float32)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
+from lite_mlu.feeds import in_use
 from lite_mlu.network import Input, Network, SourceOp, checked, distinct
 from lite_mlu.options import ImageInput
 from mlu_sim.dtypes import FLOAT32, UINT8, is_float
@@ -22,7 +23,7 @@ def takes_channels_last(spec: Input) -> bool:
 def with_image_input(network: Network, image: ImageInput) -> Network:
     found = [
         spec
-        for spec in network.inputs
+        for spec in in_use(network.inputs)
         if len(spec.shape or ()) == 4 and is_float(spec.dtype) and image.name in (None, spec.name)
     ]
     if len(found) != 1:

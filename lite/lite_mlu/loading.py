@@ -64,7 +64,7 @@ def load(
     loaded = from_network(network, options, shapes)
     if calibration is not None:
         if isinstance(calibration, str | os.PathLike):
-            calibration = stream_feeds(Path(calibration), loaded.inputs, calibration_images)
+            calibration = stream_feeds(Path(calibration), loaded.network.inputs, calibration_images)
         ranges = calibrate(loaded, calibration, calibration_method or DEFAULT_METHOD)
         loaded = loaded.with_options(scales=ranges)
     elif options.needs_scales and not options.scales:

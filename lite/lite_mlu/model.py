@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lite_mlu.archive import write_archive
-from lite_mlu.feeds import complete_shapes, conform, mismatch
+from lite_mlu.feeds import complete_shapes, conform, in_use, mismatch
 from lite_mlu.first_conv import with_image_input
 from lite_mlu.host.macs import Macs
 from lite_mlu.host_rules import reason_to_hold
@@ -56,7 +56,8 @@ class Model:
 
     @property
     def inputs(self) -> tuple[Input, ...]:
-        return self.network.inputs
+        """Those that have to be given. One with a default value may be fed too."""
+        return tuple(in_use(self.network.inputs))
 
     @property
     def output_names(self) -> list[str]:
@@ -72,7 +73,7 @@ class Model:
         return Model(self.original, self.options.changed(**changes), self.default_shapes)
 
     def run(self, feeds: Mapping[str, Any]) -> Result:
-        arrays = conform(self.inputs, feeds)
+        arrays = conform(self.network.inputs, feeds)
         shapes = {name: array.shape for name, array in arrays.items()}
         with self._explaining(shapes):
             values, plans = self._planner.run(arrays)
@@ -97,7 +98,7 @@ class Model:
         self, given: Mapping[str, Sequence[int]] | None = None, guess: int | None = None
     ) -> dict[str, Shape]:
         """A shape for every input: as given, as saved with the model, or as it declares."""
-        return complete_shapes(self.inputs, given or self.default_shapes, guess)
+        return complete_shapes(self.network.inputs, given or self.default_shapes, guess)
 
     @property
     def has_default_shapes(self) -> bool:
@@ -109,7 +110,7 @@ class Model:
 
     def plans(self, feeds: Mapping[str, Any]) -> list[Plan]:
         """The steps of a run, in one plan more for each shape that depends on data."""
-        return self._planner.run(conform(self.inputs, feeds))[1]
+        return self._planner.run(conform(self.network.inputs, feeds))[1]
 
     def plan(
         self, shapes: Mapping[str, Sequence[int]] | None = None, or_part: bool = False
@@ -118,7 +119,7 @@ class Model:
         complete = self.shapes(shapes)
         with self._explaining(complete):
             plan = self._planner.first_plan(
-                {i.name: (i.dtype, complete[i.name]) for i in self.inputs}
+                {i.name: (i.dtype, complete[i.name]) for i in in_use(self.network.inputs, complete)}
             )
         if plan.remainder and not or_part:
             raise Error(

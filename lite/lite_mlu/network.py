@@ -43,6 +43,7 @@ class Input:
     dtype: DType
     shape: tuple[int | str | None, ...] | None
     binding: bool = True  # whether its sizes are more than hints
+    optional: bool = False  # whether the model has a default value for it
 
     def __str__(self) -> str:
         if self.shape is None:

@@ -6,6 +6,7 @@ import pytest
 
 import lite_mlu
 from mlu_sim import limits
+from support.commands import lite_mlu_command
 from support.graphs import (
     Net,
     assert_close,
@@ -190,3 +191,19 @@ def test_too_many_operators(monkeypatch):
     monkeypatch.setattr(limits, "NODES", 3)
     with pytest.raises(lite_mlu.Error, match="over 3 operators"):
         lite_mlu.load(NET.model())
+
+
+def test_an_input_with_a_default_may_be_fed(tmp_path):
+    net = Net()
+    net.Div(net.input(floats(2, 3), shape=[2, 3]), net.input(np.float32([2]), "heat", [1]))
+    net.weights["heat"] = np.float32([4])
+    onnx.save(net.model(), path := tmp_path / "m.onnx")
+    model, x = lite_mlu.load(path), floats(2, 3)
+    assert [spec.name for spec in model.inputs] == ["x"]
+    for feeds, heat in ((net.feeds, 2), ({"x": x}, 4)):
+        assert_close(only(model.run(feeds).outputs), x / heat)
+        np.savez(tmp_path / "in.npz", **feeds)
+        lite_mlu_command(
+            "run", path, "--input", tmp_path / "in.npz", "--output", tmp_path / "y.npz"
+        )
+        assert_close(only(dict(np.load(tmp_path / "y.npz"))), x / heat)

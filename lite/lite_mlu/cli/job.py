@@ -87,7 +87,7 @@ class Job:
 
     def _judged_batches(self, model: Model) -> Iterator[dict[str, Array]]:
         if self.data.files:
-            yield given_feeds(self.data, model.inputs)
+            yield given_feeds(self.data, model.network.inputs)
             return
         if not self.how.calibration:
             raise Error("--max-error needs data to measure on: give --input or --calibration.")
@@ -101,7 +101,7 @@ class Job:
 
     def _calibration_batches(self, model: Model) -> Generator[dict[str, Array], None, None]:
         assert self.how.calibration
-        return stream_feeds(self.how.calibration, model.inputs, image_format(self.data))
+        return stream_feeds(self.how.calibration, model.network.inputs, image_format(self.data))
 
     def feeds(self, or_calibration: bool = False) -> dict[str, Array]:
         """The --input files, else the first calibration batch if allowed, else random data."""
@@ -110,8 +110,8 @@ class Job:
                 note("No --input was given, so the inputs are the first batch of --calibration.")
                 return next(self._calibration_batches(self.model))
             self.model.plan(self.shapes, or_part=True)  # to refuse before any data is made
-            return seeded_feeds(self.model.inputs, self.shapes)
-        feeds = given_feeds(self.data, self.model.inputs)
+            return seeded_feeds(self.model.network.inputs, self.shapes)
+        feeds = given_feeds(self.data, self.model.network.inputs)
         for name, shape in self.data.given_shapes.items():
             if name not in feeds or feeds[name].shape != shape:
                 raise Error(f"--shape {name}={list(shape)} does not agree with --input.")

@@ -79,7 +79,11 @@ def _network(proto: ModelProto, source: str, folder: Path | None) -> Network:
             operators.append(op)
     network = Network(
         source,
-        tuple(_input(info, source) for info in proto.graph.input if info.name not in constants),
+        tuple(
+            _input(info, source, optional=info.name in constants)
+            for info in proto.graph.input
+            if info.name not in constants or info.type.tensor_type.elem_type
+        ),
         dict(zip(distinct(names), names, strict=True)),
         {name: Constant.stored(array) for name, array in constants.items()},
         tuple(operators),
@@ -95,13 +99,14 @@ def _is_outdated(node: NodeProto, opset: int) -> bool:
     return bool(onnx.defs.get_schema(node.op_type, OLDEST_OPSET, node.domain).since_version > opset)
 
 
-def _input(info: onnx.ValueInfoProto, source: str) -> Input:
+def _input(info: onnx.ValueInfoProto, source: str, optional: bool) -> Input:
     if not info.type.HasField("tensor_type"):
         raise Error(f"In {source}, the input {info.name!r} is not a tensor.")
     tensor = info.type.tensor_type
     sizes = (d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim)
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    return Input(info.name, dtype, tuple(sizes) if tensor.HasField("shape") else None)
+    shape = tuple(sizes) if tensor.HasField("shape") else None
+    return Input(info.name, dtype, shape, optional=optional)
 
 
 def _files(skeleton: bytes, weights: Mapping[str, Array]) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from typing import IO
 import numpy as np
 
 from lite_mlu.data_files import is_unnamed, only_input, read_feeds, without_extras
+from lite_mlu.feeds import in_use
 from lite_mlu.images import IMAGE_SUFFIXES, ImageFormat
 from lite_mlu.network import Input
 from mlu_sim import limits
@@ -81,6 +82,7 @@ def _split(
     if is_unnamed(arrays):
         arrays = {only_input(path, inputs, None).name: next(iter(arrays.values()))}
     arrays = without_extras(arrays, inputs)
+    inputs = in_use(inputs, arrays)
     lengths = {rows.shape[:1] for rows in arrays.values()}
     fixed = {spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], int)}
     batched = all(

@@ -39,7 +39,7 @@ def calibrate(
     for count, feeds in enumerate(data, 1):
         _log.info("Calibrating on batch %d", count)
         try:
-            arrays = conform(model.inputs, feeds)
+            arrays = conform(model.network.inputs, feeds)
             values, _ = reference.run(arrays)
         except Error as fault:
             raise Error(f"Calibration batch {count}: {fault}") from None

@@ -82,11 +82,11 @@ def _is_numeric(value: object) -> bool:
 
 def compare(model: Model, feeds: Mapping[str, Any]) -> Comparison:
     """The reference is the model on the host, with its quantizers' rounding taken out."""
-    arrays, network = conform(model.inputs, feeds), model.network
+    arrays, network = conform(model.network.inputs, feeds), model.network
     taps = frozenset(name for op in network.operators for name in op.outputs if name)
     reference, _ = model.host_twin(taps=taps, overrides=UNROUNDED, taps_watched=True).run(arrays)
     actual, plans = Planner(network, replace(model.strategy, taps=taps)).run(arrays)
-    constants = dict(network.constants)
+    constants = {name: value for name, value in network.constants.items() if name not in arrays}
     constants |= {
         n: s for plan in plans for n, s in plan.results.items() if isinstance(s, Constant)
     }

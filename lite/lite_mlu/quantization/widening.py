@@ -45,7 +45,10 @@ class Widening:
 
 class _Judge:
     def __init__(self, model: Model, batches: Iterable[Mapping[str, Any]]) -> None:
-        self.model, self.batches = model, [conform(model.inputs, feeds) for feeds in batches]
+        self.model, self.batches = (
+            model,
+            [conform(model.network.inputs, feeds) for feeds in batches],
+        )
         if not self.batches:
             raise Error("There is no data to measure the error on.")
         reference = model.host_twin()

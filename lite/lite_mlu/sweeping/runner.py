@@ -116,5 +116,7 @@ def _prepared(
     """With its shapes fixed, and with scales. Random data will do: a sweep computes no values."""
     complete, options = model.shapes(shapes), model.options
     if not options.scales and {"int8", "int16"} & set(vary.get("precision", ())):
-        options = options.changed(scales=calibrate(model, [random_feeds(model.inputs, complete)]))
+        options = options.changed(
+            scales=calibrate(model, [random_feeds(model.network.inputs, complete)])
+        )
     return Model(model.original, options, complete)
