@@ -13,6 +13,7 @@ from mlu_sim.trace import Trace, check_issued
 from mlu_sim.verifier.bounds import check_bounds, check_declarations
 from mlu_sim.verifier.races import Footprint, check_races
 from mlu_sim.verifier.signatures import check_signature
+from mlu_sim.verifier.written import check_written
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ def verify(program: Program) -> Verified:
         try:
             trace = _checked_trace(kernel, program, sizes)
             footprint = check_races(trace, footprint)
+            check_written(trace)
         except Error as fault:
             raise Error(f"In kernel {kernel.layer!r}: {fault}") from None
         issued += trace.length * kernel.cores

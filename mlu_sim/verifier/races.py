@@ -18,7 +18,6 @@ from mlu_sim.trace import EARLIER_KERNELS, Region, Scope, Site, Trace
 from mlu_sim.verifier.bounds import view_reached
 
 _QUEUE_COUNT = len(isa.QUEUES)
-_UNWRITTEN = -1
 _FAR = 1 << 60
 
 
@@ -152,8 +151,6 @@ def _check_tiles(trace: Trace, uses: Sequence[tuple[Site, Tile, bool]], clocks: 
     if row < 0:
         return
     site, memory = trace.site_at(table[row, 0]), LOCAL_MEMORIES[table[row, 1] >> 40]
-    if other == _UNWRITTEN:
-        raise Error(f"This reads {memory} that nothing wrote: {spell_instruction(site.work)}")
     raise _race(trace.site_at(other), site, memory, "no wait")
 
 
@@ -202,18 +199,15 @@ def _first_race(accesses: Array, queues: Array, clocks: Array) -> tuple[int, int
     count = 0
     for row in range(len(accesses)):
         step, start, end, writes = accesses[row]
-        slot, defined = count, writes == 1
+        slot = count
         for i in range(count):
             earlier, low, high, wrote = accesses[live[i]]
             if low >= end or start >= high:
                 continue
             if (writes or wrote) and clocks[step, queues[earlier]] <= earlier:
                 return row, earlier
-            defined = defined or wrote == 1
             if low == start and high == end and wrote == writes and queues[earlier] == queues[step]:
                 slot = i
-        if not defined:
-            return row, _UNWRITTEN
         live[slot] = row
         count = max(count, slot + 1)
     return -1, -1

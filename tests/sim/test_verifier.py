@@ -1,3 +1,4 @@
+import contextlib
 import re
 from dataclasses import replace
 
@@ -86,3 +87,34 @@ def test_a_program_is_refused_on_a_chip_that_lacks_what_it_uses():
         verify(replace(program, chip=load_chip(overrides={"matrix.rate.float32": 0})))
     with pytest.raises(Error, match="Overflow"):
         verify(replace(program, chip=load_chip(overrides={"wram_bytes": 256})))
+
+
+PARTLY = """
+input x, "x", float32, [8, 8]
+output y, "y", float32, [2, 4, 4]
+kernel "k", [], cores=2
+  load nram[{offset}]:float32[{written}, x[0]:float32[8, 8] by [8, 1] @ [0, 0]
+  signal load, "a"
+  wait store, "a"
+  store y[0]:float32[2, 4, 4] by [16, 4, 1] @ [core, 0, 0], nram[0]:float32[1, 4, 4] by [0, 8, 1]
+end
+"""
+
+
+@pytest.mark.parametrize(
+    ("offset", "written", "whole"),
+    [
+        (0, "4, 8] by [8, 1]", True),
+        (0, "4, 4] by [1, 8]", True),
+        (0, "3, 8] by [8, 1]", False),
+        (0, "4, 3] by [8, 1]", False),
+        (0, "4, 4] by [8, 2]", False),
+        (0, "4, 4 - core] by [8, 1]", False),
+        ("4*core", "4, 8] by [8, 1]", False),
+    ],
+)
+def test_each_core_must_have_written_every_byte_that_it_reads(offset, written, whole):
+    program = assemble(PARTLY.format(offset=offset, written=written))
+    refusal = pytest.raises(Error, match="reads nram that nothing wrote")
+    with contextlib.nullcontext() if whole else refusal:
+        verify(program)

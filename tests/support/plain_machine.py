@@ -6,10 +6,12 @@ It shares nothing with the simulator's execution: no traces, no forwarding and n
 import itertools
 import math
 import operator
+from dataclasses import replace
 
 import numpy as np
 
 from mlu_sim import isa
+from mlu_sim.errors import Error
 from mlu_sim.formula import Ref
 from mlu_sim.index import evaluate
 from mlu_sim.program import Let, Loop
@@ -129,12 +131,13 @@ class Core:
                     self.positions(box, source)
                 ] = self.tile(source)
             case isa.Gather(out, box, indices, count, stride):
-                flat = self.memories[box.view.memory].view(out.dtype)
-                at = sum(map(operator.mul, self.positions(box, out), box.view.strides))
-                at = (
-                    at + box.view.offset // out.dtype.itemsize + self.tile(indices) % count * stride
+                if ((self.tile(indices) < -count) | (self.tile(indices) >= count)).any():
+                    raise Error("An index is out of range.")
+                whole = replace(
+                    box.view, shape=(*box.view.shape, count), strides=(*box.view.strides, stride)
                 )
-                self.tile(out)[...] = flat[at]
+                view = self.array(self.memories[whole.memory], whole)
+                self.tile(out)[...] = view[(*self.positions(box, out), self.tile(indices))]
             case isa.Move(out, source):
                 self.tile(out)[...] = self.tile(source)
             case isa.Map(out, inputs):
