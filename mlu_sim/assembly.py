@@ -2,6 +2,8 @@
 
 import functools
 import json
+import re
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +14,7 @@ from mlu_sim.chip import DEFAULT_CHIP, Chip, load_chip
 from mlu_sim.conversion import NAMED_FUNCTIONS
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.files import read_arrays, read_text, write_arrays, write_text
+from mlu_sim.files import DAMAGED_ARCHIVE, read_arrays, read_text, write_arrays, write_text
 from mlu_sim.notation import (
     Arguments,
     Values,
@@ -180,9 +182,23 @@ def constants_path(path: Path) -> Path:
 
 
 def save_program(program: Program, path: Path) -> None:
+    """The constants replace no file but those of an earlier program at the same path."""
+    beside = constants_path(path)
     if program.constants:
-        write_arrays(constants_path(path), {name: get() for name, get in program.data.items()})
+        if beside.exists() and not _holds_constants_of(path, beside):
+            raise Error(f"The constants would replace {beside}. Remove it, or name another file.")
+        write_arrays(beside, {name: get() for name, get in program.data.items()})
     write_text(path, disassemble(program))
+
+
+def _holds_constants_of(program: Path, beside: Path) -> bool:
+    try:
+        with zipfile.ZipFile(beside) as archive:
+            stored = {name.removesuffix(".npy") for name in archive.namelist()}
+        declared = re.findall(r"^\s*constant (\w+)", program.read_text("utf-8-sig"), re.MULTILINE)
+    except (OSError, *DAMAGED_ARCHIVE):
+        return False
+    return stored == set(declared)
 
 
 def load_program(path: Path) -> Program:

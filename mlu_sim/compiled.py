@@ -1,12 +1,18 @@
 """numba's decorator, for the loops of the verifier and of the timing model."""
 
-import contextlib
+import hashlib
 import logging
+import pickle
+import sys
 from collections.abc import Callable
-from typing import TypeVar, cast
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+from numba.core import caching, event, serialize
+from numba.core.compiler import CompileResult
+
+from mlu_sim.cache import keep, recall
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -22,17 +28,30 @@ class _Announcer(event.Listener):  # type: ignore[misc]
 event.register("numba:compile", _Announcer())
 
 
+class _CheckedCache(caching.NullCache):  # type: ignore[misc]
+    """numba's own cache trusts its files, and fails on a full disk or a read-only install."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        source = Path(function.__code__.co_filename).read_bytes()
+        self._identity = (
+            f"{function.__qualname__}{numba.__version__}{sys.version}".encode() + source
+        )
+
+    def _name(self, signature: object, codegen: Any) -> str:
+        key = self._identity + f"{signature}{codegen.magic_tuple()}".encode()
+        return f"loop_{hashlib.sha256(key).hexdigest()[:32]}"
+
+    def load_overload(self, signature: object, context: Any) -> Any:
+        context.refresh()
+        stored = recall(self._name(signature, context.codegen()))
+        return stored and CompileResult._rebuild(context, *pickle.loads(stored))
+
+    def save_overload(self, signature: object, result: Any) -> None:
+        keep(self._name(signature, result.codegen), serialize.dumps(result._reduce()))
+
+
 def compiled(function: F) -> F:
-    """Cached on disk where that works. Otherwise it only takes longer."""
+    """Compiled at its first call, and cached on disk where that works."""
     dispatcher = numba.njit(nogil=True)(function)
-    with contextlib.suppress(RuntimeError):  # no folder is writable
-        dispatcher.enable_caching()
-        cache = dispatcher._cache  # numba has no option to carry on after a full disk
-        save = cache.save_overload
-
-        def save_if_possible(*args: object) -> None:
-            with contextlib.suppress(OSError):
-                save(*args)
-
-        cache.save_overload = save_if_possible
+    dispatcher._cache = _CheckedCache(function)
     return cast(F, dispatcher)

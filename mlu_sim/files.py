@@ -1,7 +1,6 @@
 """Reading and writing users' files, with failures as `Error`."""
 
 import contextlib
-import os
 import uuid
 import zipfile
 import zlib
@@ -10,10 +9,10 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import platformdirs
 
 from mlu_sim.dtypes import BFLOAT16, Array
 from mlu_sim.errors import Error
+from mlu_sim.sources import check_not_a_source, note_source
 
 DAMAGED_ARCHIVE = (
     zipfile.BadZipFile,
@@ -29,6 +28,7 @@ DAMAGED_ARCHIVE = (
 @contextlib.contextmanager
 def reading(path: Path, kind: str, *damage: type[BaseException]) -> Iterator[None]:
     """Turn a failure to read `path`, or one of the exceptions in `damage`, into an Error."""
+    note_source(path)
     try:
         yield
     except OSError as fault:
@@ -37,17 +37,26 @@ def reading(path: Path, kind: str, *damage: type[BaseException]) -> Iterator[Non
         raise Error(f"{path} is damaged or is not {kind}: {fault}") from None
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("LITE_MLU_CACHE") or platformdirs.user_cache_dir("lite-mlu"))
-
-
 def read_text(path: Path) -> str:
-    with reading(path, "UTF-8 text", UnicodeError):
-        return path.read_text(encoding="utf-8-sig")
+    with reading(path, "text"):
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except UnicodeError:
+            raise Error(
+                f"{path} is not UTF-8 text. Save it as UTF-8: PowerShell's > writes UTF-16."
+            ) from None
+
+
+def check_numpy_file(path: Path) -> None:
+    """NumPy would take any other file for a pickle, and advise loading it unsafely."""
+    with reading(path, "data"), path.open("rb") as file:
+        if not file.read(8).startswith((np.lib.format.MAGIC_PREFIX, b"PK")):
+            raise Error(f"{path} is not a NumPy .npy or .npz file, nor named as a known image.")
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
     """The arrays of an .npz file, or that of an .npy file under the name ''."""
+    check_numpy_file(path)
     with reading(path, "a NumPy .npy or .npz file", *DAMAGED_ARCHIVE), path.open("rb") as file:
         loaded = np.load(file)
         return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
@@ -56,6 +65,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is written whole."""
+    check_not_a_source(path)
     try:
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
             with path.open("wb") as file:

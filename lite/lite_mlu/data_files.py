@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lite_mlu.feeds import check_names, in_use
-from lite_mlu.images import IMAGE_SUFFIXES, ImageFormat, read_image
+from lite_mlu.images import ImageFormat, from_pixel_array, is_image, read_image
 from lite_mlu.network import Input
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
@@ -18,9 +18,23 @@ def read_feeds(
     path: Path, inputs: Sequence[Input], name: str | None = None, images: ImageFormat | None = None
 ) -> dict[str, Array]:
     """The arrays of a file by input. One without a name is for `name`, or for the only input."""
-    if path.suffix.lower() in IMAGE_SUFFIXES:
+    if is_image(path):
         spec = only_input(path, inputs, name)
         return {spec.name: read_image(path, spec, images or ImageFormat())}
+    return with_pixels_prepared(_arrays_by_input(path, inputs, name), inputs, images)
+
+
+def with_pixels_prepared(
+    arrays: dict[str, Array], inputs: Sequence[Input], images: ImageFormat | None
+) -> dict[str, Array]:
+    specs = (spec for spec in inputs if spec.name in arrays)
+    return arrays | {
+        spec.name: from_pixel_array(arrays[spec.name], spec, images or ImageFormat())
+        for spec in specs
+    }
+
+
+def _arrays_by_input(path: Path, inputs: Sequence[Input], name: str | None) -> dict[str, Array]:
     arrays = read_arrays(path)
     if name in arrays:
         return {name: arrays[name]}

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -53,7 +54,13 @@ class _Room:
             self._shared[number] = array.ctypes.data
         for name in SCRATCH_MEMORIES:
             self._shared[memories.numbers[name]] = self._allocate(sizes[name])
+        self._scratch = list(self._arrays)
         self._tables: list[Array] = []
+
+    def clear(self) -> None:
+        """Nothing passes from one run to the next."""
+        for array in self._scratch:
+            array.fill(0)
 
     @property
     def bytes(self) -> int:
@@ -99,6 +106,7 @@ class Executable:
             arrays[buffer.memory] = np.require(given, requirements="C")
         try:
             room = self._spare_rooms.pop()
+            room.clear()
         except IndexError:
             room = _Room(self._memories, program.memory_sizes)
         addresses = room.addresses(arrays, min(threads or host_threads(), program.chip.clusters))
@@ -116,15 +124,17 @@ def _run_kernel(kernel: HostKernel, addresses: Sequence[int]) -> None:
         kernel.run(0, kernel.clusters, addresses[0])
         return
     edges = [kernel.clusters * i // count for i in range(count + 1)]
-    futures = []
+    futures, abandoned = [], threading.Event()
     try:
         for i in range(1, count):
-            futures.append(
-                _helpers(os.getpid()).submit(kernel.run, edges[i], edges[i + 1], addresses[i])
-            )
+            share = edges[i], edges[i + 1], addresses[i]
+            futures.append(_helpers(os.getpid()).submit(kernel.run, *share, abandoned))
         kernel.run(0, edges[1], addresses[0])
-    finally:
+        wait(futures)
+    except BaseException:
+        abandoned.set()
         _outlast(futures)
+        raise
 
 
 def _outlast(futures: list[Future[None]]) -> None:

@@ -1,5 +1,7 @@
 """A kernel as a table of native calls, cluster after cluster."""
 
+import threading
+
 import numpy as np
 
 from mlu_sim.execution.calls import tabulate
@@ -10,6 +12,9 @@ from mlu_sim.execution.native.jit import driver
 from mlu_sim.index import greatest
 from mlu_sim.isa import tiles_of
 from mlu_sim.trace import Trace
+
+# Python notices Ctrl-C only between native calls, so each is kept to milliseconds.
+_ELEMENTS_AT_ONCE = 1 << 23
 
 
 class HostKernel:
@@ -39,8 +44,15 @@ class HostKernel:
         self._edges = [*np.unique(cluster[order], return_index=True)[1].tolist(), len(order)]
         self._addresses = self._table.ctypes.data, self._order.ctypes.data
         self.clusters, self.bytes = len(self._edges) - 1, self._table.nbytes + self._order.nbytes
+        self._calls_at_once = max(len(order) * _ELEMENTS_AT_ONCE // max(self.elements, 1), 1)
 
-    def run(self, first: int, stop: int, memories: int) -> None:
+    def run(
+        self, first: int, stop: int, memories: int, abandoned: threading.Event | None = None
+    ) -> None:
         """Run some of the clusters. `memories` is the address of a table of addresses."""
-        (table, order), start = self._addresses, self._edges[first]
-        driver()(table, order + start * self._order.itemsize, self._edges[stop] - start, memories)
+        (table, order), end = self._addresses, self._edges[stop]
+        for start in range(self._edges[first], end, self._calls_at_once):
+            if abandoned and abandoned.is_set():
+                return
+            count = min(self._calls_at_once, end - start)
+            driver()(table, order + start * self._order.itemsize, count, memories)

@@ -8,7 +8,7 @@ import distributed
 import pytest
 
 import lite_mlu
-from lite_mlu.sweeping import runner
+from lite_mlu.sweeping import runner, workers
 from lite_mlu.sweeping.points import Row, with_pareto_front
 from support.commands import lite_mlu_command as command
 from support.graphs import MODELS, mlp
@@ -120,3 +120,12 @@ def test_the_command_and_text_that_looks_like_a_formula(tmp_path):
         "Did you mean 'clusters'"
         in command("sweep", MODELS / "digits_int8.onnx", "--vary", "clustres=1", status=1).err
     )
+
+
+def test_a_cluster_without_workers_is_given_up(monkeypatch):
+    monkeypatch.setattr(workers, "SECONDS_WITHOUT_WORKERS", 0.2)
+    with (
+        distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address=None) as cluster,
+        pytest.raises(lite_mlu.Error, match="has had no worker"),
+    ):
+        lite_mlu.sweep(MODEL, GRID, scheduler=cluster.scheduler_address)

@@ -1,17 +1,21 @@
 import math
 import os
+import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 
 import lite_mlu
 from mlu_sim import Error
-from mlu_sim.execution import Executable
+from mlu_sim.assembly import assemble
+from mlu_sim.execution import Executable, host_kernel
 from mlu_sim.verifier import verify
 from support.graphs import (
     ROOT,
+    TINY_CHIP,
     Net,
     assert_close,
     floats,
@@ -131,8 +135,10 @@ def test_a_damaged_or_unwritable_cache_does_no_harm(tmp_path):
     first = run_fresh(tmp_path, LITE_MLU_CACHE=str(cache))
     routines = list(cache.iterdir())
     assert routines
-    for path in routines:
-        path.write_bytes(path.read_bytes()[:100])
+    assert {path.name.split("_")[0] for path in routines} == {"routine", "loop"}
+    for number, path in enumerate(routines):
+        content = path.read_bytes()
+        path.write_bytes(content[:100] if number % 2 else content[:-900] + bytes(900))
     assert np.array_equal(run_fresh(tmp_path, LITE_MLU_CACHE=str(cache)), first)
     assert np.array_equal(
         run_fresh(tmp_path, LITE_MLU_CACHE=str(routines[0] / "below a file")), first
@@ -150,3 +156,63 @@ def test_a_vast_chip_takes_only_the_host_memory_it_uses():
     model = lite_mlu.load(net.model(), overrides=sizes | {"cores_per_cluster": 64})
     (want,) = onnxruntime_outputs(net.model(), net.feeds)
     assert_close(only(model.run(net.feeds).outputs), want)
+
+
+HALVES = """
+import numpy as np
+from support.programs import run_instruction
+halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)[np.r_[:0x7C02, 0x8000:0xFC02]]
+wide = run_instruction("map {0}, [{1}], {{x -> y = copy(x)}}", np.float32, halves[::2])
+np.testing.assert_array_equal(wide, halves[::2])
+ties = (halves[:-1].astype(np.float32) + halves[1:]) / 2
+for x in (ties, np.nextafter(ties, 0), np.float32([65519, 65520, 1e9, -1e-9, np.nan, -np.inf])):
+    for part in np.array_split(x, 3):
+        narrow = run_instruction("map {0}, [{1}], {{x -> y = copy(x)}}", np.float16, part)
+        np.testing.assert_array_equal(narrow, part.astype(np.float16))
+"""
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="names an x86 processor")
+@pytest.mark.parametrize(("name", "message"), [("x86-64", ""), ("pentium9", "LLVM does not know")])
+def test_float16_on_an_old_processor_and_a_name_that_is_none(name, message):
+    environment = os.environ | {"LITE_MLU_CPU": name, "PYTHONPATH": str(ROOT / "tests")}
+    words = [sys.executable, "-W", "ignore", "-c", HALVES]
+    done = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == bool(message) and message in done.stderr, done.stderr
+
+
+def test_scratch_memory_carries_nothing_into_the_next_run():
+    copy = """kernel "k", [], cores=1
+        barrier load
+        load nram[0]:int32[4] by [1], {}[0]:int32[4] by [1] @ [0]
+        signal load, a
+        wait store, a
+        store {}[0]:int32[4] by [1] @ [0], nram[0]:int32[4] by [1]
+    end
+    """
+    head = 'input x, "x", int32, [4]\noutput y, "y", int32, [4]\nscratch dram=16\n'
+    text = head + copy.format("dram", "y") + copy.format("x", "dram")
+    executable = Executable(verify(assemble(text)))
+    for _ in range(2):
+        assert not executable.run({"x": np.ones(4, np.int32)})["y"].any()
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_ctrl_c_does_not_wait_for_the_layer(threads, monkeypatch):
+    net = mlp((64, 64), batch=4096)
+    monkeypatch.setattr(host_kernel, "_ELEMENTS_AT_ONCE", 1)
+    executable = Executable(verify(program_of(net, overrides=TINY_CHIP)))
+    calls, native = [], host_kernel.driver()
+
+    def counted(*arguments):
+        calls.append(native(*arguments))
+        if interrupts and threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(host_kernel, "driver", lambda: counted)
+    interrupts = False
+    executable.run(net.feeds, threads)
+    whole, interrupts = len(calls), True
+    with pytest.raises(KeyboardInterrupt):
+        executable.run(net.feeds, threads)
+    assert len(calls) - whole < 0.7 * whole

@@ -1,19 +1,34 @@
 """The `lite-mlu` command. Nothing heavy is imported until a command runs."""
 
+import errno
 import io
+import os
+import signal
 import sys
 
 from lite_mlu.cli.commands import app
 from lite_mlu.cli.progress import note, showing_progress
 from mlu_sim import Error
+from mlu_sim.sources import protecting_sources
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # names and units need not be ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up
     try:
-        with showing_progress():
-            app()
+        with showing_progress(), protecting_sources():
+            try:
+                app()
+            finally:
+                sys.stdout.flush()
+    except OSError as fault:
+        if fault.filename:
+            raise
+        if fault.errno != errno.EPIPE:
+            note(f"lite-mlu: Cannot write its output: {fault.strerror}.")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
+        sys.exit(1)
     except Error as refusal:
         note(f"lite-mlu: {refusal}")
         sys.exit(1)

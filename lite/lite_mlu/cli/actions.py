@@ -15,6 +15,7 @@ import numpy as np
 from lite_mlu.cli import tables
 from lite_mlu.cli.flags import ChipFlags, InputFlags, ReportFlags, literal, pairs
 from lite_mlu.cli.job import Job, given_feeds, seeded_feeds
+from lite_mlu.cli.outputs import check_outputs
 from lite_mlu.cli.progress import clear, note
 from lite_mlu.network import Input
 from lite_mlu.planning.plan import HostStep, Plan
@@ -27,11 +28,12 @@ from lite_mlu.support import placements, supported
 from lite_mlu.sweeping.runner import sweep
 from mlu_bridges.text import print_graph
 from mlu_sim.assembly import disassemble, load_program, save_program
+from mlu_sim.cache import cache_folder
 from mlu_sim.chip import Chip, load_chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.execution import Executable
-from mlu_sim.files import cache_folder, write_arrays, write_text
+from mlu_sim.files import write_arrays, write_text
 from mlu_sim.timing import measure
 from mlu_sim.verifier import verify
 
@@ -186,9 +188,9 @@ def simulate(
         verified = verify(program)
     except Error as fault:
         raise Error(f"{path}: {fault}") from None
-    outputs = Executable(verified).run(
-        given_feeds(data, inputs) if data.files else seeded_feeds(inputs, shapes)
-    )
+    feeds = given_feeds(data, inputs) if data.files else seeded_feeds(inputs, shapes)
+    check_outputs(*reports.paths, output)
+    outputs = Executable(verified).run(feeds)
     report = Report(
         program.chip, [measure(verified)], context={"model": str(path), "shapes": shapes}
     )

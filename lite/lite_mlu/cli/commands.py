@@ -31,7 +31,7 @@ def run(
     """Run a model on the simulator. Without --input it gets seeded random data."""
     from lite_mlu.cli import actions, job
 
-    actions.run(job.Job(path, chip, how, data), reports, output)
+    actions.run(job.Job(path, chip, how, data, [*reports.paths, output]), reports, output)
 
 
 @app.command("compile")
@@ -57,7 +57,9 @@ def compile_(
 
     if output and not emit and output.suffix.lower() != ".lmlu":
         raise typer.BadParameter("Without --emit, the file's name ends in .lmlu.", param_hint="-o")
-    actions.compile_model(job.Job(path, chip, how, data), reports, emit, output)
+    actions.compile_model(
+        job.Job(path, chip, how, data, [*reports.paths, output]), reports, emit, output
+    )
 
 
 @app.command()
@@ -74,7 +76,7 @@ def ops(
     """List the supported operators, or the place of each one in a model and why."""
     from lite_mlu.cli import actions, job
 
-    actions.list_operators(job.Job(path, chip, how, data) if path else None, json)
+    actions.list_operators(job.Job(path, chip, how, data, [json]) if path else None, json)
 
 
 @app.command()
@@ -85,7 +87,7 @@ def compare(
     """Show each layer's error against the host reference, the worst first."""
     from lite_mlu.cli import actions, job
 
-    actions.compare_layers(job.Job(path, chip, how, data), reports)
+    actions.compare_layers(job.Job(path, chip, how, data, reports.paths), reports)
 
 
 @app.command()
@@ -117,17 +119,24 @@ def sweep(
 
     if reports.trace:
         raise typer.BadParameter("A sweep has no one timeline; use compile.", param_hint="--trace")
-    actions.sweep_designs(job.Job(path, chip, how, data), vary, reports, csv, jobs, scheduler)
+    actions.sweep_designs(
+        job.Job(path, chip, how, data, [*reports.paths, csv]), vary, reports, csv, jobs, scheduler
+    )
 
 
 @app.command()
 def chips(
     name: Annotated[str | None, typer.Argument(help="A preset to print as TOML.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write it to a file.")
+    ] = None,
 ) -> None:
     """List the preset chips, or print one as a file to copy."""
     from lite_mlu.cli.tables import show_chips
 
-    show_chips(name)
+    if output and not name:
+        raise typer.BadParameter("Name the preset to write.", param_hint="-o")
+    show_chips(name, output)
 
 
 @app.command()

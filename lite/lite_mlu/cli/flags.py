@@ -118,6 +118,10 @@ class ReportFlags:
         None
     )
 
+    @property
+    def paths(self) -> list[Path | None]:
+        return [self.json, self.html, self.trace]
+
 
 def pairs(items: Sequence[str] | None, flag: str) -> dict[str, str]:
     """A model's names may hold '=', and so may a chip's values."""

@@ -9,6 +9,7 @@ import typer
 
 from lite_mlu.cli import tables
 from lite_mlu.cli.flags import ChipFlags, CompileFlags, InputFlags, numbers, pairs
+from lite_mlu.cli.outputs import check_outputs
 from lite_mlu.cli.progress import note
 from lite_mlu.data_files import read_feeds
 from lite_mlu.feeds import conform, random_feeds
@@ -17,10 +18,11 @@ from lite_mlu.loading import load
 from lite_mlu.model import Model
 from lite_mlu.network import Input
 from lite_mlu.options import ImageInput
-from lite_mlu.quantization.batches import stream_feeds
+from lite_mlu.quantization.batches import holds_pixels, list_data, stream_feeds
 from lite_mlu.quantization.widening import widen
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
+from mlu_sim.sources import note_source
 
 _JUDGED_BYTES = 16 << 20  # of the calibration data, for --max-error
 
@@ -33,14 +35,18 @@ def image_format(flags: InputFlags) -> ImageFormat:
     return ImageFormat((size[0], size[-1]) if size else None, mean, std, flags.bgr)
 
 
-def given_feeds(flags: InputFlags, inputs: Sequence[Input]) -> dict[str, Array]:
-    feeds: dict[str, Array] = {}
+def _named_files(flags: InputFlags, inputs: Sequence[Input]) -> Iterator[tuple[str | None, Path]]:
     for item in flags.files or ():
         # Both a name and a path may hold '=', so look for a name that the model has.
         name = next((spec.name for spec in inputs if item.startswith(f"{spec.name}=")), None)
         if name is None and "=" in item and not Path(item).exists():
             name = item.partition("=")[0]
-        path = Path(item[len(name) + 1 :] if name else item).expanduser()
+        yield name, Path(item[len(name) + 1 :] if name else item).expanduser()
+
+
+def given_feeds(flags: InputFlags, inputs: Sequence[Input]) -> dict[str, Array]:
+    feeds: dict[str, Array] = {}
+    for name, path in _named_files(flags, inputs):
         feeds |= read_feeds(path, inputs, name, image_format(flags))
     return conform(inputs, feeds)
 
@@ -51,8 +57,31 @@ def seeded_feeds(inputs: Sequence[Input], shapes: dict[str, Shape]) -> dict[str,
 
 
 class Job:
-    def __init__(self, path: Path, chip: ChipFlags, how: CompileFlags, data: InputFlags) -> None:
+    def __init__(
+        self,
+        path: Path,
+        chip: ChipFlags,
+        how: CompileFlags,
+        data: InputFlags,
+        outputs: Sequence[Path | None],
+    ) -> None:
         self.path, self.chip, self.how, self.data = path, chip, how, data
+        self._outputs = [*outputs, how.save_scales]
+        check_outputs(*self._outputs)
+
+    def _check_files(self, model: Model) -> None:
+        """Loading has shown which files the model has, and what its inputs are called."""
+        sources = [path for _, path in _named_files(self.data, model.network.inputs)]
+        sources += list_data(self.how.calibration).used if self.how.calibration else []
+        for source in sources:
+            note_source(source)
+        check_outputs(*self._outputs)
+        for_pixels = image_format(self.data) != ImageFormat() and not self.data.first_conv
+        if for_pixels and sources and not any(map(holds_pixels, sources)):
+            raise Error(
+                "--mean, --std, --bgr and --size are for images and uint8 arrays, and "
+                f"{sources[0]} holds neither. Leave them out if its values are ready."
+            )
 
     @cached_property
     def model(self) -> Model:
@@ -77,6 +106,7 @@ class Job:
             min_subgraph_size=how.min_subgraph_size,
             image_input=pixels,
         )
+        self._check_files(model)
         if how.save_scales:
             model.save_scales(how.save_scales)
         if how.max_error is None:

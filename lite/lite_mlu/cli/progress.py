@@ -34,6 +34,9 @@ class _Progress(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
+        if getattr(record, "lasting", False):
+            note(message)
+            return
         if sys.stderr.isatty():
             print(f"\r\x1b[K{printable(message)}...", end="", file=sys.stderr, flush=True)
             return

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from lite_mlu.cli.progress import clear, note, printable
 from lite_mlu.reports.units import decibels, scaled
 from mlu_sim.chip import PRESETS, load_chip
 from mlu_sim.dtypes import is_float
-from mlu_sim.files import read_text
+from mlu_sim.files import read_text, write_text
 from mlu_sim.notation import lookup
 
 if TYPE_CHECKING:
@@ -116,9 +118,10 @@ def show_report(report: Report) -> None:
     _say(f"Energy       {scaled(data['energy_joules'], 'J')}")
 
 
-def show_chips(name: str | None) -> None:
+def show_chips(name: str | None, output: Path | None) -> None:
     if name:
-        sys.stdout.write(read_text(lookup(name, PRESETS, "preset chip")))
+        write = partial(write_text, output) if output else sys.stdout.write
+        write(read_text(lookup(name, PRESETS, "preset chip")))
         return
     _table(
         ["Chip", ">Clusters x cores", ">NRAM / WRAM / SRAM, KiB", ">Array", ">DRAM", "Formats"],

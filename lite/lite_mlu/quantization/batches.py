@@ -1,41 +1,86 @@
 """Calibration data from files, a batch at a time."""
 
+import contextlib
+import logging
+import os
 import zipfile
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from lite_mlu.data_files import is_unnamed, only_input, read_feeds, without_extras
+from lite_mlu.data_files import (
+    is_unnamed,
+    only_input,
+    read_feeds,
+    with_pixels_prepared,
+    without_extras,
+)
 from lite_mlu.feeds import in_use
-from lite_mlu.images import IMAGE_SUFFIXES, ImageFormat
+from lite_mlu.images import ImageFormat, is_image
 from lite_mlu.network import Input
 from mlu_sim import limits
-from mlu_sim.dtypes import Array
+from mlu_sim.dtypes import UINT8, Array
 from mlu_sim.errors import Error
-from mlu_sim.files import DAMAGED_ARCHIVE, reading
+from mlu_sim.files import DAMAGED_ARCHIVE, check_numpy_file, reading
 
 _BATCH_BYTES = 4 << 20
+_log = logging.getLogger(__name__)
+
+
+class Listing(NamedTuple):
+    used: list[Path]
+    skipped: list[Path]
+
+
+def list_data(path: Path) -> Listing:
+    """A file, or those in a folder and below it. Links are followed, and hidden names are not."""
+    if not path.is_dir():
+        return Listing([path], [])
+    listing, visited, pending = Listing([], []), set(), [path]
+    while pending:
+        entry = pending.pop()
+        hidden = entry != path and entry.name.startswith((".", "__MACOSX"))
+        if hidden or os.path.realpath(entry) in visited:
+            listing.skipped.append(entry)
+        elif entry.is_dir():
+            visited.add(os.path.realpath(entry))
+            with reading(entry, "a folder"):
+                pending += sorted(entry.iterdir(), reverse=True)
+        elif entry.suffix.lower() in (".npz", ".npy") or is_image(entry):
+            listing.used.append(entry)
+        else:
+            listing.skipped.append(entry)
+    if not listing.used:
+        raise Error(f"The folder {path} has no .npz, .npy or image files.")
+    return listing
 
 
 def stream_feeds(
     path: Path, inputs: Sequence[Input], images: ImageFormat | None = None
 ) -> Generator[dict[str, Array], None, None]:
     """Batches from a file, or from each file in a folder, without holding them all."""
-    with reading(path, "data"):
-        files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    used, skipped = list_data(path)
     if path.is_dir():
-        wanted = (".npz", ".npy", *IMAGE_SUFFIXES)
-        files = [f for f in files if f.suffix.lower() in wanted and not f.name.startswith(".")]
-        if not files:
-            raise Error(f"The folder {path} has no .npz, .npy or image files.")
-    for file in files:
-        if file.suffix.lower() in IMAGE_SUFFIXES:
+        example = f", such as {skipped[0].relative_to(path)}" if skipped else ""
+        summary = "Files in %s: %d used, %d skipped%s."
+        _log.info(summary, path, len(used), len(skipped), example, extra={"lasting": True})
+    for file in used:
+        if is_image(file):
             yield read_feeds(file, inputs, images=images)
             continue
-        with reading(file, "a NumPy .npy or .npz file", *DAMAGED_ARCHIVE):
-            yield from _batches(file, inputs)
+        with _opened(file) as arrays:
+            for batch in _split(file, arrays, inputs):
+                yield with_pixels_prepared(batch, inputs, images)
+
+
+def holds_pixels(path: Path) -> bool:
+    """Whether it is an image, or has an array of uint8 images."""
+    if is_image(path):
+        return True
+    with _opened(path) as arrays:
+        return any(rows.dtype == UINT8 and len(rows.shape) == 4 for rows in arrays.values())
 
 
 class _Rows:
@@ -46,15 +91,15 @@ class _Rows:
         header = (
             np.lib.format.read_array_header_2_0 if newer else np.lib.format.read_array_header_1_0
         )
-        self.shape, self._column_major, self._dtype = header(file)
+        self.shape, self._column_major, self.dtype = header(file)
         self._file = file
-        self.row_bytes = int(np.prod(self.shape[1:])) * self._dtype.itemsize
+        self.row_bytes = int(np.prod(self.shape[1:])) * self.dtype.itemsize
         self._whole = self._read(self.shape, "F") if self._column_major else None
 
     def _read(self, shape: Sequence[int], order: str = "C") -> Array:
-        limits.check_tensor("An array", shape, self._dtype.itemsize)
-        data = self._file.read(int(np.prod(shape)) * self._dtype.itemsize)
-        flat = np.frombuffer(data, self._dtype)
+        limits.check_tensor("An array", shape, self.dtype.itemsize)
+        data = self._file.read(int(np.prod(shape)) * self.dtype.itemsize)
+        flat = np.frombuffer(data, self.dtype)
         return flat.reshape(shape, order="F") if order == "F" else flat.reshape(shape)
 
     def take(self, start: int, count: int) -> Array:
@@ -63,16 +108,17 @@ class _Rows:
         return self._read((min(count, self.shape[0] - start), *self.shape[1:]))
 
 
-def _batches(path: Path, inputs: Sequence[Input]) -> Iterator[dict[str, Array]]:
-    if not zipfile.is_zipfile(path):
-        with path.open("rb") as file:
-            yield from _split(path, {"": _Rows(file)}, inputs)
-        return
-    with zipfile.ZipFile(path) as archive:
-        members = {
-            name.removesuffix(".npy"): _Rows(archive.open(name)) for name in archive.namelist()
-        }
-        yield from _split(path, members, inputs)
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[dict[str, _Rows]]:
+    check_numpy_file(path)
+    with reading(path, "a NumPy .npy or .npz file", *DAMAGED_ARCHIVE):
+        if not zipfile.is_zipfile(path):
+            with path.open("rb") as file:
+                yield {"": _Rows(file)}
+            return
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            yield {name.removesuffix(".npy"): _Rows(archive.open(name)) for name in names}
 
 
 def _split(

@@ -2,16 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from lite_mlu.sweeping.points import Row
+from lite_mlu.sweeping.points import Point, Row
 from mlu_sim.errors import Error
 
-
-def key_of(settings: Mapping[str, object]) -> str:
-    return json.dumps(settings, sort_keys=True)
+_LINE_START = b'\n["'
 
 
 class Journal:
@@ -19,20 +16,23 @@ class Journal:
 
     def __init__(self, path: Path | None, fingerprint: str) -> None:
         self._path, self._fingerprint = path, fingerprint
-        self.rows: dict[str, Row] = {}
-        for line in path.read_bytes().splitlines() if path and path.is_file() else ():
+        self.rows: dict[str, Row] = {}  # by the key of their point
+        content = path.read_bytes() if path and path.is_file() else b""
+        if not content.startswith(_LINE_START[: len(content)]):
+            raise Error(f"The sweep keeps its journal in {path}, which holds something else.")
+        for line in content.splitlines():
             with contextlib.suppress(ValueError, TypeError):  # the line that was being written
-                owner, fields = json.loads(line)
+                owner, key, fields = json.loads(line)
                 if owner == fingerprint:
-                    row = Row(**fields)
-                    self.rows[key_of(row.settings)] = row
+                    self.rows[key] = Row(**fields)
 
-    def add(self, row: Row) -> None:
-        self.rows[key_of(row.settings)] = row
+    def add(self, point: Point, row: Row) -> None:
+        self.rows[point.key] = row
         if self._path:
+            line = json.dumps([self._fingerprint, point.key, asdict(row)])
             try:
-                with self._path.open("a", encoding="utf-8") as file:
-                    file.write("\n" + json.dumps([self._fingerprint, asdict(row)]))
+                with self._path.open("ab") as file:
+                    file.write(f"\n{line}".encode())
             except OSError as fault:
                 raise Error(f"Cannot write {self._path}: {fault.strerror}.") from None
 

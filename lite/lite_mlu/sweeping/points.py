@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
+import json
 import math
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lite_mlu.archive import read_archive
 from lite_mlu.model import Model
 from lite_mlu.reports.advice import bound_shares
-from mlu_sim.chip import KEYS, load_chip
+from mlu_sim.chip import KEYS, Chip, load_chip
 from mlu_sim.dtypes import Shape
 from mlu_sim.errors import Error, suggestion
 
@@ -32,7 +37,28 @@ class Row:
     pareto: bool = False
 
 
-def grid(vary: Mapping[str, Sequence[object]]) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class Point:
+    settings: dict[str, Any]
+    # What `chip` names among the settings, or why it cannot be read. A file is read only once.
+    chip: Chip | Error | None = None
+
+    @property
+    def key(self) -> str:
+        """The same for two points only if they give the same figures."""
+        chip = self.chip.settings() if isinstance(self.chip, Chip) else str(self.chip)
+        text = json.dumps([self.settings, chip], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _read_chip(name: Any) -> Chip | Error:
+    try:
+        return load_chip(str(name))
+    except Error as refusal:
+        return refusal
+
+
+def grid(vary: Mapping[str, Sequence[object]]) -> list[Point]:
     for key, values in vary.items():
         if key not in (*KEYS, *_MODEL_KEYS):
             raise Error(f"A sweep cannot vary {key!r}. {suggestion(key, [*_MODEL_KEYS, *KEYS])}")
@@ -40,8 +66,16 @@ def grid(vary: Mapping[str, Sequence[object]]) -> list[dict[str, Any]]:
             raise Error(f"The sweep needs a list of values for {key!r}.")
     if math.prod(map(len, vary.values())) > MOST_POINTS:
         raise Error(f"The sweep has more than {MOST_POINTS:,} points, which is the limit.")
-    plain = ([v.item() if hasattr(v, "item") else v for v in values] for values in vary.values())
-    return [dict(zip(vary, values, strict=True)) for values in itertools.product(*plain)]
+    plain = {key: list(map(_plain, values)) for key, values in vary.items()}
+    chips = {name: _read_chip(name) for name in plain.get("chip", ())}
+    every = (dict(zip(plain, values, strict=True)) for values in itertools.product(*plain.values()))
+    return [Point(settings, chips.get(settings.get("chip"))) for settings in every]
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 @functools.lru_cache(maxsize=1)
@@ -52,15 +86,18 @@ def _model_from(archive: bytes) -> Model:
         return Model(*read_archive(path))
 
 
-def evaluate_archived(settings: dict[str, Any], archive: bytes) -> Row:
+def evaluate_archived(point: Point, archive: bytes) -> Row:
     """What a worker runs. The model travels as a .lmlu file, so workers share no disk."""
-    return evaluate(settings, _model_from(archive))
+    return evaluate(point, _model_from(archive))
 
 
-def evaluate(settings: dict[str, Any], model: Model) -> Row:
+def evaluate(point: Point, model: Model) -> Row:
+    settings = point.settings
+    if isinstance(point.chip, Error):
+        return Row(settings, error=str(point.chip))
     overrides = {key: value for key, value in settings.items() if key not in _MODEL_KEYS}
     try:
-        chip = load_chip(settings.get("chip", model.options.chip), overrides)
+        chip = load_chip(point.chip or model.options.chip, overrides)
         varied = model.with_options(
             chip=chip, precision=settings.get("precision", model.options.precision)
         )

@@ -17,11 +17,12 @@ from lite_mlu.feeds import random_feeds
 from lite_mlu.model import Model
 from lite_mlu.quantization.calibration import calibrate
 from lite_mlu.reports.report import REPORT_VERSION
-from lite_mlu.sweeping.journal import Journal, key_of
+from lite_mlu.sweeping.journal import Journal
 from lite_mlu.sweeping.points import Row, evaluate, grid, with_pareto_front
 from lite_mlu.sweeping.workers import on_cluster, on_processes
 from mlu_sim.execution.executable import host_threads
 from mlu_sim.files import write_text
+from mlu_sim.sources import check_not_a_source
 
 _POINTS_PER_WORKER = 4  # fewer do not repay the start of a process
 _log = logging.getLogger(__name__)
@@ -77,34 +78,37 @@ def sweep(
     """Estimate every combination of the values in `vary`.
 
     Finished points go to `journal`, from which an interrupted sweep resumes. `csv_file` is written
-    at the end, and with the finished points if the sweep is interrupted.
+    at the end. An interrupted sweep writes its finished points there only if it is a new file.
     """
     points, model = grid(vary), _prepared(model, vary, shapes)
+    if csv_file:
+        check_not_a_source(Path(csv_file))
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder, "model.lmlu"))
         archive = Path(folder, "model.lmlu").read_bytes()
     fingerprint = hashlib.sha256(archive).hexdigest()[:24] + importlib.metadata.version("lite-mlu")
     done = Journal(Path(journal) if journal else None, fingerprint)
-    pending = [point for point in points if key_of(point) not in done.rows]
+    pending = [point for point in points if point.key not in done.rows]
     jobs = jobs or min(host_threads(), len(pending) // _POINTS_PER_WORKER)
     if scheduler:
         rows = on_cluster(pending, archive, scheduler)
     elif jobs > 1:
         rows = on_processes(pending, archive, jobs)
     else:
-        rows = (evaluate(point, model) for point in pending)
+        rows = ((point, evaluate(point, model)) for point in pending)
     try:
         with contextlib.closing(rows):
-            for count, row in enumerate(rows, len(points) - len(pending) + 1):
-                done.add(row)
+            for count, (point, row) in enumerate(rows, len(points) - len(pending) + 1):
+                done.add(point, row)
                 _log.info("Swept %d of %d points", count, len(points))
     finally:
-        finished = [done.rows[key] for key in map(key_of, points) if key in done.rows]
+        finished = [done.rows[point.key] for point in points if point.key in done.rows]
         result = Sweep(
             with_pareto_front(finished),
             model.describe(model.shapes()) | {"chip": model.options.chip.model_dump()},
         )
-        if csv_file and finished:
+        whole = len(finished) == len(points)
+        if csv_file and finished and (whole or not Path(csv_file).exists()):
             write_text(Path(csv_file), result.to_csv())
     done.discard()
     return result

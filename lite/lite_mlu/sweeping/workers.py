@@ -1,15 +1,23 @@
 """Spreads points over this machine's cores or a Dask cluster, and yields rows as they finish."""
 
+import logging
 import multiprocessing
+import os
 import signal
+import threading
+import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
+from typing import Any, TypeAlias
 
-from lite_mlu.sweeping.points import Row, evaluate_archived
+from lite_mlu.sweeping.points import Point, Row, evaluate_archived
 from mlu_sim.errors import Error
 
+Finished: TypeAlias = Generator[tuple[Point, Row], None, None]
+SECONDS_WITHOUT_WORKERS = 30  # a cluster may be restarting them
+_POLL_SECONDS = 0.05
+_log = logging.getLogger(__name__)
 _archive = b""
 
 
@@ -17,20 +25,27 @@ def _receive(archive: bytes) -> None:
     global _archive
     _archive = archive
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
 
 
-def _evaluate(settings: dict[str, Any]) -> Row:
-    return evaluate_archived(settings, _archive)
+def _end_with_the_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
 
 
-def on_processes(
-    points: Sequence[dict[str, Any]], archive: bytes, jobs: int
-) -> Generator[Row, None, None]:
+def _evaluate(point: Point) -> Row:
+    return evaluate_archived(point, _archive)
+
+
+def on_processes(points: Sequence[Point], archive: bytes, jobs: int) -> Finished:
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(jobs, context, initializer=_receive, initargs=(archive,))
     try:
-        for future in as_completed([pool.submit(_evaluate, point) for point in points]):
-            yield future.result()
+        futures = {pool.submit(_evaluate, point): point for point in points}
+        for future in as_completed(futures):
+            yield futures[future], future.result()
     except BrokenProcessPool:
         raise Error(
             "A worker of the sweep died. Run it again to resume. A script that calls sweep() "
@@ -40,9 +55,7 @@ def on_processes(
         pool.shutdown(cancel_futures=True)
 
 
-def on_cluster(
-    points: Sequence[dict[str, Any]], archive: bytes, address: str
-) -> Generator[Row, None, None]:
+def on_cluster(points: Sequence[Point], archive: bytes, address: str) -> Finished:
     try:
         import distributed
     except ImportError:
@@ -59,10 +72,29 @@ def on_cluster(
         futures = {
             client.submit(evaluate_archived, point, shared, pure=False): point for point in points
         }
-        for future in distributed.as_completed(futures, loop=client.loop):
+        finishing = distributed.as_completed(futures, loop=client.loop)
+        for _ in futures:
+            _await_result(finishing, client, address)
+            future = next(finishing)
+            point = futures[future]
             try:
-                yield future.result()
+                yield point, future.result()
             except distributed.KilledWorker:
-                yield Row(futures[future], error="Each worker that took this point died.")
+                yield point, Row(point.settings, error="Each worker that took this point died.")
             except (OSError, ImportError, distributed.CancelledError) as fault:
                 raise Error(f"The cluster at {address} failed: {fault!r}") from None
+
+
+def _await_result(finishing: Any, client: Any, address: str) -> None:
+    last_seen = time.monotonic()
+    while not finishing.has_ready():
+        time.sleep(_POLL_SECONDS)
+        if client.nthreads():
+            last_seen = time.monotonic()
+            continue
+        _log.info("Waiting for a worker at %s", address)
+        if time.monotonic() - last_seen > SECONDS_WITHOUT_WORKERS:
+            raise Error(
+                f"The cluster at {address} has had no worker for {SECONDS_WITHOUT_WORKERS} s. "
+                "Start one, and run the sweep again to resume."
+            )

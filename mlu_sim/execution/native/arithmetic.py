@@ -17,7 +17,7 @@ from mlu_sim.dtypes import (
     is_float,
     value_range,
 )
-from mlu_sim.execution.native import functions
+from mlu_sim.execution.native import functions, halves
 from mlu_sim.execution.native.code import Code, Value, mangled, splat, vector
 from mlu_sim.formula import Formula, Ref, Step, register_of, work_register
 
@@ -32,11 +32,13 @@ _FUNCTIONS = {
     "erf": functions.erf,
     "erfc": functions.erfc,
 }
+_WIDENINGS = {FLOAT16: halves.from_float16, BFLOAT16: halves.from_bfloat16}
+_NARROWINGS = {FLOAT16: halves.to_float16, BFLOAT16: halves.to_bfloat16}
 _PREDICATES = {"eq": ("oeq", "eq"), "lt": ("olt", "slt"), "le": ("ole", "sle")}
 
 
 def stored_element(dtype: DType) -> str:
-    floats = {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double"}
+    floats = {FLOAT32: "float", FLOAT64: "double"}
     return floats.get(dtype, f"i{8 * dtype.itemsize}")
 
 
@@ -56,9 +58,8 @@ class Arithmetic:
         code = self.code
         if dtype == BOOL:
             return code.op("icmp ne", raw, 0)
-        if dtype == BFLOAT16:
-            bits = code.op("shl", code.convert("zext", raw, "i32"), 16)
-            return code.convert("bitcast", bits, "float")
+        if dtype in _WIDENINGS:
+            return _WIDENINGS[dtype](code, raw)
         opcode = {"f": "fpext", "i": "sext", "u": "zext"}[dtype.kind]
         return code.convert(opcode, raw, REGISTERS[register_of(dtype)])
 
@@ -69,9 +70,7 @@ class Arithmetic:
             return code.convert("zext", self.promote(value, BOOL), element)
         if is_float(dtype):
             value = self.promote(value, register_of(dtype))
-            if dtype == BFLOAT16:
-                return self._bfloat16(value)
-            return code.convert("fptrunc", value, element)
+            return _NARROWINGS[dtype](code, value) if dtype in _NARROWINGS else value
         if _real(value):
             value = self._truncate(value, register_of(dtype))
         wider = int(value.element[1:]) < 8 * dtype.itemsize
@@ -185,11 +184,3 @@ class Arithmetic:
         return self.code.call(
             type_, f"llvm.fptosi.sat.{mangled(type_)}.{mangled(value.type)}", value
         )
-
-    def _bfloat16(self, value: Value) -> Value:
-        code = self.code
-        bits = code.convert("bitcast", value, "i32")
-        odd = code.op("and", code.op("lshr", bits, 16), 1)
-        rounded = code.op("add", code.op("add", bits, 0x7FFF), odd)
-        kept = code.select(code.op("fcmp uno", value, value), code.op("or", bits, 1 << 22), rounded)
-        return code.convert("trunc", code.op("lshr", kept, 16), "i16")

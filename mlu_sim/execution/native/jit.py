@@ -1,11 +1,9 @@
 """Compiles routines for the host, and keeps them in memory and on disk."""
 
-import contextlib
 import ctypes
 import functools
 import hashlib
 import logging
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +12,11 @@ from typing import Any, Protocol
 
 import llvmlite.binding as llvm
 
-from mlu_sim.errors import Error
+from mlu_sim.cache import keep, recall
 from mlu_sim.execution.native.code import Code, module
-from mlu_sim.files import cache_folder, replacing
+from mlu_sim.execution.native.processor import processor
 
 _LOCK = threading.Lock()
-_DIGEST_BYTES = hashlib.sha256().digest_size
 _log = logging.getLogger(__name__)
 
 
@@ -31,23 +28,11 @@ class Specification(Protocol):
     def __hash__(self) -> int: ...
 
 
-def _processor() -> tuple[str, str]:
-    """The host's name and features. LITE_MLU_CPU names a plainer one, such as `haswell`."""
-    if name := os.environ.get("LITE_MLU_CPU"):
-        return name, ""
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
-@functools.cache
-def has_wide_vectors() -> bool:
-    return "+avx512f" in _processor()[1]
-
-
 @functools.cache
 def _compiler() -> tuple[Any, Any]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    cpu, features = _processor()
+    cpu, features = processor()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(cpu, features, opt=2, jit=True)
     return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
@@ -58,7 +43,7 @@ def _generator_digest() -> bytes:
     """Changes whenever a specification could give other code."""
     here = Path(__file__).parent
     sources = [*sorted(here.glob("*.py")), here.parents[1] / "formula.py"]
-    host = f"{llvm.llvm_version_info}{_processor()}".encode()
+    host = f"{llvm.llvm_version_info}{processor()}".encode()
     return hashlib.sha256(host + b"".join(path.read_bytes() for path in sources)).digest()
 
 
@@ -73,17 +58,11 @@ def _compile(source: str) -> bytes:
 
 
 def _object_code(specification: Specification, name: str) -> bytes:
-    path = cache_folder() / name
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return stored[_DIGEST_BYTES:]
-    _log.info("Compiling kernels for this processor")
-    code = _compile(specification.source(name))
-    with contextlib.suppress(OSError, Error):  # without a cache it only takes longer
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(hashlib.sha256(code).digest() + code)
+    code = recall(name)
+    if code is None:
+        _log.info("Compiling kernels for this processor")
+        code = _compile(specification.source(name))
+        keep(name, code)
     return code
 
 

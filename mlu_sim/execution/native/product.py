@@ -26,7 +26,7 @@ from mlu_sim.execution.native.code import (
     splat,
     vector,
 )
-from mlu_sim.execution.native.jit import has_wide_vectors
+from mlu_sim.execution.native.processor import processor
 
 BLOCK_ROWS = 6
 TABLE_ENTRY_BYTES = 16
@@ -49,7 +49,7 @@ class Product:
     @property
     def block_vectors(self) -> int:
         """How wide a block of sums fits in the host's registers."""
-        return 256 // self.vector_bytes if has_wide_vectors() else 1
+        return 256 // self.vector_bytes if processor().has_wide_vectors else 1
 
     def source(self, name: str) -> str:
         shapes = itertools.product(range(1, BLOCK_ROWS + 1), range(1, self.block_vectors + 1))

@@ -1,0 +1,48 @@
+"""The processor that routines are compiled for."""
+
+import functools
+import os
+import platform
+import subprocess
+import sys
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from mlu_sim.errors import Error
+
+# LLVM ends the process on a name that it does not know, so another process tries it first.
+_TRIAL = """
+import sys, llvmlite.binding as llvm
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(sys.argv[1])
+machine.emit_object(llvm.parse_assembly("define void @nothing() { ret void }"))
+"""
+
+
+class Processor(NamedTuple):
+    name: str
+    features: str  # as LLVM lists them: +avx2,-avx512f
+
+    @property
+    def has_wide_vectors(self) -> bool:
+        return "+avx512f" in self.features
+
+    @property
+    def converts_float16(self) -> bool:
+        return "+f16c" in self.features or platform.machine() in ("arm64", "aarch64")
+
+
+@functools.cache
+def processor() -> Processor:
+    """The host, or a plainer one that LITE_MLU_CPU names, such as `haswell`."""
+    features = llvm.get_host_cpu_features()
+    name = os.environ.get("LITE_MLU_CPU")
+    if not name:
+        return Processor(llvm.get_host_cpu_name(), features.flatten())
+    trial = subprocess.run([sys.executable, "-c", _TRIAL, name], capture_output=True, check=False)
+    if trial.returncode or b"not a recognized processor" in trial.stderr:
+        raise Error(f"LITE_MLU_CPU is {name!r}, which LLVM does not know for this machine.")
+    lacking = (f"-{feature}" for feature, present in features.items() if not present)
+    return Processor(name, ",".join(lacking))
