@@ -55,14 +55,14 @@ def ms(value: float) -> str:
 def run_row(name: str, folder: Path, threads: int) -> list[str]:
     os.environ["LITE_MLU_THREADS"] = str(threads)
     model, feeds = lite_mlu.load(networks.path_of(name, folder)), networks.feeds_for(name)
-    peer = session(networks.path_of(name.removesuffix("-int8"), folder), threads)
+    peer = session(networks.path_of(name, folder), threads)
     ours, theirs = race(lambda: model.run(feeds), lambda: peer.run(None, feeds))
     del os.environ["LITE_MLU_THREADS"]
     return [ms(ours), ms(theirs), f"{ours / theirs:.2f}"]
 
 
 def runs(folder: Path) -> Table:
-    """A run of a built model at batch 1. onnxruntime runs the float twin of an int8 model."""
+    """A run of a built model at batch 1. onnxruntime runs the same file."""
     cores = os.cpu_count() or 1
     yield "Model", "1 thread", "onnxruntime", "Ratio", f"{cores} threads", "onnxruntime", "Ratio"
     for name in networks.NAMES:
