@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import lite_mlu
-from lite_mlu.data_files import read_feeds
+from lite_mlu.data.files import read_feeds
 from lite_mlu.quantization.comparison import distance
 from lite_mlu.quantization.histogram import METHODS
 

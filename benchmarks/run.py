@@ -21,7 +21,7 @@ import onnx
 import onnxruntime
 
 import lite_mlu
-from lite_mlu.feeds import random_feeds
+from lite_mlu.data.feeds import random_feeds
 
 HERE = Path(__file__).parent.resolve()
 Table = Iterator[Sequence[object]]  # the headings, then the rows

@@ -13,10 +13,10 @@ from mlu_sim import limits
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.index import CORE, Index, Ints, evaluate, greatest, least, round_up
 from mlu_sim.isa import QUEUES, Barrier, Instruction, Signal, Sync, Wait, Work, queue_of
-from mlu_sim.operands import Tile
-from mlu_sim.program import Kernel, Let, Loop, Statement
+from mlu_sim.isa.index import CORE, Index, Ints, evaluate, greatest, least, round_up
+from mlu_sim.isa.operands import Tile
+from mlu_sim.isa.program import Kernel, Let, Loop, Statement
 
 # What a step waits for, where that is not the step of a signal.
 NOTHING, EARLIER_KERNELS = -1, -2

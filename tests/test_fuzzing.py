@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import lite_mlu
-from lite_mlu.feeds import random_feeds
-from mlu_bridges.text import parse_graph, print_graph
-from mlu_sim.assembly import assemble, disassemble
+from lite_mlu.data.feeds import random_feeds
+from mlu_bridges.graph.text import parse_graph, print_graph
 from mlu_sim.execution import Executable
+from mlu_sim.isa.text import assemble, disassemble
 from mlu_sim.timing import measure
 from mlu_sim.verifier import verify
 from support.graphs import MODELS, TINY_CHIP, Net, floats, integers

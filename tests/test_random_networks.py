@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import lite_mlu
-from mlu_bridges.text import parse_graph, print_graph
-from mlu_sim.assembly import assemble, disassemble
+from mlu_bridges.graph.text import parse_graph, print_graph
 from mlu_sim.execution import Executable
+from mlu_sim.isa.text import assemble, disassemble
+from mlu_sim.reference.clock import PlainClock
+from mlu_sim.reference.machine import run_plainly
 from mlu_sim.timing import measure
 from mlu_sim.verifier import verify
 from support.graphs import assert_close, onnxruntime_outputs
-from support.plain_clock import PlainClock
-from support.plain_machine import run_plainly
 from support.random_graphs import RandomNet, random_chip
 
 

@@ -8,8 +8,8 @@ import ml_dtypes
 import numpy as np
 
 from mlu_bridges.builder import Builder, along, scalar
-from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Node
+from mlu_bridges.graph.constants import Constant
 from mlu_bridges.refusals import Refusal
 from mlu_sim.conversion import Conversion
 from mlu_sim.dtypes import (

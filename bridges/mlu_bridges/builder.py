@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlu_bridges import graph as ops
-from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Layout, Node, Operator, row_major
+from mlu_bridges.graph.constants import Constant
 from mlu_bridges.precision import Precision
 from mlu_bridges.refusals import Refusal, require, valid
 from mlu_bridges.window import Window
@@ -23,7 +23,7 @@ from mlu_sim.dtypes import FLOAT32, STORED, Array, DType, Shape, is_float
 from mlu_sim.errors import Error
 from mlu_sim.formula import IDENTITY, Formula, Operand, Term, apply
 from mlu_sim.isa import Reduction
-from mlu_sim.notation import Name
+from mlu_sim.isa.notation import Name
 
 # A reduction to fewer results than this for each core is worth doing in two stages.
 _RESULTS_PER_CORE = 64

@@ -9,8 +9,8 @@ from mlu_bridges.op import Op
 from mlu_bridges.refusals import valid
 from mlu_sim import limits
 from mlu_sim.dtypes import Shape
-from mlu_sim.index import ceil_div
-from mlu_sim.operands import window_span
+from mlu_sim.isa.index import ceil_div
+from mlu_sim.isa.operands import window_span
 
 
 @dataclass(frozen=True)

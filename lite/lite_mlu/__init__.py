@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from mlu_sim import Error
 
 if TYPE_CHECKING:
-    from lite_mlu.images import ImageFormat
+    from lite_mlu.data.images import ImageFormat
     from lite_mlu.loading import load
     from lite_mlu.model import Model, Result
-    from lite_mlu.options import ImageInput
+    from lite_mlu.network.options import ImageInput
     from lite_mlu.quantization.comparison import compare
     from lite_mlu.quantization.widening import widen
     from lite_mlu.reports.report import Report
@@ -36,8 +36,8 @@ _HOMES = {
     "sweep": "sweeping.runner",
     "Model": "model",
     "Result": "model",
-    "ImageFormat": "images",
-    "ImageInput": "options",
+    "ImageFormat": "data.images",
+    "ImageInput": "network.options",
     "Report": "reports.report",
 }
 

@@ -8,19 +8,18 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from lite_mlu import archive
+from lite_mlu.data.batches import stream_feeds
+from lite_mlu.data.images import ImageFormat
 from lite_mlu.expansions import expansions
-from lite_mlu.frontends import read_model
+from lite_mlu.frontends import archive, read_model
+from lite_mlu.frontends.host_rules import read_host_rules, unmatched
 from lite_mlu.frontends.onnx_format import from_proto
+from lite_mlu.frontends.scale_table import read_scales
 from lite_mlu.host.runner import can_run
-from lite_mlu.host_rules import read_host_rules, unmatched
-from lite_mlu.images import ImageFormat
 from lite_mlu.model import Model
 from lite_mlu.network import Network
-from lite_mlu.options import ImageInput, Options
-from lite_mlu.quantization.batches import stream_feeds
+from lite_mlu.network.options import ImageInput, Options
 from lite_mlu.quantization.calibration import DEFAULT_METHOD, calibrate
-from lite_mlu.quantization.scale_table import read_scales
 from mlu_bridges.registry import converters
 from mlu_sim.chip import DEFAULT_CHIP, Chip, load_chip
 from mlu_sim.dtypes import Shape

@@ -13,17 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from lite_mlu.archive import write_archive
-from lite_mlu.feeds import complete_shapes, conform, in_use, mismatch
-from lite_mlu.first_conv import with_image_input
+from lite_mlu.data.feeds import complete_shapes, conform, mismatch
+from lite_mlu.frontends.archive import write_archive
+from lite_mlu.frontends.host_rules import reason_to_hold
+from lite_mlu.frontends.scale_table import write_scales
 from lite_mlu.host.macs import Macs
-from lite_mlu.host_rules import reason_to_hold
 from lite_mlu.network import Input, Network, SourceOp
-from lite_mlu.options import Options
+from lite_mlu.network.image_input import with_image_input
+from lite_mlu.network.ir import in_use
+from lite_mlu.network.options import Options
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.planning.planner import Planner
 from lite_mlu.planning.walk import Strategy
-from lite_mlu.quantization.scale_table import write_scales
 from lite_mlu.reports.report import HostOp, Report
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error

@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 
 from lite_mlu.frontends import read_model
+from lite_mlu.frontends.host_rules import parse_host_rules, read_host_rules
 from lite_mlu.frontends.paddle.files import read_paddle
-from lite_mlu.host_rules import parse_host_rules, read_host_rules
 from lite_mlu.loading import from_network
 from lite_mlu.model import Model
-from lite_mlu.options import HostRule, ImageInput, Options
+from lite_mlu.network.options import HostRule, ImageInput, Options
 from lite_mlu.reports.report import Report
 from mlu_sim.chip import DEFAULT_CHIP, Chip, load_chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.notation import lookup
+from mlu_sim.isa.notation import lookup
 
 __all__ = [
     "CxxConfig",

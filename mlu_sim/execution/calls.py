@@ -15,8 +15,8 @@ from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.jit import address_of
 from mlu_sim.execution.native.loop_nest import LoopNest, Operand
 from mlu_sim.formula import Formula, Ref, literal_register
-from mlu_sim.index import Ints, greatest, round_up
 from mlu_sim.isa import Reduction
+from mlu_sim.isa.index import Ints, greatest, round_up
 
 # Host memories by number. The program's own come after these.
 LOCAL, WORKSPACE, FLAGS = range(3)

@@ -15,7 +15,7 @@ from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE
 from mlu_sim.execution.host_kernel import HostKernel
 from mlu_sim.execution.memories import Memories, aligned_zeros
 from mlu_sim.execution.native.loop_nest import Fault
-from mlu_sim.operands import SCRATCH_MEMORIES
+from mlu_sim.isa.operands import SCRATCH_MEMORIES
 from mlu_sim.verifier import Verified
 
 _FAULTS = {

@@ -9,7 +9,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from mlu_sim import isa
-from mlu_sim.operands import Box, Place, Tile
+from mlu_sim.isa.operands import Box, Place, Tile
 from mlu_sim.trace import Region, Site, Trace
 from mlu_sim.verifier.bounds import lies_inside
 

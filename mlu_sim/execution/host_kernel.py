@@ -9,8 +9,8 @@ from mlu_sim.execution.forwarding import forward
 from mlu_sim.execution.lowering import lower
 from mlu_sim.execution.memories import Memories
 from mlu_sim.execution.native.jit import driver
-from mlu_sim.index import greatest
 from mlu_sim.isa import tiles_of
+from mlu_sim.isa.index import greatest
 from mlu_sim.trace import Trace
 
 # Python notices Ctrl-C only between native calls, so each is kept to milliseconds.

@@ -11,8 +11,8 @@ from mlu_sim.execution.forwarding import Forwarding
 from mlu_sim.execution.memories import Memories, Workspace
 from mlu_sim.execution.products import Factor, sum_calls
 from mlu_sim.formula import IDENTITY, Formula, Term, apply
-from mlu_sim.index import Ints, greatest, least
-from mlu_sim.operands import Tile
+from mlu_sim.isa.index import Ints, greatest, least
+from mlu_sim.isa.operands import Tile
 from mlu_sim.trace import Site
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from mlu_sim import isa
 from mlu_sim.dtypes import UINT8, Array, DType
 from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE, Strided
-from mlu_sim.index import Ints, greatest, least, round_up
-from mlu_sim.operands import LOCAL_MEMORIES, NRAM, SRAM, WRAM, Box, Place, Tile, dense_strides
+from mlu_sim.isa.index import Ints, greatest, least, round_up
+from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, SRAM, WRAM, Box, Place, Tile, dense_strides
 from mlu_sim.trace import Region, Scope, covered
 from mlu_sim.verifier import Verified
 

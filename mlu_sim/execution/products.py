@@ -25,8 +25,8 @@ from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.jit import address_of, driver
 from mlu_sim.execution.native.product import TABLE_ENTRY_BYTES, Product
 from mlu_sim.formula import IDENTITY, Formula, Term
-from mlu_sim.index import Ints, ceil_div, greatest, round_up
-from mlu_sim.operands import dense_strides
+from mlu_sim.isa.index import Ints, ceil_div, greatest, round_up
+from mlu_sim.isa.operands import dense_strides
 
 # The host multiplies in the narrowest type that keeps the sums exact. Less its zero point, an
 # 8-bit value fits int16, and float64 holds sums of 2^21 products of 16-bit values.

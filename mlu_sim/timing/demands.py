@@ -8,8 +8,8 @@ import numpy as np
 from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import matrix_format
-from mlu_sim.index import Ints
-from mlu_sim.operands import DRAM, GSRAM, SRAM, Box, Tile
+from mlu_sim.isa.index import Ints
+from mlu_sim.isa.operands import DRAM, GSRAM, SRAM, Box, Tile
 from mlu_sim.timing import costs
 from mlu_sim.trace import Scope
 from mlu_sim.verifier.signatures import broadcast_shape

@@ -9,8 +9,8 @@ import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.dtypes import Array
-from mlu_sim.index import Ints, ceil_div
-from mlu_sim.operands import DRAM, GSRAM, LOCAL_MEMORIES, SCRATCH_MEMORIES
+from mlu_sim.isa.index import Ints, ceil_div
+from mlu_sim.isa.operands import DRAM, GSRAM, LOCAL_MEMORIES, SCRATCH_MEMORIES
 from mlu_sim.timing import costs
 from mlu_sim.timing.demands import demand_of
 from mlu_sim.timing.queues import Stream, play

@@ -6,9 +6,9 @@ values in every order that its waits allow.
 
 from dataclasses import dataclass
 
-from mlu_sim.assembly import spell_instruction
 from mlu_sim.errors import Error
-from mlu_sim.program import Kernel, Program
+from mlu_sim.isa.program import Kernel, Program
+from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import Trace, check_issued
 from mlu_sim.verifier.bounds import check_bounds, check_declarations
 from mlu_sim.verifier.races import Footprint, check_races

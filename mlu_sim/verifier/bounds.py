@@ -8,9 +8,9 @@ import numpy as np
 from mlu_sim import isa, limits
 from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
-from mlu_sim.index import ceil_div, greatest, least
-from mlu_sim.operands import LOCAL_MEMORIES, NRAM, SCRATCH_MEMORIES, SRAM, WRAM, Box, Tile, View
-from mlu_sim.program import Program
+from mlu_sim.isa.index import ceil_div, greatest, least
+from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, SCRATCH_MEMORIES, SRAM, WRAM, Box, Tile, View
+from mlu_sim.isa.program import Program
 from mlu_sim.trace import Scope, Site
 from mlu_sim.verifier.signatures import expect
 

@@ -8,12 +8,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from mlu_sim import isa
-from mlu_sim.assembly import spell_instruction
 from mlu_sim.compiled import compiled
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.index import Ints, greatest
-from mlu_sim.operands import LOCAL_MEMORIES, Tile, View
+from mlu_sim.isa.index import Ints, greatest
+from mlu_sim.isa.operands import LOCAL_MEMORIES, Tile, View
+from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import EARLIER_KERNELS, Region, Scope, Site, Trace
 from mlu_sim.verifier.bounds import view_reached
 

@@ -10,8 +10,8 @@ from mlu_sim.chip import Chip
 from mlu_sim.dtypes import BOOL, INT32, INT64, is_float, matrix_format, value_range
 from mlu_sim.errors import Error, suggestion
 from mlu_sim.formula import NARROWING, PRIMITIVES, Formula
-from mlu_sim.index import Index, Ints, greatest, least
-from mlu_sim.operands import LOCAL_MEMORIES, NRAM, WRAM, Box, Tile, window_span
+from mlu_sim.isa.index import Index, Ints, greatest, least
+from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, WRAM, Box, Tile, window_span
 from mlu_sim.trace import Scope
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_sim import isa
-from mlu_sim.assembly import spell_instruction
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.operands import SRAM, Tile
+from mlu_sim.isa.operands import SRAM, Tile
+from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import Site, Trace
 
 

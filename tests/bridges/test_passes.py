@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from mlu_bridges.graph.text import parse_graph, print_graph
 from mlu_bridges.passes import Pass, optimize
 from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.repeats import merge_repeats
-from mlu_bridges.text import parse_graph, print_graph
 
 
 def after(rewrite, text, starting=("a =", "b =", "c =", "y =", "z =")):

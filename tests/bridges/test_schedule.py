@@ -7,7 +7,7 @@ import pytest
 
 import lite_mlu
 from mlu_sim import isa
-from mlu_sim.assembly import disassemble
+from mlu_sim.isa.text import disassemble
 from mlu_sim.timing import measure
 from mlu_sim.verifier import verify
 from support.graphs import TINY_CHIP, Net, check, floats, integers, mlp, only, program_of

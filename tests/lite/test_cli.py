@@ -10,7 +10,7 @@ import onnx
 import pytest
 from PIL import Image
 
-from mlu_bridges.text import parse_graph
+from mlu_bridges.graph.text import parse_graph
 from support.commands import lite_mlu_command as command
 from support.graphs import MODELS, Net, assert_close, floats, integers, only
 

@@ -7,7 +7,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import lite_mlu
-from lite_mlu.reports.pages import report_page, sweep_page
+from lite_mlu.reports.pages import report_page
+from lite_mlu.sweeping.page import sweep_page
 from mlu_bridges.builder import Builder
 from support.commands import lite_mlu_command
 from support.graphs import Net, check, floats, integers

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from mlu_sim import Error
-from mlu_sim.assembly import assemble, load_program, save_program
 from mlu_sim.execution import Executable
+from mlu_sim.isa.text import assemble, load_program, save_program
 from mlu_sim.verifier import verify
 from support.graphs import Net, assert_close, floats, mlp, only, onnxruntime_outputs, program_of
 from support.programs import DOUBLER

@@ -10,8 +10,8 @@ import pytest
 
 import lite_mlu
 from mlu_sim import Error
-from mlu_sim.assembly import assemble
 from mlu_sim.execution import Executable, host_kernel
+from mlu_sim.isa.text import assemble
 from mlu_sim.verifier import verify
 from support.graphs import (
     ROOT,

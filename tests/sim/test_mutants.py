@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from mlu_sim import Error
-from mlu_sim.assembly import assemble, disassemble
 from mlu_sim.execution import Executable
+from mlu_sim.isa.text import assemble, disassemble
+from mlu_sim.reference.machine import run_plainly
 from mlu_sim.verifier import verify
 from support.graphs import TINY_CHIP, Net, assert_close, floats, integers, program_of
-from support.plain_machine import run_plainly
 
 MUTANTS = 120
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from mlu_sim.assembly import assemble
 from mlu_sim.chip import load_chip
+from mlu_sim.isa.text import assemble
+from mlu_sim.reference.clock import PlainClock
 from mlu_sim.timing import measure
 from mlu_sim.timing.costs import Gemm, granule_bytes, matrix_cycles
 from mlu_sim.verifier import verify
-from support.plain_clock import PlainClock
 from support.programs import DOUBLER
 
 

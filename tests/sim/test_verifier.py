@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from mlu_sim import Error
-from mlu_sim.assembly import assemble, disassemble
 from mlu_sim.chip import load_chip
+from mlu_sim.isa.text import assemble, disassemble
 from mlu_sim.verifier import verify
 from support.graphs import TINY_CHIP, mlp, program_of
 from support.programs import DOUBLER

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from mlu_sim.assembly import assemble
 from mlu_sim.execution import Executable
+from mlu_sim.isa.text import assemble
 from mlu_sim.verifier import verify
 
 # Each of two cores doubles and increments its four rows of x, two at a time.

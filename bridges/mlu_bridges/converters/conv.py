@@ -15,8 +15,8 @@ from mlu_bridges.registry import Op, bridge, constraint, valid
 from mlu_bridges.window import Window, split_padding, steps_of
 from mlu_sim import limits
 from mlu_sim.dtypes import INT32, sum_type
-from mlu_sim.index import ceil_div
-from mlu_sim.operands import window_span
+from mlu_sim.isa.index import ceil_div
+from mlu_sim.isa.operands import window_span
 
 
 def _operands(op: Op) -> tuple[Node, Node]:

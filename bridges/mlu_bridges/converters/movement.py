@@ -15,7 +15,7 @@ from mlu_bridges.registry import (
 )
 from mlu_sim import limits
 from mlu_sim.formula import Operand, Term, apply
-from mlu_sim.operands import dense_strides
+from mlu_sim.isa.operands import dense_strides
 
 
 @bridge("Concat")

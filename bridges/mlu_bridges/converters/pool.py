@@ -9,7 +9,7 @@ from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, bridge, only_first_output, valid
 from mlu_bridges.window import Window
 from mlu_sim.dtypes import FLOAT32, Array
-from mlu_sim.index import ceil_div
+from mlu_sim.isa.index import ceil_div
 
 _UNBOUNDED = 1 << 62
 

@@ -6,7 +6,7 @@ from mlu_bridges.builder import Builder, broadcast_shapes
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, axis_of, bridge, constant, constraint, only_first_output, valid
 from mlu_sim import limits
-from mlu_sim.index import ceil_div
+from mlu_sim.isa.index import ceil_div
 
 
 @bridge("Identity")

@@ -7,7 +7,7 @@ from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, axis_of, bridge, constant, constraint, valid
 from mlu_sim.dtypes import INT32, INT64, is_float, value_range
 from mlu_sim.formula import Term, apply
-from mlu_sim.index import ceil_div
+from mlu_sim.isa.index import ceil_div
 
 
 def _run_length(k: int) -> int:

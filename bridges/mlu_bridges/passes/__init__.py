@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mlu_bridges.graph import Graph
+from mlu_bridges.graph.spec import fault_in
 from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.repeats import merge_repeats
-from mlu_bridges.spec import fault_in
 
 
 @dataclass(frozen=True)

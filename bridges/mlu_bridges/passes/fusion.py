@@ -12,7 +12,7 @@ from mlu_bridges.graph import Accumulating, Graph, Map, Operator, Reduce
 from mlu_sim.conversion import Conversion, as_formula
 from mlu_sim.dtypes import DType
 from mlu_sim.formula import Formula, Term
-from mlu_sim.notation import Name
+from mlu_sim.isa.notation import Name
 
 _MOST_INPUTS = 6
 _MOST_STEPS = 64

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from mlu_bridges import graph as ops
 from mlu_bridges.graph import Graph, Layout, Node, Operator, channels_last, row_major
-from mlu_bridges.reshaping import layouts_for_reshape
-from mlu_sim.notation import Name
+from mlu_bridges.graph.reshaping import layouts_for_reshape
+from mlu_sim.isa.notation import Name
 
 LOOK_BACK = 16  # reshapes and transposes in a row; the bound keeps the pass linear
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mlu_bridges.graph import Graph
-from mlu_sim.notation import Name
+from mlu_sim.isa.notation import Name
 
 
 def merge_repeats(graph: Graph) -> Graph:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from mlu_bridges.schedule.tiling import tile_capacity
 from mlu_bridges.schedule.workload import Job
 from mlu_sim.chip import Chip
-from mlu_sim.index import round_up
-from mlu_sim.operands import DRAM, GSRAM, SRAM
+from mlu_sim.isa.index import round_up
+from mlu_sim.isa.operands import DRAM, GSRAM, SRAM
 
 
 @dataclass

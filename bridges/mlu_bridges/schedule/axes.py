@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from mlu_sim.dtypes import Shape
-from mlu_sim.operands import View
+from mlu_sim.isa.operands import View
 
 
 def arranged(view: View, axes: Sequence[int | None]) -> View:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from mlu_bridges.schedule.tiling import alignment, tile_capacity
 from mlu_sim.chip import Chip
-from mlu_sim.index import Index, round_up
-from mlu_sim.operands import LOCAL_MEMORIES
+from mlu_sim.isa.index import Index, round_up
+from mlu_sim.isa.operands import LOCAL_MEMORIES
 from mlu_sim.trace import Region
 
 

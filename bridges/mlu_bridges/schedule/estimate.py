@@ -20,8 +20,8 @@ from mlu_bridges.schedule.tiling import (
 from mlu_bridges.schedule.workload import SPLIT_ROLES, Role, Stream, Workload
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
-from mlu_sim.index import Ints, ceil_div, round_up
-from mlu_sim.operands import DRAM, GSRAM, SRAM, dense_strides
+from mlu_sim.isa.index import Ints, ceil_div, round_up
+from mlu_sim.isa.operands import DRAM, GSRAM, SRAM, dense_strides
 from mlu_sim.timing import costs
 
 # Among nearly equal tilings, prefer the one with fewer steps and less traffic.

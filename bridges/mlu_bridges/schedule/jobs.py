@@ -11,8 +11,8 @@ from mlu_bridges.schedule.search import best_tiling
 from mlu_bridges.schedule.vector_jobs import domain_of, gather_job, pad_job, pool_job, vector_job
 from mlu_bridges.schedule.workload import Job
 from mlu_sim.chip import Chip
-from mlu_sim.notation import Name
-from mlu_sim.operands import GSRAM
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import GSRAM
 
 _LONGEST_GROUP = 12
 Group = list[ops.Map | ops.Reduce]

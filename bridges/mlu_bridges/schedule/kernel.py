@@ -15,9 +15,9 @@ from mlu_bridges.schedule.workload import SPLIT_ROLES, Job, Role, Stream, Tiles
 from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.formula import IDENTITY
-from mlu_sim.index import CORE, Index, Variable, ceil_div, combine, round_up
-from mlu_sim.operands import SRAM, Box, Tile, dense_strides
-from mlu_sim.program import Kernel, Let, Loop, Statement
+from mlu_sim.isa.index import CORE, Index, Variable, ceil_div, combine, round_up
+from mlu_sim.isa.operands import SRAM, Box, Tile, dense_strides
+from mlu_sim.isa.program import Kernel, Let, Loop, Statement
 from mlu_sim.trace import Region
 
 # How deep in the loop nest an operand is copied.

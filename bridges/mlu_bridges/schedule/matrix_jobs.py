@@ -21,8 +21,8 @@ from mlu_bridges.schedule.workload import (
 from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import INT64, Shape, matrix_format, sum_type
-from mlu_sim.notation import Name
-from mlu_sim.operands import WRAM, View
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import WRAM, View
 from mlu_sim.timing.costs import spilled_passes
 
 _GROUP_GRANULE = 16

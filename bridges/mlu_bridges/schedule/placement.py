@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from mlu_bridges import graph as ops
 from mlu_bridges.graph import Graph, Layout, Node, Operator, row_major
-from mlu_bridges.reshaping import layouts_for_reshape, reshaped_strides
+from mlu_bridges.graph.reshaping import layouts_for_reshape, reshaped_strides
 from mlu_sim.dtypes import Shape
 from mlu_sim.formula import IDENTITY
-from mlu_sim.notation import Name
-from mlu_sim.operands import View, dense_strides
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import View, dense_strides
 
 
 @dataclass

@@ -14,8 +14,8 @@ from mlu_bridges.schedule.search import best_tiling
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.operands import View
-from mlu_sim.program import Buffer, Program
+from mlu_sim.isa.operands import View
+from mlu_sim.isa.program import Buffer, Program
 from mlu_sim.trace import Region
 
 

@@ -10,7 +10,7 @@ from mlu_bridges.schedule.kernel import KernelWriter
 from mlu_bridges.schedule.tiling import Tiling, fitting_tiles, grids_for
 from mlu_bridges.schedule.workload import Job, Stream
 from mlu_sim.chip import Chip
-from mlu_sim.operands import DRAM, GSRAM, View
+from mlu_sim.isa.operands import DRAM, GSRAM, View
 from mlu_sim.timing import cycles_alone
 from mlu_sim.trace import Trace
 

@@ -10,8 +10,8 @@ import numpy as np
 from mlu_bridges.schedule.workload import SPLIT_ROLES, Axis, Role, Stream, Workload
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array, Shape
-from mlu_sim.index import Ints, ceil_div, round_up
-from mlu_sim.operands import NRAM, SRAM, WRAM
+from mlu_sim.isa.index import Ints, ceil_div, round_up
+from mlu_sim.isa.operands import NRAM, SRAM, WRAM
 
 BANKS = 2  # one is filled while the other is used
 _K_CHOICES = 4

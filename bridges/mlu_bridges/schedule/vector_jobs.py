@@ -26,8 +26,8 @@ from mlu_sim import isa
 from mlu_sim.conversion import as_formula
 from mlu_sim.dtypes import Shape, value_range
 from mlu_sim.formula import IDENTITY, register_of
-from mlu_sim.notation import Name
-from mlu_sim.operands import Tile, View, dense_strides
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import Tile, View, dense_strides
 
 _GRANULE = 16
 

@@ -13,8 +13,8 @@ from mlu_bridges.graph import Conv, Pool
 from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import DType, Shape
-from mlu_sim.index import Ints
-from mlu_sim.operands import NRAM, Box, Tile, View, window_span
+from mlu_sim.isa.index import Ints
+from mlu_sim.isa.operands import NRAM, Box, Tile, View, window_span
 from mlu_sim.timing import costs
 
 # Tiles of the m axes and of the n axes are dealt to the cores. Those of the k axes are summed

@@ -20,20 +20,22 @@ from lite_mlu.cli.progress import clear, note
 from lite_mlu.network import Input
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.quantization.comparison import compare
+from lite_mlu.quantization.page import comparison_page
 from lite_mlu.reports.advice import try_changes
 from lite_mlu.reports.chrome_trace import write_trace
-from lite_mlu.reports.pages import comparison_page, report_page, sweep_page
+from lite_mlu.reports.pages import report_page
 from lite_mlu.reports.report import Report
 from lite_mlu.support import placements, supported
+from lite_mlu.sweeping.page import sweep_page
 from lite_mlu.sweeping.runner import sweep
-from mlu_bridges.text import print_graph
-from mlu_sim.assembly import disassemble, load_program, save_program
+from mlu_bridges.graph.text import print_graph
 from mlu_sim.cache import cache_folder
 from mlu_sim.chip import Chip, load_chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.execution import Executable
 from mlu_sim.files import write_arrays, write_text
+from mlu_sim.isa.text import disassemble, load_program, save_program
 from mlu_sim.timing import measure
 from mlu_sim.verifier import verify
 

@@ -11,14 +11,14 @@ from lite_mlu.cli import tables
 from lite_mlu.cli.flags import ChipFlags, CompileFlags, InputFlags, numbers, pairs
 from lite_mlu.cli.outputs import check_outputs
 from lite_mlu.cli.progress import note
-from lite_mlu.data_files import read_feeds
-from lite_mlu.feeds import conform, random_feeds
-from lite_mlu.images import ImageFormat
+from lite_mlu.data.batches import holds_pixels, list_data, stream_feeds
+from lite_mlu.data.feeds import conform, random_feeds
+from lite_mlu.data.files import read_feeds
+from lite_mlu.data.images import ImageFormat
 from lite_mlu.loading import load
 from lite_mlu.model import Model
 from lite_mlu.network import Input
-from lite_mlu.options import ImageInput
-from lite_mlu.quantization.batches import holds_pixels, list_data, stream_feeds
+from lite_mlu.network.options import ImageInput
 from lite_mlu.quantization.widening import widen
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error

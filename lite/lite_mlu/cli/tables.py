@@ -20,7 +20,7 @@ from lite_mlu.reports.units import decibels, scaled
 from mlu_sim.chip import PRESETS, load_chip
 from mlu_sim.dtypes import is_float
 from mlu_sim.files import read_text, write_text
-from mlu_sim.notation import lookup
+from mlu_sim.isa.notation import lookup
 
 if TYPE_CHECKING:
     from lite_mlu.quantization.comparison import Comparison

@@ -1,8 +1,12 @@
-"""The chip's own `convert` and `axpy` in standard operators, for when they stay on the host."""
+"""Our own operators in standard ones: `convert` and `axpy` for the host, and the image input."""
+
+import numpy as np
 
 from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
 from lite_mlu.expansions.idioms import round_ties_away
+from lite_mlu.network.options import ImageInput
 from mlu_sim.dtypes import FLOAT32, is_float, value_range
+from mlu_sim.errors import Error
 
 
 @expands("lite.Axpy")
@@ -26,3 +30,15 @@ def convert(g: Emitter, op: Call) -> Value:
     low, high = value_range(dtype)
     shifted = g("Add", rounded, op.get("out_zero", 0))
     return g("Cast", g("Clip", shifted, op.get("low", low), op.get("high", high)), to=dtype)
+
+
+@expands("lite.Normalize")
+def normalize(g: Emitter, op: Call) -> Value:
+    image: ImageInput = op.get("image")
+    channels = op[0].shape[image.layout.index("C")]
+    if {len(image.mean), len(image.std)} - {1, channels}:
+        raise Error(f"The mean and the std need one value, or one for each of {channels} channels.")
+    shape = (-1, 1, 1) if image.layout == "NCHW" else (-1,)
+    mean, std = (np.array(values, FLOAT32).reshape(shape) for values in (image.mean, image.std))
+    normal = g("Div", g("Sub", g("Cast", op[0], to=FLOAT32), mean), std)
+    return g("Transpose", g("Cast", normal, to=op.get("to")), perm=op.get("order"))

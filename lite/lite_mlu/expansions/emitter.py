@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Node
+from mlu_bridges.graph.constants import Constant
 from mlu_bridges.op import Operands
 from mlu_sim.dtypes import Array, DType, Shape
 from mlu_sim.errors import Error

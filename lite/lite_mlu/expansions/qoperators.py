@@ -9,7 +9,7 @@ from typing import Any
 from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
 from lite_mlu.expansions.idioms import to_channels_first, to_channels_last
 from mlu_sim.dtypes import FLOAT32, Shape
-from mlu_sim.operands import window_span
+from mlu_sim.isa.operands import window_span
 
 
 def _real(g: Emitter, op: Call, first: int, axis: int = 1) -> Value:

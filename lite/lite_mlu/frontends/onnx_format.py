@@ -19,7 +19,7 @@ from lite_mlu.frontends.onnx_nodes import (
 from lite_mlu.frontends.onnx_tensors import read_sparse, read_tensor
 from lite_mlu.frontends.raw import read_bytes
 from lite_mlu.network import Input, Network, checked, distinct
-from mlu_bridges.constants import Constant
+from mlu_bridges.graph.constants import Constant
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.files import reading

@@ -12,7 +12,7 @@ from lite_mlu.host.node import HostNode
 from lite_mlu.network import SourceOp
 from lite_mlu.planning.known import Known, known_of
 from lite_mlu.planning.placer import Values
-from mlu_bridges.constants import Constant
+from mlu_bridges.graph.constants import Constant
 from mlu_sim.dtypes import BOOL, INT64, DType, Shape
 
 # Counts the MACs of some operators, from what is known of their inputs.

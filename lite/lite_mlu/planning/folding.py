@@ -8,8 +8,8 @@ import numpy as np
 from lite_mlu.host import shapes
 from lite_mlu.host.node import HostNode
 from lite_mlu.host.runner import run_node
-from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Node
+from mlu_bridges.graph.constants import Constant
 from mlu_sim import limits
 from mlu_sim.dtypes import INT64, DType, Shape
 

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 from lite_mlu.expansions.emitter import Value
-from mlu_bridges.constants import Constant
+from mlu_bridges.graph.constants import Constant
 from mlu_sim.dtypes import DType, Shape
 
 # All of it, its type and shape, or that it is no tensor.

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from lite_mlu.expansions.emitter import Value
 from lite_mlu.planning.placer import HostCall
 from mlu_bridges.graph import Graph, Node, Operator, extract
-from mlu_sim.notation import Name
+from mlu_sim.isa.notation import Name
 
 # What identifies a value: its node's name, or the value itself if it has no node.
 Key: TypeAlias = Hashable

@@ -21,7 +21,7 @@ from lite_mlu.network import SourceOp
 from lite_mlu.planning.folding import empty_results, fold, is_foldable, measured
 from lite_mlu.planning.function_bodies import function_body, inline
 from mlu_bridges.builder import Builder
-from mlu_bridges.constants import Constant
+from mlu_bridges.graph.constants import Constant
 from mlu_bridges.refusals import Refusal
 from mlu_bridges.registry import Op, converters
 from mlu_sim.dtypes import INT64, Array

@@ -12,7 +12,7 @@ from lite_mlu.host.node import HostNode
 from lite_mlu.host.runner import ONNXRUNTIME_DOMAINS, run_node
 from lite_mlu.network import SourceOp
 from lite_mlu.planning.build import Build
-from mlu_bridges.constants import Constant
+from mlu_bridges.graph.constants import Constant
 from mlu_sim.errors import Error
 
 # A constant, or the label under which a run keeps a value.

@@ -16,8 +16,8 @@ from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan import Plan, Remainder
 from lite_mlu.planning.plan_maker import make_plan
 from lite_mlu.planning.walk import Strategy
-from mlu_bridges.constants import Constant
 from mlu_bridges.graph import Graph
+from mlu_bridges.graph.constants import Constant
 
 CACHED_SHAPES = 32
 _HOST_BYTES = 1 << 30  # kept ready for shapes other than the present one

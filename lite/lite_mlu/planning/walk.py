@@ -12,7 +12,7 @@ from lite_mlu.planning.bodies import macs_inside
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.placer import HostCall, NeedsData, Placer, Values, judged
 from mlu_bridges.builder import Builder
-from mlu_bridges.constants import Constant
+from mlu_bridges.graph.constants import Constant
 from mlu_bridges.precision import Precision
 from mlu_bridges.refusals import Refusal
 from mlu_sim.chip import Chip

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from lite_mlu.feeds import conform
+from lite_mlu.data.feeds import conform
 from lite_mlu.model import Model
-from lite_mlu.options import ScaleEntry
+from lite_mlu.network.options import ScaleEntry
 from lite_mlu.planning.plan_maker import watched_values
 from lite_mlu.quantization.histogram import METHODS, Histogram
 from mlu_sim.dtypes import is_float
 from mlu_sim.errors import Error
-from mlu_sim.notation import lookup
+from mlu_sim.isa.notation import lookup
 
 DEFAULT_METHOD = "mse"
 _LEVELS = {"int8": 255, "int16": 65535}

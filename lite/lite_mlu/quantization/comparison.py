@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lite_mlu.feeds import conform
+from lite_mlu.data.feeds import conform
 from lite_mlu.model import Model
 from lite_mlu.network import SourceOp
 from lite_mlu.planning.plan_maker import watched_values
@@ -18,7 +18,7 @@ from lite_mlu.planning.planner import Planner
 from lite_mlu.quantization.unrounded import SATURATED, UNROUNDED
 from lite_mlu.reports.report import Report
 from lite_mlu.reports.units import EXACT_DB
-from mlu_bridges.constants import Constant
+from mlu_bridges.graph.constants import Constant
 from mlu_sim.dtypes import FLOAT64, Array, is_float, value_range
 
 _log = logging.getLogger(__name__)

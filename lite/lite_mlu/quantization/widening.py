@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lite_mlu.feeds import conform
+from lite_mlu.data.feeds import conform
 from lite_mlu.model import Model
 from lite_mlu.quantization.comparison import distance
 from lite_mlu.reports.report import Report

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from lite_mlu.archive import read_archive
+from lite_mlu.frontends.archive import read_archive
 from lite_mlu.model import Model
 from lite_mlu.reports.advice import bound_shares
 from mlu_sim.chip import KEYS, Chip, load_chip

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lite_mlu.feeds import random_feeds
+from lite_mlu.data.feeds import random_feeds
 from lite_mlu.model import Model
 from lite_mlu.quantization.calibration import calibrate
 from lite_mlu.reports.report import REPORT_VERSION

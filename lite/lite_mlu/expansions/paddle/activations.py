@@ -10,7 +10,7 @@ from lite_mlu.expansions.paddle.importer import PaddleCall, imports
 from lite_mlu.frontends.paddle.program import Dialect
 from mlu_sim.dtypes import FLOAT32, is_float, value_range
 from mlu_sim.errors import Error
-from mlu_sim.notation import lookup
+from mlu_sim.isa.notation import lookup
 
 Setting: TypeAlias = Callable[[str, Any], Any]  # an attribute, by name and default
 Activation: TypeAlias = Callable[[Emitter, Value, Setting], Value]

@@ -11,7 +11,7 @@ from lite_mlu.expansions.paddle.products import padding
 from mlu_sim import limits
 from mlu_sim.dtypes import FLOAT32, Array, Shape
 from mlu_sim.errors import Error
-from mlu_sim.index import ceil_div
+from mlu_sim.isa.index import ceil_div
 
 
 @dataclass(frozen=True)

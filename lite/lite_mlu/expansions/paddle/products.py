@@ -12,7 +12,7 @@ from lite_mlu.expansions.paddle.quantization import KERNEL, lite_quantize
 from mlu_bridges.window import same_padding
 from mlu_sim.dtypes import INT8, Shape
 from mlu_sim.errors import Error
-from mlu_sim.operands import window_span
+from mlu_sim.isa.operands import window_span
 
 # What Paddle-Lite and oneDNN call the settings of a fused activation, besides their own names.
 _FUSED_SETTINGS = {

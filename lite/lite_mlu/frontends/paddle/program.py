@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lite_mlu.network import Input, Network, SourceOp, checked, distinct
-from mlu_bridges.constants import Constant
+from mlu_bridges.graph.constants import Constant
 from mlu_sim.dtypes import INT8, Array
 from mlu_sim.errors import Error
 

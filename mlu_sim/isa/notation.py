@@ -15,8 +15,8 @@ import numpy as np
 from mlu_sim.dtypes import STORED, DType
 from mlu_sim.errors import Error, suggestion
 from mlu_sim.formula import Formula, Ref, Step
-from mlu_sim.index import Expression, Index, Variable, combine
-from mlu_sim.operands import Box, Tile, View
+from mlu_sim.isa.index import Expression, Index, Variable, combine
+from mlu_sim.isa.operands import Box, Tile, View
 
 T = TypeVar("T")
 _WORDS: dict[str, bool | None] = {"true": True, "false": False, "none": None}

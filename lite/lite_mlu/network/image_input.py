@@ -2,22 +2,12 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
-from lite_mlu.feeds import in_use
-from lite_mlu.network import Input, Network, SourceOp, checked, distinct
-from lite_mlu.options import ImageInput
-from mlu_sim.dtypes import FLOAT32, UINT8, is_float
+from lite_mlu.network.ir import Network, SourceOp, checked, distinct, in_use
+from lite_mlu.network.options import ImageInput
+from mlu_sim.dtypes import UINT8, is_float
 from mlu_sim.errors import Error
 
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
-_CHANNEL_COUNTS = (1, 3, 4)
-
-
-def takes_channels_last(spec: Input) -> bool:
-    shape = spec.shape or (None,) * 4
-    return shape[1] not in _CHANNEL_COUNTS and shape[3] in _CHANNEL_COUNTS
 
 
 def with_image_input(network: Network, image: ImageInput) -> Network:
@@ -33,7 +23,7 @@ def with_image_input(network: Network, image: ImageInput) -> Network:
         )
     (spec,) = found
     assert spec.shape
-    own = "NHWC" if takes_channels_last(spec) else "NCHW"
+    own = "NHWC" if spec.channels_last else "NCHW"
     there, back = {
         ("NCHW", "NHWC"): (_TO_NCHW, _TO_NHWC),
         ("NHWC", "NCHW"): (_TO_NHWC, _TO_NCHW),
@@ -66,15 +56,3 @@ def with_image_input(network: Network, image: ImageInput) -> Network:
             ),
         )
     )
-
-
-@expands("lite.Normalize")
-def normalize(g: Emitter, op: Call) -> Value:
-    image: ImageInput = op.get("image")
-    channels = op[0].shape[image.layout.index("C")]
-    if {len(image.mean), len(image.std)} - {1, channels}:
-        raise Error(f"The mean and the std need one value, or one for each of {channels} channels.")
-    shape = (-1, 1, 1) if image.layout == "NCHW" else (-1,)
-    mean, std = (np.array(values, FLOAT32).reshape(shape) for values in (image.mean, image.std))
-    normal = g("Div", g("Sub", g("Cast", op[0], to=FLOAT32), mean), std)
-    return g("Transpose", g("Cast", normal, to=op.get("to")), perm=op.get("order"))

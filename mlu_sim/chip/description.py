@@ -12,7 +12,7 @@ from mlu_sim import limits
 from mlu_sim.errors import Error, suggestion
 from mlu_sim.files import read_text, reading
 
-PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("chips").glob("*.toml"))}
+PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 DEFAULT_CHIP = "mlu370"
 
 

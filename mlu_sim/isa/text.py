@@ -15,7 +15,7 @@ from mlu_sim.conversion import NAMED_FUNCTIONS
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.files import DAMAGED_ARCHIVE, read_arrays, read_text, write_arrays, write_text
-from mlu_sim.notation import (
+from mlu_sim.isa.notation import (
     Arguments,
     Values,
     construct,
@@ -25,7 +25,7 @@ from mlu_sim.notation import (
     spell,
     spell_fields,
 )
-from mlu_sim.program import Buffer, Kernel, Let, Loop, Program, Statement
+from mlu_sim.isa.program import Buffer, Kernel, Let, Loop, Program, Statement
 
 FORMAT_VERSION = 1
 _INSTRUCTIONS: dict[str, type[isa.Instruction]] = {

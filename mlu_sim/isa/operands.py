@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from mlu_sim.dtypes import DType, Shape
-from mlu_sim.index import Index, Ints
+from mlu_sim.isa.index import Index, Ints
 
 NRAM, WRAM, SRAM = LOCAL_MEMORIES = ("nram", "wram", "sram")
 # Memories that every core reaches. gsram is the top of each cluster's SRAM, striped into one.

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlu_bridges.constants import Constant
+from mlu_bridges.graph.constants import Constant
 from mlu_sim import limits
 from mlu_sim.dtypes import DType
 from mlu_sim.errors import Error
+
+_CHANNEL_COUNTS = (1, 3, 4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,12 @@ class Input:
     shape: tuple[int | str | None, ...] | None
     binding: bool = True  # whether its sizes are more than hints
     optional: bool = False  # whether the model has a default value for it
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether an image's sizes suggest NHWC."""
+        shape = self.shape or (None,) * 4
+        return shape[1] not in _CHANNEL_COUNTS and shape[3] in _CHANNEL_COUNTS
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -134,3 +142,8 @@ def distinct(names: Iterable[str]) -> list[str]:
         taken.add(unique)
         result.append(unique)
     return result
+
+
+def in_use(inputs: Sequence[Input], given: Container[str] = ()) -> list[Input]:
+    """Those that have no default, and those whose default is replaced."""
+    return [spec for spec in inputs if not spec.optional or spec.name in given]

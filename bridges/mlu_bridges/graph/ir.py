@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
-from mlu_bridges.constants import Constant
+from mlu_bridges.graph.constants import Constant
 from mlu_sim.conversion import Function
 from mlu_sim.dtypes import INT64, DType, Shape, sum_type
 from mlu_sim.formula import IDENTITY, Formula, register_of
 from mlu_sim.isa import Reduction
-from mlu_sim.notation import Name
+from mlu_sim.isa.notation import Name
 
 Layout: TypeAlias = tuple[int, ...]  # the axes in memory, outermost first
 
@@ -73,6 +73,31 @@ class Map(Operator):
 
     inputs: tuple[Name, ...]
     function: Function
+
+
+@dataclass(frozen=True)
+class Affine(Operator):
+    """x * scale + bias, with constants. `fold_affine` joins these and makes them maps."""
+
+    x: Name
+    scale: Name
+    bias: Name
+
+
+@dataclass(frozen=True)
+class Dequantize(Operator):
+    """(x - zero) * scale. `propagate_scales` moves these down and makes them maps."""
+
+    x: Name
+    scale: float
+    zero: int = 0
+
+
+@dataclass(frozen=True)
+class Codes(Operator):
+    """The integers behind x, which comes from a Dequantize. `propagate_scales` finds them."""
+
+    x: Name
 
 
 @dataclass(frozen=True)
@@ -182,6 +207,9 @@ class Broadcast(Alias):
 
 OPERATORS = (
     Map,
+    Affine,
+    Dequantize,
+    Codes,
     Reduce,
     Pool,
     MatMul,

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from lite_mlu.feeds import check_shape
-from lite_mlu.first_conv import takes_channels_last
+from lite_mlu.data.feeds import check_shape
 from lite_mlu.network import Input
 from mlu_sim import limits
 from mlu_sim.dtypes import FLOAT32, UINT8, Array, is_float
@@ -38,7 +37,7 @@ def is_image(path: Path) -> bool:
 def read_image(path: Path, spec: Input, images: ImageFormat) -> Array:
     if spec.shape is None or len(spec.shape) != 4:
         raise Error(f"{path} is an image, and the input {spec.name!r} is {spec}.")
-    last = takes_channels_last(spec)
+    last = spec.channels_last
     channels, *size = (spec.shape[axis] for axis in ((3, 1, 2) if last else (1, 2, 3)))
     mode = _MODES.get(channels if isinstance(channels, int) else 3)
     if mode is None:
@@ -67,7 +66,7 @@ def from_pixel_array(array: Array, spec: Input, images: ImageFormat) -> Array:
     if array.ndim != 4 or len(spec.shape or ()) != 4:
         return array
     check_shape(spec, array.shape)
-    pixels = array if takes_channels_last(spec) else array.transpose(0, 2, 3, 1)
+    pixels = array if spec.channels_last else array.transpose(0, 2, 3, 1)
     if images.size not in (None, pixels.shape[1:3]):
         raise Error(
             f"--size resizes image files, and the array for {spec.name!r} has another size."
@@ -86,4 +85,4 @@ def _prepared(pixels: Array, spec: Input, images: ImageFormat) -> Array:
         pixels = pixels[..., [2, 1, 0, *range(3, channels)]]
     if is_float(spec.dtype):
         pixels = ((pixels / 255 - images.mean) / images.std).astype(FLOAT32)
-    return pixels if takes_channels_last(spec) else pixels.transpose(0, 3, 1, 2)
+    return pixels if spec.channels_last else pixels.transpose(0, 3, 1, 2)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from mlu_bridges import graph as ops
-from mlu_bridges.graph import Graph, Node, Operator
+from mlu_bridges.graph import ir as ops
+from mlu_bridges.graph.ir import Graph, Node, Operator
 from mlu_sim.dtypes import Shape
 from mlu_sim.formula import Formula
 

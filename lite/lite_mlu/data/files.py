@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from lite_mlu.feeds import check_names, in_use
-from lite_mlu.images import ImageFormat, from_pixel_array, is_image, read_image
+from lite_mlu.data.feeds import check_names
+from lite_mlu.data.images import ImageFormat, from_pixel_array, is_image, read_image
 from lite_mlu.network import Input
+from lite_mlu.network.ir import in_use
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.files import read_arrays

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias, get_args
 from mlu_sim.conversion import Function, as_formula
 from mlu_sim.dtypes import DType, Shape, sum_type
 from mlu_sim.formula import IDENTITY, Formula
-from mlu_sim.operands import SRAM, Box, Tile
+from mlu_sim.isa.operands import SRAM, Box, Tile
 
 # Each core has the first four queues, and each cluster the last.
 Queue: TypeAlias = Literal["load", "move", "compute", "store", "fetch"]

@@ -1,20 +1,16 @@
 """Checks users' arrays and shapes against a model's inputs."""
 
 import operator
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from lite_mlu.network import Input
+from lite_mlu.network.ir import in_use
 from mlu_sim import limits
 from mlu_sim.dtypes import FLOAT64, Array, Shape, is_float
 from mlu_sim.errors import Error, suggestion
-
-
-def in_use(inputs: Sequence[Input], given: Container[str] = ()) -> list[Input]:
-    """Those that have no default, and those whose default is replaced."""
-    return [spec for spec in inputs if not spec.optional or spec.name in given]
 
 
 def check_names(inputs: Sequence[Input], given: object, complete: bool = True) -> None:
@@ -67,12 +63,19 @@ def mismatch(spec: Input, shape: Shape) -> str | None:
     if spec.shape is None or _fits(spec.shape, shape):
         return None
     message = f"The input {spec.name!r} has shape {list(shape)}, and the model declares {spec}."
-    if len(shape) == len(spec.shape) == 4:
-        if _fits(spec.shape, (shape[0], shape[3], *shape[1:3])):
-            return f"{message} This looks like NHWC given for NCHW: use transpose(0, 3, 1, 2)."
-        if _fits(spec.shape, (shape[0], *shape[2:], shape[1])):
-            return f"{message} This looks like NCHW given for NHWC: use transpose(0, 2, 3, 1)."
+    if hint := _other_layout(spec, shape):
+        return f"{message} {hint}"
     return f"{message} Add a batch axis." if _fits(spec.shape, (1, *shape)) else message
+
+
+def _other_layout(spec: Input, shape: Shape) -> str | None:
+    """Advice, if an image would fit with its channels elsewhere."""
+    if spec.shape and len(shape) == 4:
+        if _fits(spec.shape, (shape[0], shape[3], *shape[1:3])):
+            return "This looks like NHWC given for NCHW: use transpose(0, 3, 1, 2)."
+        if _fits(spec.shape, (shape[0], *shape[2:], shape[1])):
+            return "This looks like NCHW given for NHWC: use transpose(0, 2, 3, 1)."
+    return None
 
 
 def _fits(declared: Sequence[object], shape: Shape) -> bool:
@@ -83,7 +86,9 @@ def _fits(declared: Sequence[object], shape: Shape) -> bool:
 def check_shape(spec: Input, shape: Shape) -> None:
     limits.check_tensor(f"The input {spec.name!r}", shape, spec.dtype.itemsize)
     fault = mismatch(spec, shape)
-    if fault and (spec.binding or len(shape) != len(spec.shape or ()) or "looks like" in fault):
+    if fault and (
+        spec.binding or len(shape) != len(spec.shape or ()) or _other_layout(spec, shape)
+    ):
         raise Error(fault)
 
 

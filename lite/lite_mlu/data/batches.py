@@ -10,16 +10,16 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from lite_mlu.data_files import (
+from lite_mlu.data.files import (
     is_unnamed,
     only_input,
     read_feeds,
     with_pixels_prepared,
     without_extras,
 )
-from lite_mlu.feeds import in_use
-from lite_mlu.images import ImageFormat, is_image
+from lite_mlu.data.images import ImageFormat, is_image
 from lite_mlu.network import Input
+from lite_mlu.network.ir import in_use
 from mlu_sim import limits
 from mlu_sim.dtypes import UINT8, Array
 from mlu_sim.errors import Error

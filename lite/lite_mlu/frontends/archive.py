@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 from lite_mlu.frontends import read_model
 from lite_mlu.frontends.raw import check_downloaded
 from lite_mlu.network import Network
-from lite_mlu.options import Options
+from lite_mlu.network.options import Options
 from mlu_sim import limits
 from mlu_sim.chip import describe_invalid
 from mlu_sim.dtypes import Shape

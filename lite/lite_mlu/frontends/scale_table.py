@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
-from lite_mlu.options import ScaleEntry
+from lite_mlu.network.options import ScaleEntry
 from mlu_sim.errors import Error
 from mlu_sim.files import read_text, reading, write_text
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from lite_mlu.frontends.paddle.program import variable_of
 from lite_mlu.network import SourceOp
-from lite_mlu.options import HostRule
+from lite_mlu.network.options import HostRule
 from mlu_sim.errors import Error
 from mlu_sim.files import read_text
-from mlu_sim.notation import read_lines
+from mlu_sim.isa.notation import read_lines
 
 _VARIABLES = ("SUBGRAPH_PARTITION_CONFIG_FILE", "SUBGRAPH_CUSTOM_PARTITION_CONFIG_FILE")
 

@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array, DType, Shape
-from mlu_sim.index import Index
 from mlu_sim.isa import Instruction
-from mlu_sim.operands import DRAM, GSRAM
+from mlu_sim.isa.index import Index
+from mlu_sim.isa.operands import DRAM, GSRAM
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Users' arrays, images and files as a model's inputs."""

@@ -1,0 +1,21 @@
+"""What a chip consists of, and the presets."""
+
+from mlu_sim.chip.description import (
+    DEFAULT_CHIP,
+    KEYS,
+    PRESETS,
+    Chip,
+    chip_from_settings,
+    describe_invalid,
+    load_chip,
+)
+
+__all__ = [
+    "DEFAULT_CHIP",
+    "KEYS",
+    "PRESETS",
+    "Chip",
+    "chip_from_settings",
+    "describe_invalid",
+    "load_chip",
+]

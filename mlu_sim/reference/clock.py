@@ -1,0 +1,148 @@
+"""The chip's queues and channels, one cycle at a time, as docs/timing.md describes them.
+
+Only the cost of a single instruction is shared with the fast model.
+"""
+
+import math
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from mlu_sim import isa
+from mlu_sim.chip import Chip
+from mlu_sim.isa.program import Kernel, Program
+from mlu_sim.reference.unrolling import Variables, issues_of
+from mlu_sim.timing.costs import channel_bandwidth
+from mlu_sim.timing.demands import demand_of
+from mlu_sim.trace import Scope
+
+
+class _Lane(NamedTuple):
+    """One queue of one core. Among copies that start together, the lower lane is served first."""
+
+    core: int
+    queue: int
+
+
+@dataclass
+class _Ticket:
+    """One instruction on one core, with the cycles that it still needs."""
+
+    kernel: int
+    instruction: isa.Instruction
+    port_cycles: int = 0
+    channel_cycles: int = 0
+    latency: int = 0
+    channel: str | None = None
+    signals: list["_Ticket"] = field(default_factory=list)  # that it waits for
+    finished: bool = False
+
+    @property
+    def holds_its_queue(self) -> bool:
+        return bool(self.port_cycles or self.channel_cycles)
+
+
+def _ticket(
+    kernel: int, instruction: isa.Instruction, variables: Variables | None, chip: Chip
+) -> _Ticket:
+    if variables is None or isinstance(instruction, isa.Sync):
+        return _Ticket(kernel, instruction)
+    cost = demand_of(instruction, Scope(None, np.ones(1, bool), variables), chip)
+    ticket = _Ticket(kernel, instruction, int(cost.busy), 0, cost.latency, cost.channel)
+    if cost.channel:
+        ticket.channel_cycles = math.ceil(
+            cost.channel_bytes / channel_bandwidth(chip, cost.channel)
+        )
+    return ticket
+
+
+def _enqueue(number: int, kernel: Kernel, chip: Chip, lanes: dict[_Lane, deque[_Ticket]]) -> None:
+    signals: dict[str, list[dict[int, _Ticket]]] = defaultdict(list)  # by event, turn and core
+    waits: Counter[str] = Counter()
+    for instruction, cores in issues_of(kernel):
+        queue = isa.queue_of(instruction)
+        owners = range(0, kernel.cores, chip.cores_per_cluster if queue == "fetch" else 1)
+        tickets = {core: _ticket(number, instruction, cores[core], chip) for core in owners}
+        for core, ticket in tickets.items():
+            lanes[_Lane(core, isa.QUEUES.index(queue))].append(ticket)
+        if isinstance(instruction, isa.Signal):
+            signals[instruction.event].append(tickets)
+        if isinstance(instruction, isa.Wait):
+            turn = waits[instruction.event] - instruction.credit
+            waits[instruction.event] += 1
+            if turn >= 0:
+                _connect(signals[instruction.event][turn], tickets, chip)
+
+
+def _connect(signals: dict[int, _Ticket], waits: dict[int, _Ticket], chip: Chip) -> None:
+    """A core hears its own signals. A fetch queue hears, and is heard by, its whole cluster."""
+    queues = {isa.queue_of(side[0].instruction) for side in (signals, waits)}
+    reach = chip.cores_per_cluster if "fetch" in queues else 1
+    for core, wait in waits.items():
+        wait.signals = [signal for own, signal in signals.items() if own // reach == core // reach]
+
+
+class PlainClock:
+    def __init__(self, program: Program) -> None:
+        self._chip, self._now = program.chip, 0
+        self._waiting: dict[_Lane, deque[_Ticket]] = defaultdict(deque)
+        for number, kernel in enumerate(program.kernels):
+            _enqueue(number, kernel, program.chip, self._waiting)
+        self._started = {lane: deque[_Ticket]() for lane in self._waiting}
+        self._channels: dict[str | None, deque[_Ticket]] = defaultdict(deque)
+        self._unfinished = Counter(t.kernel for lane in self._waiting.values() for t in lane)
+        self._kernel_ends: list[int] = []
+
+    def run(self) -> list[int]:
+        """The cycle at which each kernel ends."""
+        while True:
+            requests: dict[_Lane, _Ticket] = {}
+            while self._settle(requests):
+                pass
+            if not self._unfinished:
+                return self._kernel_ends
+            for _, ticket in sorted(requests.items()):
+                self._channels[ticket.channel].append(ticket)
+            self._tick()
+
+    def _settle(self, requests: dict[_Lane, _Ticket]) -> bool:
+        """Do whatever takes no time, and say whether anything happened."""
+        happened = False
+        for lane, started in self._started.items():
+            while started and not (started[0].holds_its_queue or started[0].latency):
+                started[0].finished = happened = True
+                self._unfinished[started.popleft().kernel] -= 1
+            waiting = self._waiting[lane]
+            free = not any(ticket.holds_its_queue for ticket in started)
+            if free and waiting and self._may_start(waiting[0]):
+                started.append(waiting.popleft())
+                if started[-1].channel_cycles:
+                    requests[lane] = started[-1]
+                happened = True
+        while self._unfinished.get(len(self._kernel_ends)) == 0:
+            del self._unfinished[len(self._kernel_ends)]
+            self._kernel_ends.append(self._now)
+            happened = True
+        return happened
+
+    def _may_start(self, ticket: _Ticket) -> bool:
+        ended = len(self._kernel_ends)
+        if isinstance(ticket.instruction, isa.Barrier) and ticket.kernel:
+            if ended < ticket.kernel:
+                return False
+            return self._now >= self._kernel_ends[ticket.kernel - 1] + self._chip.barrier_cycles
+        two_in_flight = ended >= ticket.kernel - 1
+        return two_in_flight and all(signal.finished for signal in ticket.signals)
+
+    def _tick(self) -> None:
+        self._now += 1
+        for ticket in (ticket for started in self._started.values() for ticket in started):
+            if ticket.latency and not ticket.holds_its_queue:
+                ticket.latency -= 1
+            ticket.port_cycles = max(ticket.port_cycles - 1, 0)
+        for line in filter(None, self._channels.values()):
+            line[0].channel_cycles -= 1
+            if not line[0].channel_cycles:
+                line.popleft()

@@ -1,0 +1,151 @@
+"""What each instruction does, for one core at a time, in plain NumPy."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mlu_sim import isa
+from mlu_sim.chip import Chip
+from mlu_sim.dtypes import UINT8, Array
+from mlu_sim.errors import Error
+from mlu_sim.formula import work_register
+from mlu_sim.isa.index import CORE, Index, evaluate
+from mlu_sim.isa.operands import NRAM, SRAM, WRAM, Box, Tile, View
+from mlu_sim.isa.program import Program
+from mlu_sim.reference.formulas import cast, compute, widened
+from mlu_sim.reference.unrolling import Variables, issues_of
+
+_UNWRITTEN = 0xAB  # so that reading it shows
+_COMBINE: dict[isa.Reduction, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+
+
+def run_plainly(program: Program, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The outputs of a verified program. Its waits allow program order, so they are passed over."""
+    shared = {name: np.zeros(size, UINT8) for name, size in program.memory_sizes.items()}
+    given = {buffer.memory: inputs[buffer.name] for buffer in program.inputs}
+    given |= {memory: values() for memory, values in program.data.items()}
+    shared |= {memory: np.frombuffer(array.tobytes(), UINT8) for memory, array in given.items()}
+    local: dict[tuple[str, int], Array] = {}
+    for kernel in program.kernels:
+        for instruction, cores in issues_of(kernel):
+            if isinstance(instruction, isa.Sync):
+                continue
+            for variables in filter(None, cores):
+                with np.errstate(all="ignore"):
+                    _Core(program.chip, shared, local, variables).execute(instruction)
+    return {
+        buffer.name: shared[buffer.memory].view(buffer.dtype).reshape(buffer.shape)
+        for buffer in program.outputs
+    }
+
+
+@dataclass
+class _Core:
+    chip: Chip
+    shared: Mapping[str, Array]
+    local: dict[tuple[str, int], Array]  # by memory, and core or cluster
+    variables: Variables
+
+    def execute(self, work: isa.Work) -> None:
+        match work:
+            case isa.Load(out, box, fill):
+                self._tile(out)[...] = self._padded(box, out, fill)
+            case isa.Gather(out):
+                self._tile(out)[...] = self._gathered(work)
+            case isa.Store(box, source):
+                self._view(box.view)[self._positions(box, source)] = self._tile(source)
+            case isa.Move(out, source):
+                self._tile(out)[...] = self._tile(source)
+            case isa.Map(out, inputs):
+                values = compute(work.formula, map(self._tile, inputs))
+                self._tile(out)[...] = cast(values, out.dtype)
+            case isa.Reduce(out, inputs, kind, formula):
+                values = compute(formula, map(self._tile, inputs))
+                axes = tuple(
+                    axis for axis, size in enumerate(self._numbers(out.shape)) if size == 1
+                )
+                result = _COMBINE[kind].reduce(values, axes, values.dtype, keepdims=True)
+                self._finish(work, result, kind)
+            case isa.MatMul():
+                x, w = self._factors(work)
+                self._finish(work, x @ np.swapaxes(w, -1, -2), "add")
+            case isa.Conv():
+                self._finish(work, self._convolved(work), "add")
+
+    def _padded(self, box: Box, tile: Tile, fill: float) -> Array:
+        view, inside, nearest = self._view(box.view), np.array(True), []
+        for positions, size in zip(self._positions(box, tile), view.shape, strict=True):
+            inside = inside & (positions >= 0) & (positions < size)
+            nearest.append(positions.clip(0, size - 1))
+        return np.where(inside, view[tuple(nearest)], np.array(fill).astype(view.dtype))
+
+    def _gathered(self, work: isa.Gather) -> Array:
+        indices, view = self._tile(work.indices), work.source.view
+        if ((indices < -work.count) | (indices >= work.count)).any():
+            raise Error("An index is out of range.")
+        choices = replace(
+            view, shape=(*view.shape, work.count), strides=(*view.strides, work.stride)
+        )
+        return np.asarray(self._view(choices)[(*self._positions(work.source, work.out), indices)])
+
+    def _factors(self, work: isa.Product) -> list[Array]:
+        """Each operand less its zero point, in the type of the sums."""
+        factors = []
+        for tile, zero in ((work.x, work.x_zero), (work.w, work.w_zero)):
+            offset = self._tile(zero) if isinstance(zero, Tile) else np.array(zero)
+            factors.append(self._tile(tile).astype(work.sum_type) - offset.astype(work.sum_type))
+        return factors
+
+    def _convolved(self, work: isa.Conv) -> Array:
+        x, w = self._factors(work)
+        shape = self._numbers(work.out.shape)
+        sums = np.zeros(shape, work.sum_type)
+        for tap in itertools.product(*map(range, w.shape[2:-1])):
+            pixels = [
+                np.arange(count) * stride + at * dilation
+                for count, stride, at, dilation in zip(
+                    shape[1:-2], work.strides, tap, work.dilations, strict=True
+                )
+            ]
+            filters = np.moveaxis(w, (0, 1), (-3, -2))[tap]
+            window = x[np.ix_(np.arange(len(x)), *pixels)]
+            sums += np.einsum("...gc,gnc->...gn", window, filters)
+        return sums
+
+    def _finish(self, work: isa.Accumulating, result: Array, kind: isa.Reduction) -> None:
+        if work.partial:
+            partial = widened(self._tile(work.partial))
+            register = work_register(kind, [partial.dtype, result.dtype])
+            result = _COMBINE[kind](partial.astype(register), result.astype(register))
+        values = compute(work.epilogue, [result, *map(self._tile, work.extras)])
+        self._tile(work.out)[...] = cast(values, work.out.dtype)
+
+    def _numbers(self, indices: Iterable[Index]) -> list[int]:
+        return [int(evaluate(index, self.variables)) for index in indices]
+
+    def _positions(self, box: Box, tile: Tile) -> tuple[Array, ...]:
+        axes = zip(self._numbers(box.origin), self._numbers(tile.shape), strict=True)
+        return np.ix_(*(np.arange(start, start + size) for start, size in axes))
+
+    def _elements(self, memory: Array, operand: Tile | View) -> Array:
+        offset, *shape = self._numbers([operand.offset, *operand.shape])
+        strides = [stride * operand.dtype.itemsize for stride in operand.strides]
+        return np.ndarray(shape, operand.dtype, memory, offset, strides)
+
+    def _view(self, view: View) -> Array:
+        return self._elements(self.shared[view.memory], view)
+
+    def _tile(self, tile: Tile) -> Array:
+        chip, core = self.chip, self.variables[CORE.name]
+        owner = core // chip.cores_per_cluster if tile.memory == SRAM else core
+        if (tile.memory, owner) not in self.local:
+            sizes = {NRAM: chip.nram_bytes, WRAM: chip.wram_bytes, SRAM: chip.sram_bytes}
+            self.local[tile.memory, owner] = np.full(sizes[tile.memory], _UNWRITTEN, UINT8)
+        return self._elements(self.local[tile.memory, owner], tile)
