@@ -80,8 +80,9 @@ def check_format(graph: Builder, x: Node, w: Node) -> None:
 def _as_stored(graph: Builder, node: Node, channel_axis: int | None) -> Factor | None:
     """The model's own integers, if their scales can be applied after the sum."""
     if coded := graph.coded(node):
-        usable = coded.codes.dtype in MATRIX_FORMATS
-        return Factor(coded.codes, np.array(coded.scale, FLOAT32), coded.zero) if usable else None
+        if coded.dtype not in MATRIX_FORMATS:
+            return None
+        return Factor(graph.codes(node, coded), np.array(coded.scale, FLOAT32), coded.zero)
     quantized = node.constant and node.constant.quantized
     if not quantized or quantized.codes.dtype not in MATRIX_FORMATS:
         return None

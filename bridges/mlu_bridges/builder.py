@@ -18,7 +18,7 @@ from mlu_bridges.refusals import Refusal, require, valid
 from mlu_bridges.window import Window
 from mlu_sim import limits
 from mlu_sim.chip import Chip
-from mlu_sim.conversion import Conversion, Function
+from mlu_sim.conversion import Function
 from mlu_sim.dtypes import FLOAT32, STORED, Array, DType, Shape, is_float
 from mlu_sim.errors import Error
 from mlu_sim.formula import IDENTITY, Formula, Operand, Term, apply
@@ -31,29 +31,21 @@ _LONG_REDUCTION = 1 << 15
 
 
 class Coded(NamedTuple):
-    """A tensor that equals (codes - zero) * scale."""
+    """Says of a tensor that it equals (codes - zero) * scale, for integers of this type."""
 
-    codes: Node
+    dtype: DType
     scale: float
     zero: int
-
-
-class _Affine(NamedTuple):
-    x: Node
-    scale: Array
-    bias: Array
 
 
 class Builder:
     def __init__(self, chip: Chip, precision: Precision | None = None) -> None:
         self.chip, self.precision = chip, precision or Precision()
         self.nodes: dict[Name, Node] = {}
-        self.operators: list[Operator] = []
+        self.operators: dict[Name, Operator] = {}  # by their results, in order
         self.layer, self.layer_type = "", ""  # the user's operator that is being converted
         self.operand_suffix = ""  # tells its products apart in the scale table
         self._constants: dict[tuple[Constant, Layout], Node] = {}
-        self._coded: dict[Name, Coded] = {}
-        self._affine: dict[Name, _Affine] = {}
 
     def tensor(self, dtype: DType, shape: Sequence[int]) -> Node:
         shape = tuple(map(int, shape))
@@ -96,7 +88,7 @@ class Builder:
                 raise Refusal(f"The chip does not store {node.dtype}.")
             found = f"Here an input has the shape {list(node.shape)}."
             require(node.size, "An input may be empty only if the result is.", found)
-        self.operators.append(operator)
+        self.operators[out.name] = operator
         return out
 
     def map(
@@ -132,33 +124,30 @@ class Builder:
         return self.map(functools.partial(apply, "select"), condition, yes, no, dtype=yes.dtype)
 
     def affine(self, x: Node, scale: Array, bias: Array, dtype: DType) -> Node:
-        """x * scale + bias. Two in a row become one, which is how a batch norm is folded."""
-        scale, bias = scale.astype(FLOAT32), bias.astype(FLOAT32)
-        if earlier := self._affine.get(x.name):
-            x, scale, bias = earlier.x, earlier.scale * scale, earlier.bias * scale + bias
-        scales, shifts = not (scale == 1).all(), bias.any()
-
-        def function(x: Term, scale: Operand, bias: Operand) -> Operand:
-            return (x * scale if scales else x) + bias if shifts else x * scale
-
-        if not scales and not shifts:
+        """x * scale + bias, where both broadcast to x."""
+        if (scale == 1).all() and not bias.any():
             return self.cast(x, dtype)
-        factors = [
-            a if used else np.ones((), FLOAT32) for a, used in ((scale, scales), (bias, shifts))
-        ]
-        out = self.map(function, x, *(self.const(factor) for factor in factors), dtype=dtype)
-        if dtype == FLOAT32:
-            self._affine[out.name] = _Affine(x, scale, bias)
-        return out
+        factors = (self.const(factor.astype(FLOAT32)) for factor in (scale, bias))
+        shape = broadcast_shapes(x.shape, scale.shape, bias.shape)
+        return self.add(ops.Affine, dtype, shape, x, *factors)
 
-    def dequantize(self, coded: Coded, dtype: DType) -> Node:
-        out = self.apply(Conversion(coded.scale, in_zero=coded.zero), [coded.codes], dtype)
-        self._coded[out.name] = coded
-        return out
+    def dequantize(self, codes: Node, scale: float, zero: int, dtype: DType) -> Node:
+        return self.add(ops.Dequantize, dtype, codes.shape, codes, scale, zero)
 
     def coded(self, x: Node) -> Coded | None:
-        """The integers behind a tensor that was dequantized."""
-        return self._coded.get(x.name)
+        """How x was dequantized, if it was, and has only been moved since."""
+        since: list[Operator] = []
+        while isinstance(source := self.operators.get(x.name), ops.Alias | ops.Pool):
+            since.append(source)
+            x = self.nodes[source.x]
+        if not isinstance(source, ops.Dequantize):
+            return None
+        kept = all(ops.keeps_scale(operator, source.scale) for operator in since)
+        return Coded(self.nodes[source.x].dtype, source.scale, source.zero) if kept else None
+
+    def codes(self, x: Node, coded: Coded) -> Node:
+        """The integers behind x."""
+        return self.add(ops.Codes, coded.dtype, x.shape, x)
 
     def reduce(self, kind: Reduction, x: Node, axes: Sequence[int]) -> Node:
         """The axes stay, with size 1. The result has the type of the accumulator."""
@@ -250,9 +239,6 @@ class Builder:
     ) -> Node:
         if x.constant:
             return self.const(x.constant.rearranged((kind.__name__, shape, args), shape, move))
-        if coded := self.coded(x):  # move the integers, so that the next product still sees them
-            moved = self._alias(kind, coded.codes, shape, move, *args)
-            return self.dequantize(coded._replace(codes=moved), x.dtype)
         return self.add(kind, x.dtype, shape, x, *args)
 
     def iota(self, shape: Shape, axis: int) -> Node:

@@ -1,7 +1,9 @@
 """The converters by operator type, and all that one needs to import besides the builder."""
 
 import importlib
+import importlib.metadata
 import pkgutil
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +14,7 @@ from mlu_bridges.constraints import Constraint, attribute, constant, constraint,
 from mlu_bridges.graph import Node
 from mlu_bridges.op import Op
 from mlu_bridges.refusals import axis_of, require, valid
+from mlu_sim.errors import Error
 
 __all__ = [
     "Bridge",
@@ -27,6 +30,8 @@ __all__ = [
     "valid",
 ]
 
+ENTRY_POINT_GROUP = "lite_mlu.bridges"
+_BUILT_IN_PACKAGE = "mlu_bridges.converters"
 Converter: TypeAlias = Callable[[Builder, Op], Node | Sequence[Node]]
 
 
@@ -37,6 +42,14 @@ class Bridge:
     converter: Converter
     constraints: tuple[Constraint, ...]
 
+    @property
+    def name(self) -> str:
+        return f"{self.converter.__module__}.{self.converter.__qualname__}"
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.converter.__module__.startswith(f"{_BUILT_IN_PACKAGE}.")
+
     def convert(self, graph: Builder, op: Op) -> Sequence[Node]:
         """The operator's results, or a Refusal."""
         for needed in self.constraints:
@@ -45,14 +58,27 @@ class Bridge:
         return [results] if isinstance(results, Node) else results
 
 
-_CONVERTERS: dict[str, Bridge] = {}
+_built_in: dict[str, Bridge] = {}
+_users: dict[str, Bridge] = {}
 
 
 def bridge(*types: str, needs: Sequence[Constraint] = ()) -> Callable[[Converter], Converter]:
-    """Register a converter. A type outside ONNX's own domain is written `domain.Type`."""
+    """Register a converter. A type outside ONNX's own domain is written `domain.Type`.
+
+    An operator that breaks one of `needs` goes to the host. A user's converter takes the place of
+    a built-in one.
+    """
+    if not types or not all(isinstance(type_, str) for type_ in types):
+        raise Error('Name the operator, as in @bridge("Hardmax").')
 
     def register(converter: Converter) -> Converter:
-        _CONVERTERS.update(dict.fromkeys(types, Bridge(converter, tuple(needs))))
+        new = Bridge(converter, tuple(needs))
+        table = _built_in if new.is_built_in else _users
+        for type_ in types:
+            # The same name again is a notebook's cell, or a module, that has been run again.
+            if table.get(type_, new).name != new.name:
+                raise Error(f"{type_} has two converters: {table[type_].name} and {new.name}.")
+        table.update(dict.fromkeys(types, new))
         return converter
 
     return register
@@ -60,7 +86,13 @@ def bridge(*types: str, needs: Sequence[Constraint] = ()) -> Callable[[Converter
 
 @cache
 def converters() -> Mapping[str, Bridge]:
-    package = importlib.import_module("mlu_bridges.converters")
+    """Ours, those of installed packages, and any that are registered later."""
+    package = importlib.import_module(_BUILT_IN_PACKAGE)
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
-    return _CONVERTERS
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry.load()
+        except (ImportError, AttributeError) as fault:
+            raise Error(f"The converters of {entry.value} cannot be loaded: {fault}") from fault
+    return ChainMap(_users, _built_in)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lite_mlu.quantization.widening import widen
     from lite_mlu.reports.report import Report
     from lite_mlu.sweeping.runner import sweep
+    from mlu_bridges.registry import bridge
 
 __all__ = [
     "Error",
@@ -22,6 +23,7 @@ __all__ = [
     "Model",
     "Report",
     "Result",
+    "bridge",
     "compare",
     "load",
     "sweep",
@@ -30,19 +32,20 @@ __all__ = [
 
 # Imported on first use, so that `lite-mlu --help` starts at once.
 _HOMES = {
-    "load": "loading",
-    "compare": "quantization.comparison",
-    "widen": "quantization.widening",
-    "sweep": "sweeping.runner",
-    "Model": "model",
-    "Result": "model",
-    "ImageFormat": "data.images",
-    "ImageInput": "network.options",
-    "Report": "reports.report",
+    "bridge": "mlu_bridges.registry",
+    "load": "lite_mlu.loading",
+    "compare": "lite_mlu.quantization.comparison",
+    "widen": "lite_mlu.quantization.widening",
+    "sweep": "lite_mlu.sweeping.runner",
+    "Model": "lite_mlu.model",
+    "Result": "lite_mlu.model",
+    "ImageFormat": "lite_mlu.data.images",
+    "ImageInput": "lite_mlu.network.options",
+    "Report": "lite_mlu.reports.report",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -174,7 +174,8 @@ class Model:
             for (op, reason), own in macs.items()
         ]
         timings = [build.timing for plan in plans for build in plan.builds]
-        return Report(self.options.chip, timings, host_ops, self.describe(shapes))
+        users = {kind: name for plan in plans for kind, name in plan.users_converters.items()}
+        return Report(self.options.chip, timings, host_ops, self.describe(shapes), users)
 
     def host_twin(self, **changes: Any) -> Planner:
         """Runs the same network wholly on the host, as a reference."""

@@ -43,7 +43,8 @@ def supported() -> list[Support]:
     groups: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
     for kind, bridge in converters().items():
         if not kind.startswith("lite."):
-            groups["ONNX", tuple(needed.rule for needed in bridge.constraints)].append(kind)
+            family = "ONNX" if bridge.is_built_in else f"From {bridge.converter.__module__}"
+            groups[family, tuple(needed.rule for needed in bridge.constraints)].append(kind)
     for kind in expansions():
         domain, _, name = kind.rpartition(".")
         if domain == "paddle":

@@ -1,16 +1,22 @@
 """Passes, as text in and text out."""
 
+import re
 import textwrap
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from mlu_bridges.graph.constants import Constant
+from mlu_bridges.graph.spec import fault_in
 from mlu_bridges.graph.text import parse_graph, print_graph
 from mlu_bridges.passes import Pass, optimize
+from mlu_bridges.passes.affine import fold_affine
 from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.repeats import merge_repeats
+from mlu_bridges.passes.scales import propagate_scales
 
 
 def after(rewrite, text, starting=("a =", "b =", "c =", "y =", "z =")):
@@ -121,3 +127,85 @@ def test_layouts_change_only_at_the_edges():
     """
     layouts = [line.split()[-1] for line in after(assign_layouts, text, "tensor")]
     assert layouts == ["NCHW", "NHWC", "NHWC", "NCHW"]
+
+
+def test_a_batch_norm_joins_the_scale_and_the_bias_before_it():
+    graph = parse_graph(
+        """
+        tensor x: float32[4, 2]
+        const s: float32[2]
+        const t: float32[2]
+        const u: float32[]
+        tensor a: float32[4, 2]
+        tensor y: float32[4, 2]
+        input "x" = x
+        a = affine x, s, t
+        y = affine a, u, u, layer="norm"
+        output "y" = y
+        """
+    )
+    values = {"s": [2, 3], "t": [-1, 5], "u": 10}
+    known = {
+        n: replace(graph.nodes[n], constant=Constant.of(np.float32(v))) for n, v in values.items()
+    }
+    folded = fold_affine(replace(graph, nodes=graph.nodes | known))
+    assert print_graph(folded).splitlines()[-2] == (
+        'y = map [x, n6, n7], {x0, x1, x2 -> s0 = mul(x0, x1); s1 = add(s0, x2)}, layer="norm"'
+    )
+    assert [folded.nodes[n].constant.array().tolist() for n in ("n6", "n7")] == [[20, 30], [0, 60]]
+
+
+def test_movement_and_pooling_work_on_the_codes():
+    text = """
+        tensor x: int8[1, 4, 6]
+        filter w: int8[2, 4]
+        tensor a: float32[1, 4, 6]
+        tensor b: float32[1, 4, 3]
+        tensor z: float32[1, 3, 4]
+        tensor c: int8[1, 3, 4]
+        tensor y: int32[1, 3, 2]
+        input "x" = x
+        a = dequantize x, 0.5
+        b = pool a, "max", [2], [2], [1], [0]
+        z = transpose b, [0, 2, 1]
+        c = codes z
+        y = matmul c, w
+        output "y" = y
+        output "z" = z
+    """
+    assert after(propagate_scales, text, ("n", "y =", "z =")) == [
+        'n7 = pool x, "max", [2], [2], [1], [0]',
+        "n8 = transpose n7, [0, 2, 1]",
+        "z = convert [n8], alpha=0.5",
+        "y = matmul n8, w",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("result", "operator", "rule"),
+    [
+        ("bool[7, 7, 7]", "matmul x, w", r"must be \[M, K\] and \[N, K\]"),
+        ("float32[4, 5]", "matmul x, x", r"result must be \[M, N\]"),
+        ("float32[4, 4]", "matmul x, q", "must have a format"),
+        ("float32[4, 4]", "matmul x, x, x_zero=3", "Only integers"),
+        ("float32[4, 4]", "matmul x, x, extras=[x]", "must take the sums and the extras"),
+        ("float32[4, 8]", "conv x, x, [1], [1], [0]", "must have a window"),
+        ("float32[4, 8]", 'pool x, "max", [2], [1], [1], [0]', "must have a window"),
+        ("float32[4, 2]", 'reduce [x], "add", [1]', "size 1 along the axes"),
+        ("float32[4, 4]", "convert [x]", "must broadcast"),
+        ("float32[4, 8]", "axpy [x]", "must take the inputs"),
+        ("float32[4, 8]", "affine x, x, x", "must be constant"),
+        ("float32[4, 8]", "dequantize x, 1.0", "must be integers"),
+        ("float32[4, 8]", "gather x, x, 0", "int32 or int64"),
+        ("int8[4, 8]", "pad x, [0, 0]", "type must stay"),
+        ("float32[8, 4]", "concat [x], 0", "differ only along"),
+        ("float32[4, 8]", "transpose x, [1, 0]", "sizes must follow"),
+        ("float32[33]", "reshape x", "number of elements"),
+        ("float32[4, 4]", "slice x, [0, 2], [1, 2]", "must lie inside"),
+        ("float32[8, 8]", "broadcast x", "must broadcast"),
+    ],
+)
+def test_the_spec_has_a_rule_for_each_operator(result, operator, rule):
+    nodes = f"tensor x: float32[4, 8]\nconst w: int8[3, 5]\nconst q: int8[4, 8]\ntensor y: {result}"
+    graph = parse_graph(f'{nodes}\ninput "x" = x\ny = {operator}\noutput "y" = y')
+    assert re.search(rule, fault_in(graph))

@@ -21,11 +21,7 @@ def _window(op: Op) -> Window:
 
 @bridge("MaxPool", needs=[only_first_output("the indices")])
 def max_pool(graph: Builder, op: Op) -> Node:
-    x, coded = op[0], graph.coded(op[0])
-    if coded and coded.scale > 0:
-        pooled = graph.pool("max", coded.codes, _window(op))
-        return graph.dequantize(coded._replace(codes=pooled), x.dtype)
-    return graph.pool("max", x, _window(op))
+    return graph.pool("max", op[0], _window(op))
 
 
 def _counts(window: Window, pixels: tuple[int, ...], with_padding: bool) -> Array:

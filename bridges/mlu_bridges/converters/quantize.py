@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlu_bridges.builder import Builder, Coded, scalar
+from mlu_bridges.builder import Builder, scalar
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, axis_of, bridge, constraint, valid
 from mlu_sim.conversion import Conversion
@@ -67,7 +67,7 @@ def dequantize(graph: Builder, op: Op) -> Node:
     step, offset = scalar(scale), scalar(zero)
     if step is None or offset is None:
         return graph.map(lambda x, scale, zero: (x - zero) * scale, x, scale, zero, dtype=dtype)
-    return graph.dequantize(Coded(x, step, int(offset)), dtype)
+    return graph.dequantize(x, step, int(offset), dtype)
 
 
 @bridge("DynamicQuantizeLinear")

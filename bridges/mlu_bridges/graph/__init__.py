@@ -25,6 +25,7 @@ from mlu_bridges.graph.ir import (
     Transpose,
     channels_last,
     extract,
+    keeps_scale,
     live,
     row_major,
 )
@@ -54,6 +55,7 @@ __all__ = [
     "Transpose",
     "channels_last",
     "extract",
+    "keeps_scale",
     "live",
     "row_major",
 ]

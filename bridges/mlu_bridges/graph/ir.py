@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, TypedDict
 
 from mlu_bridges.graph.constants import Constant
 from mlu_sim.conversion import Function
@@ -45,6 +45,13 @@ class Node:
         return math.prod(self.shape)
 
 
+class Origin(TypedDict):
+    """What an operator that stands for another takes over from it."""
+
+    layer: str
+    ops: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Operator:
     out: Name
@@ -57,6 +64,10 @@ class Operator:
         values = (value for key, value in vars(self).items() if key != "out")
         items = (item for v in values for item in (v if isinstance(v, tuple) else (v,)))
         return [item for item in items if isinstance(item, Name)]
+
+    @property
+    def origin(self) -> Origin:
+        return {"layer": self.layer, "ops": self.ops}
 
     def renamed(self, rename: Callable[[Name], Name]) -> Self:
         def visit(value: Any) -> Any:
@@ -203,6 +214,13 @@ class Slice(Alias):
 @dataclass(frozen=True)
 class Broadcast(Alias):
     pass
+
+
+def keeps_scale(operator: Operator, scale: float) -> bool:
+    """Whether it can work on the codes of its input, to be dequantized afterwards."""
+    if isinstance(operator, Pool):
+        return operator.kind == "max" and scale > 0 and operator.epilogue == IDENTITY
+    return isinstance(operator, Alias)
 
 
 OPERATORS = (

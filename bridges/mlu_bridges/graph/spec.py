@@ -1,49 +1,208 @@
 """What makes an MLU graph legal. Checked after each stage, so a fault shows where it is made."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
-from mlu_bridges.graph import ir as ops
+from mlu_bridges.graph import ir
 from mlu_bridges.graph.ir import Graph, Node, Operator
-from mlu_sim.dtypes import Shape
-from mlu_sim.formula import Formula
+from mlu_sim.conversion import Axpy, Conversion
+from mlu_sim.dtypes import BOOL, INT32, INT64, INTEGERS, STORED, Shape, is_float, matrix_format
+from mlu_sim.isa.notation import Name
+
+# Each clause is whether something holds, and a sentence that says what. Later ones rely on earlier.
+Clauses: TypeAlias = Iterator[tuple[object, str]]
+Op = TypeVar("Op", bound=Operator)
+Rule: TypeAlias = Callable[[Op, Node, Graph], Clauses]
+_RULES: dict[type[Operator], Rule[Any]] = {}
 
 
 def fault_in(graph: Graph) -> str | None:
-    known = set(graph.inputs.values()) | {
-        n for n, node in graph.nodes.items() if node.kind != "tensor"
-    }
+    known = set(graph.inputs.values())
+    known |= {name for name, node in graph.nodes.items() if node.kind != "tensor"}
     for operator in graph.operators:
         if missing := [name for name in operator.reads if name not in known]:
             return f"{operator.out} reads {missing[0]} before it is computed."
         if operator.out in known:
             return f"{operator.out} is written twice."
         known.add(operator.out)
-        out = graph.nodes[operator.out]
-        if sorted(out.layout) != list(range(out.rank)):
-            return f"The layout of {out.name} is no order of its axes."
-        if not _well_formed(operator, out, [graph.nodes[name] for name in operator.reads], graph):
-            return f"The operands of {out.name} do not fit its {type(operator).__name__.lower()}."
+        for holds, rule in _clauses(operator, graph):
+            if not holds:
+                return f"In the {type(operator).__name__.lower()} of {operator.out}: {rule}"
     missing = [name for name in graph.outputs.values() if name not in known]
     return f"Nothing computes the output {missing[0]}." if missing else None
 
 
-def _broadcast_to(nodes: Sequence[Node], shape: Shape) -> bool:
-    return all(
-        node.rank <= len(shape)
-        and all(n in (1, full) for n, full in zip(node.shape[::-1], shape[::-1], strict=False))
-        for node in nodes
+def _clauses(op: Operator, graph: Graph) -> Clauses:
+    out = graph.nodes[op.out]
+    yield type(op) in _RULES, "An operator must have a rule."
+    yield sorted(out.layout) == list(range(out.rank)), "The layout must be an order of the axes."
+    yield (
+        out.size and out.dtype in STORED.values(),
+        "The result must have elements that the chip stores.",
+    )
+    yield from _RULES[type(op)](op, out, graph)
+    if isinstance(op, ir.Accumulating):
+        yield (
+            op.epilogue.arity == 1 + len(op.extras),
+            "The epilogue must take the sums and the extras.",
+        )
+        yield _fit(graph, op.extras, out.shape), "The extras must broadcast to the result."
+
+
+def _rule(*kinds: type[Operator]) -> Callable[[Rule[Op]], Rule[Op]]:
+    def register(rule: Rule[Op]) -> Rule[Op]:
+        _RULES.update(dict.fromkeys(kinds, rule))
+        return rule
+
+    return register
+
+
+def _stretches(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
+
+
+def _fit(graph: Graph, names: Sequence[Name], shape: Shape) -> bool:
+    return all(_stretches(graph.nodes[name].shape, shape) for name in names)
+
+
+def _joint_shape(shapes: Sequence[Shape]) -> Shape:
+    rank = max(map(len, shapes))
+    return tuple(
+        map(max, zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True))
     )
 
 
-def _well_formed(operator: Operator, out: Node, inputs: Sequence[Node], graph: Graph) -> bool:
-    match operator:
-        case ops.Map(function=function):
-            counted = not isinstance(function, Formula) or function.arity == len(inputs)
-            return counted and _broadcast_to(inputs, out.shape)
-        case ops.Accumulating(epilogue=epilogue, extras=extras):
-            return epilogue.arity == 1 + len(extras) and _broadcast_to(
-                [graph.nodes[n] for n in extras], out.shape
+@_rule(ir.Map)
+def _map(op: ir.Map, out: Node, graph: Graph) -> Clauses:
+    match op.function:
+        case Conversion(beta=beta):
+            arity = 2 if beta else 1
+        case Axpy():
+            arity = 2
+        case formula:
+            arity = formula.arity
+    yield len(op.inputs) == arity >= 1, "The function must take the inputs."
+    yield _fit(graph, op.inputs, out.shape), "The inputs must broadcast to the result."
+
+
+@_rule(ir.Affine)
+def _affine(op: ir.Affine, out: Node, graph: Graph) -> Clauses:
+    factors = [graph.nodes[name] for name in (op.scale, op.bias)]
+    yield all(node.kind == "const" for node in factors), "The scale and the bias must be constant."
+    yield _fit(graph, op.reads, out.shape), "The inputs must broadcast to the result."
+
+
+@_rule(ir.Dequantize, ir.Codes)
+def _coding(op: ir.Dequantize | ir.Codes, out: Node, graph: Graph) -> Clauses:
+    x = graph.nodes[op.x]
+    codes, real = (x, out) if isinstance(op, ir.Dequantize) else (out, x)
+    yield codes.dtype in INTEGERS and is_float(real.dtype), "Codes must be integers, for floats."
+    yield x.shape == out.shape, "The shape must stay."
+
+
+@_rule(ir.Reduce)
+def _reduce(op: ir.Reduce, out: Node, graph: Graph) -> Clauses:
+    yield len(op.inputs) == op.formula.arity >= 1, "The formula must take the inputs."
+    domain = _joint_shape([out.shape, *(graph.nodes[name].shape for name in op.inputs)])
+    yield _fit(graph, op.inputs, domain), "The inputs must broadcast together."
+    yield set(op.axes) <= set(range(len(domain))), "The axes must be the inputs'."
+    kept = tuple(1 if axis in op.axes else size for axis, size in enumerate(domain))
+    yield (
+        out.shape == kept,
+        "The result must have size 1 along the axes, and the inputs' elsewhere.",
+    )
+    yield graph.sum_type(op) != BOOL, "It must reduce numbers."
+
+
+def _window(op: ir.Pool | ir.Conv, x: Node, out: Node, taps: Shape) -> Clauses:
+    counts = {len(taps), len(op.strides), len(op.dilations), len(op.pads)}
+    yield counts == {x.rank - 2} == {out.rank - 2}, "Each pixel axis must have a window."
+    yield min(taps + op.strides + op.dilations, default=0) >= 1, "Taps and steps must be positive."
+    yield x.shape[0] == out.shape[0], "The batch must stay."
+
+
+@_rule(ir.Pool)
+def _pool(op: ir.Pool, out: Node, graph: Graph) -> Clauses:
+    x = graph.nodes[op.x]
+    yield from _window(op, x, out, op.taps)
+    yield x.shape[1] == out.shape[1], "The channels must stay."
+
+
+def _factors(op: ir.Product, out: Node, graph: Graph) -> Clauses:
+    x, w = graph.nodes[op.x], graph.nodes[op.w]
+    yield matrix_format(x.dtype, w.dtype), "The matrix unit must have a format for the operands."
+    for operand, zero in ((x, op.x_zero), (w, op.w_zero)):
+        yield zero == 0 or not is_float(operand.dtype), "Only integers may have a zero point."
+        if isinstance(zero, Name):
+            yield (
+                graph.nodes[zero].dtype == operand.dtype,
+                "A zero point must have its codes' type.",
             )
-        case ops.Transpose() | ops.Reshape() | ops.Concat():
-            return sum(node.size for node in inputs) == out.size and inputs[0].dtype == out.dtype
-    return inputs[0].dtype == out.dtype
+            yield _fit(graph, [zero], operand.shape), "A zero point must broadcast to its codes."
+
+
+@_rule(ir.MatMul)
+def _matmul(op: ir.MatMul, out: Node, graph: Graph) -> Clauses:
+    x, w = graph.nodes[op.x].shape, graph.nodes[op.w].shape
+    yield min(len(x), len(w)) >= 2 and x[-1] == w[-1], "The operands must be [M, K] and [N, K]."
+    batch = _joint_shape([x[:-2], w[:-2]])
+    yield _stretches(x[:-2], batch) and _stretches(w[:-2], batch), "The batches must broadcast."
+    yield out.shape == (*batch, x[-2], w[-2]), "The result must be [M, N]."
+    yield from _factors(op, out, graph)
+
+
+@_rule(ir.Conv)
+def _conv(op: ir.Conv, out: Node, graph: Graph) -> Clauses:
+    x, w = graph.nodes[op.x], graph.nodes[op.w]
+    yield from _window(op, x, out, w.shape[2:])
+    groups, rest = divmod(x.shape[1], w.shape[1])
+    yield not rest and w.shape[0] % groups == 0, "The channels and the filters must form groups."
+    yield out.shape[1] == w.shape[0], "The result must have a channel for each filter."
+    yield from _factors(op, out, graph)
+
+
+@_rule(ir.Gather)
+def _gather(op: ir.Gather, out: Node, graph: Graph) -> Clauses:
+    x, indices = graph.nodes[op.x], graph.nodes[op.indices]
+    yield indices.dtype in (INT32, INT64), "The indices must be int32 or int64."
+    yield (
+        x.dtype == out.dtype and 0 <= op.axis < x.rank,
+        "The type and the axis must be those of x.",
+    )
+    taken = (*x.shape[: op.axis], *indices.shape, *x.shape[op.axis + 1 :])
+    yield out.shape == (indices.shape if op.along else taken), "The indices must give the shape."
+
+
+@_rule(ir.Pad)
+def _pad(op: ir.Pad, out: Node, graph: Graph) -> Clauses:
+    x = graph.nodes[op.x]
+    yield x.dtype == out.dtype, "The type must stay."
+    yield x.rank == out.rank == len(op.before), "Each axis must have its padding."
+
+
+@_rule(ir.Concat)
+def _concat(op: ir.Concat, out: Node, graph: Graph) -> Clauses:
+    parts, axis = [graph.nodes[name] for name in op.inputs], op.axis
+    others = {(n.dtype, n.rank, n.shape[:axis], n.shape[axis + 1 :]) for n in (*parts, out)}
+    yield len(others) == 1 and 0 <= axis < out.rank, "The parts must differ only along the axis."
+    yield sum(part.shape[axis] for part in parts) == out.shape[axis], "The parts must add up."
+
+
+@_rule(ir.Transpose, ir.Reshape, ir.Slice, ir.Broadcast)
+def _alias(op: ir.Alias, out: Node, graph: Graph) -> Clauses:
+    x = graph.nodes[op.x]
+    yield x.dtype == out.dtype, "The type must stay."
+    match op:
+        case ir.Transpose(order=order):
+            yield sorted(order) == list(range(x.rank)), "The order must name each axis once."
+            yield out.shape == tuple(x.shape[axis] for axis in order), "The sizes must follow it."
+        case ir.Slice(starts=starts, steps=steps):
+            yield x.rank == out.rank == len(starts) == len(steps), "Each axis must have a range."
+            for size, count, start, step in zip(x.shape, out.shape, starts, steps, strict=True):
+                last = start + (count - 1) * step
+                yield 0 <= start < size and 0 <= last < size, "The ranges must lie inside x."
+        case ir.Broadcast():
+            yield _stretches(x.shape, out.shape), "x must broadcast to the result."
+        case _:
+            yield x.size == out.size, "The number of elements must stay."

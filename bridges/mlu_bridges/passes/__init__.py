@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from mlu_bridges.graph import Graph
 from mlu_bridges.graph.spec import fault_in
+from mlu_bridges.passes.affine import fold_affine
 from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.repeats import merge_repeats
+from mlu_bridges.passes.scales import propagate_scales
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,11 @@ class Pass:
     apply: Callable[[Graph], Graph]
 
 
+# Over all that the chip takes of a model, since they change what crosses to the host.
+BEFORE_PARTITION = (
+    Pass("propagate-scales", propagate_scales),
+    Pass("fold-affine", fold_affine),
+)
 PIPELINE = (
     Pass("merge-repeats", merge_repeats),
     Pass("fuse", fuse),
@@ -25,9 +32,13 @@ PIPELINE = (
 )
 
 
+def simplify(graph: Graph) -> Graph:
+    _check(graph, "The converters")
+    return optimize(graph, BEFORE_PARTITION)
+
+
 def optimize(graph: Graph, pipeline: Sequence[Pass] = PIPELINE) -> Graph:
     """Each pass takes a legal graph and has to give one."""
-    _check(graph, "The converters")
     for step in pipeline:
         graph = step.apply(graph)
         _check(graph, f"The pass {step.name}")

@@ -111,6 +111,8 @@ def show_report(report: Report) -> None:
     )
     macs = ", ".join(f"{count:,} {name}" for name, count in report.macs.items()) or "no"
     _say(f"Placement    {_count(len(report.timings), 'subgraph')} on {report.chip.name}, {host}")
+    for kind, name in report.users_converters.items():
+        _say(f"Converter    {name}, for {kind}")
     time = scaled(report.seconds, "s") + ", without the host" * bool(reasons)
     _say(f"Cycles       {report.cycles:,} ({time})")
     _say(f"Utilization  {100 * report.utilization:.2g}% of the matrix units' peak, for {macs} MACs")

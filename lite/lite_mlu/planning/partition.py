@@ -81,12 +81,22 @@ def partition(
 def _needed(
     operators: Sequence[Operator], calls: Sequence[HostCall], results: Iterable[Key]
 ) -> list[Operator | HostCall]:
-    """In the order of the walk, without what no result depends on."""
-    numbered: list[tuple[float, Operator | HostCall]] = [(call.after - 0.5, call) for call in calls]
-    numbered += enumerate(operators)
+    """In an order in which they can run, without what no result depends on."""
     wanted, kept = set(results), []
-    for _, item in sorted(numbered, key=lambda pair: pair[0])[::-1]:
+    for item in reversed(_merged(operators, calls)):
         if not wanted.isdisjoint(_writes(item)):
             wanted.update(_reads(item))
             kept.append(item)
     return kept[::-1]
+
+
+def _merged(operators: Sequence[Operator], calls: Sequence[HostCall]) -> list[Operator | HostCall]:
+    """Each list keeps its order, and a call comes just before the first operator that needs it."""
+    turns = {key: turn for turn, call in enumerate(calls, 1) for key in _writes(call)}
+    merged: list[Operator | HostCall] = []
+    taken = 0
+    for operator in operators:
+        needed = max([taken, *(turns.get(name, 0) for name in operator.reads)])
+        merged += [*calls[taken:needed], operator]
+        taken = needed
+    return [*merged, *calls[taken:]]

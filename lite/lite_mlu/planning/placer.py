@@ -40,7 +40,6 @@ class HostCall:
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     macs: Macs
-    after: int  # how many of the builder's operators come before it
 
 
 class NeedsData(Exception):
@@ -65,6 +64,7 @@ class Placer:
     host_calls: list[HostCall] = field(default_factory=list)
     # By role: the operands `x` and `w` of its products, and what its expansion watches.
     watched: dict[str, Value] = field(default_factory=dict)
+    users_converters: dict[str, str] = field(default_factory=dict)  # their names, by operator type
     _products: int = 0
 
     def place(self, inputs: Values) -> Values:
@@ -81,7 +81,8 @@ class Placer:
             return [self.const(measured(node, given[0].node))]
         if node.kind in _PRODUCTS:
             self._note_product(given)
-        if is_foldable(node) and all(value.constant for value in given):
+        computable = can_run(node.kind, node.version) or node.kind in expansions()
+        if computable and is_foldable(node) and all(value.constant for value in given):
             return self._emit_constant(node, inputs)
         if override := self.overrides.get(node.kind):
             return self._expand(override, node, inputs)
@@ -96,6 +97,8 @@ class Placer:
             return inline(body, node, inputs, self._emit, self.const)
         if self.reason is None:
             raise Refusal(f"The chip has no converter for {node.type}.")
+        if not can_run(node.kind, node.version):
+            raise Error(f"The host cannot run it, and the chip does not take it: {self.reason}")
         return _spread(node, self._on_host(node, given, self.reason))
 
     def _emit_constant(self, node: HostNode, inputs: Values) -> Values:
@@ -126,11 +129,14 @@ class Placer:
 
     def _convert(self, node: HostNode, inputs: Values) -> Sequence[Value]:
         tensors = [value.node if value else None for value in inputs]
+        bridge = converters()[node.kind]
+        if not bridge.is_built_in:
+            self.users_converters[node.kind] = bridge.name
         check_types(node, tensors)
         count = max((i + 1 for i, wanted in enumerate(node.wanted) if wanted), default=0)
         with judged(node, inputs):
             op = Op(node.kind, node.version, tensors, _with_dtypes(node.attributes), count)
-            return list(map(Value, converters()[node.kind].convert(self.builder, op)))
+            return list(map(Value, bridge.convert(self.builder, op)))
 
     def _on_host(self, node: HostNode, inputs: Sequence[Value], reason: str) -> list[Value]:
         tensors = [value.node for value in inputs]
@@ -138,8 +144,8 @@ class Placer:
         if empty := empty_results(inferred):
             return list(map(self.const, empty))
         outputs = [Value(self.builder.tensor(*known) if known else None) for known in inferred]
-        macs, after = macs_of(node, tensors, outputs[0].node), len(self.builder.operators)
-        self.host_calls.append(HostCall(self.op, reason, node, inputs, outputs, macs, after))
+        macs = macs_of(node, tensors, outputs[0].node)
+        self.host_calls.append(HostCall(self.op, reason, node, inputs, outputs, macs))
         return outputs
 
     def __call__(self, kind: str, /, *inputs: Argument, **attributes: Any) -> Value:
@@ -157,7 +163,9 @@ class Placer:
 
     def codes(self, value: Value) -> Value | None:
         coded = self.builder.coded(value.tensor)
-        return Value(coded.codes) if coded and (coded.scale, coded.zero) == (1, 0) else None
+        if self.reason or not coded or (coded.scale, coded.zero) != (1, 0):
+            return None
+        return Value(self.builder.codes(value.tensor, coded))
 
     def watch(self, role: str, value: Value) -> None:
         self.watched[role] = value

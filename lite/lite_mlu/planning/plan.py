@@ -75,6 +75,7 @@ class Plan:
     steps: Sequence[HostStep | ChipStep]
     results: Mapping[str, Slot]  # by the network's name for each value
     remainder: Remainder | None
+    users_converters: Mapping[str, str]  # the names of those that took part, by operator type
 
     @property
     def builds(self) -> list[Build]:

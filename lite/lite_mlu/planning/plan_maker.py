@@ -1,6 +1,6 @@
 """Walks, partitions and builds: from operators and what is known of their inputs to a plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from lite_mlu.planning.plan import ChipStep, HostStep, Plan, Remainder, Slot
 from lite_mlu.planning.walk import Strategy, Walk
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Graph, live
+from mlu_bridges.passes import simplify
 from mlu_sim.dtypes import STORED
 from mlu_sim.formula import IDENTITY
 
@@ -43,8 +44,10 @@ def make_plan(
         walk = Walk(
             source.operators, {**source.constants, **known}, replace(strategy, held_back=held_back)
         )
-        results, nodes = _results(walk, outputs), walk.builder.nodes
-        parts = partition(nodes, walk.builder.operators, walk.host_calls, results.values())
+        results = _results(walk, outputs)
+        whole = simplify(_whole_graph(walk, results.values()))
+        nodes = {**walk.builder.nodes, **whole.nodes}
+        parts = partition(nodes, whole.operators, walk.host_calls, results.values())
         subgraphs = (part.layers for part in parts if isinstance(part, Subgraph))
         small = {layer for layers in subgraphs if len(layers) < least for layer in layers}
         if small <= too_small:
@@ -66,7 +69,17 @@ def make_plan(
         )
 
     slots = {name: slot(value) for name, value in results.items()}
-    return Plan(list(map(step, parts)), slots, _remainder(walk))
+    return Plan(list(map(step, parts)), slots, _remainder(walk), walk.users_converters)
+
+
+def _whole_graph(walk: Walk, results: Iterable[Value]) -> Graph:
+    """All that was converted, with what the host reads among its outputs."""
+    nodes, operators = walk.builder.nodes, walk.builder.operators
+    given = (name for name, node in nodes.items() if not (node.constant or name in operators))
+    read = [*results, *(value for call in walk.host_calls for value in call.inputs)]
+    needed = (value.node.name for value in read if value.node and value.node.name in operators)
+    graph = Graph(nodes, {name: name for name in given}, {name: name for name in needed}, ())
+    return graph.with_operators(operators.values())
 
 
 def _results(walk: Walk, outputs: Mapping[str, str]) -> dict[str, Value]:
@@ -87,7 +100,7 @@ def _results(walk: Walk, outputs: Mapping[str, str]) -> dict[str, Value]:
 def _give_each_its_own_buffer(builder: Builder, results: dict[str, Value]) -> None:
     """Copy results that are inputs, constants or repeats, so that one program gives them all."""
     names = [value.node.name for value in results.values() if value.node]
-    computed = {operator.out for operator in live(builder.operators, names)}
+    computed = {operator.out for operator in live(list(builder.operators.values()), names)}
     for name, value in results.items() if computed else ():
         node = value.node
         if node and node.name not in computed and node.size and node.dtype in STORED.values():

@@ -40,6 +40,7 @@ class Walk:
         self.values = {name: self._given(what) for name, what in known.items()}
         self.host_calls: list[HostCall] = []
         self.watched: dict[tuple[str, str], Value] = {}  # by layer and role
+        self.users_converters: dict[str, str] = {}
         # What waits for a shape or a value that only a run gives, and the first cause of that.
         self.deferred: list[SourceOp] = []
         self.blocker: SourceOp | None = None
@@ -95,6 +96,7 @@ class Walk:
         for call in placer.host_calls:
             inside = self._macs_inside(call, inputs) if call.node.has_subgraphs else call.macs
             self.host_calls.append(replace(call, macs=inside))
+        self.users_converters |= placer.users_converters
         self.watched |= {(op.name, role): value for role, value in placer.watched.items()}
         return results
 

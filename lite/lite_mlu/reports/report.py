@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mlu_sim.chip import Chip
@@ -49,6 +49,7 @@ class Report:
     timings: Sequence[Timing]  # one for each subgraph
     host_ops: Sequence[HostOp] = ()
     context: Mapping[str, Any] | None = None  # the model, the shapes and the options
+    users_converters: Mapping[str, str] = field(default_factory=dict)  # by operator type
 
     @property
     def cycles(self) -> int:
@@ -119,6 +120,7 @@ class Report:
             "caveat": self.caveat,
             "subgraphs": [_subgraph(timing) for timing in self.timings],
             "host_ops": [asdict(op) for op in self.host_ops],
+            "users_converters": dict(self.users_converters),
             "layers": [asdict(layer) for layer in layers],
         }
 
@@ -136,8 +138,8 @@ def _subgraph(timing: Timing) -> dict[str, Any]:
 
 
 def _layer(kernels: Sequence[KernelTiming], subgraph: int, chip: Chip) -> Layer:
-    def total(field: str) -> int:
-        return sum(getattr(kernel, field) for kernel in kernels)
+    def total(name: str) -> int:
+        return sum(getattr(kernel, name) for kernel in kernels)
 
     macs, prices = sum((kernel.macs for kernel in kernels), Counter()), chip.energy
     picojoules = (

@@ -20,6 +20,8 @@ from lite_mlu.reports.report import REPORT_VERSION
 from lite_mlu.sweeping.journal import Journal
 from lite_mlu.sweeping.points import Row, evaluate, grid, with_pareto_front
 from lite_mlu.sweeping.workers import on_cluster, on_processes
+from mlu_bridges.registry import ENTRY_POINT_GROUP, converters
+from mlu_sim.errors import Error
 from mlu_sim.execution.executable import host_threads
 from mlu_sim.files import write_text
 from mlu_sim.sources import check_not_a_source
@@ -90,6 +92,10 @@ def sweep(
     done = Journal(Path(journal) if journal else None, fingerprint)
     pending = [point for point in points if point.key not in done.rows]
     jobs = jobs or min(host_threads(), len(pending) // _POINTS_PER_WORKER)
+    if scripted := _converters_of_this_process():
+        if scheduler:
+            raise Error(f"Workers would lack {scripted[0]}. Install it with an entry point.")
+        jobs = 1
     if scheduler:
         rows = on_cluster(pending, archive, scheduler)
     elif jobs > 1:
@@ -124,3 +130,10 @@ def _prepared(
             scales=calibrate(model, [random_feeds(model.network.inputs, complete)])
         )
     return Model(model.original, options, complete)
+
+
+def _converters_of_this_process() -> list[str]:
+    """The users' converters that another process would not find."""
+    installed = {entry.module for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    users = (bridge for bridge in converters().values() if not bridge.is_built_in)
+    return [bridge.name for bridge in users if bridge.converter.__module__ not in installed]
