@@ -7,7 +7,8 @@ Narrower formats are widened as they are read, and only `cast` and `saturate` na
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from mlu_sim.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float
@@ -87,6 +88,15 @@ class Formula:
     @property
     def passes(self) -> int:
         return sum(PRIMITIVES[step.op].passes for step in self.steps)
+
+    @cached_property
+    def outline(self) -> Formula:
+        """With 0.5 for each real literal. It costs the same, and works in the same registers."""
+        steps = (
+            replace(step, args=tuple(0.5 if isinstance(arg, float) else arg for arg in step.args))
+            for step in self.steps
+        )
+        return Formula(self.arity, tuple(steps))
 
     def result_register(self, inputs: Sequence[DType]) -> DType:
         registers = [register_of(dtype) for dtype in inputs]

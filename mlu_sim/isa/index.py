@@ -111,6 +111,20 @@ def evaluate(index: Index, variables: Mapping[str, Ints]) -> Ints:
     return index
 
 
+def variables_of(index: Index) -> set[str]:
+    if isinstance(index, Operation):
+        return variables_of(index.left) | variables_of(index.right)
+    return {index.name} if isinstance(index, Variable) else set()
+
+
+def substituted(index: Index, values: Mapping[str, Index]) -> Index:
+    """With other expressions in the place of some variables."""
+    if isinstance(index, Operation):
+        left, right = substituted(index.left, values), substituted(index.right, values)
+        return combine(index.symbol, left, right)
+    return values.get(index.name, index) if isinstance(index, Variable) else index
+
+
 def ceil_div(numerator: Ints, denominator: Ints) -> Ints:
     return -(-numerator // denominator)
 

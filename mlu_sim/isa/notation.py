@@ -118,6 +118,8 @@ def coerce(value: Any, hint: Any, name: str) -> Any:
         return word
     elif hint in (str, Name) and isinstance(word, str):
         return hint(word)
+    elif hasattr(hint, "from_notation"):
+        return hint.from_notation(value)
     elif origin is None and isinstance(value, int | float if hint is float else hint):
         return value
     raise Error(f"{spell(value)} does not fit as {name!r}.")

@@ -8,16 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_bridges.schedule.tiling import (
-    BANKS,
-    Grid,
-    alignment,
-    cores_used,
-    is_staged,
-    other,
-    tile_capacity,
-)
-from mlu_bridges.schedule.workload import SPLIT_ROLES, Role, Stream, Workload
+from mlu_bridges.kernel import ir
+from mlu_bridges.lowering.buffer import route_of
+from mlu_bridges.lowering.layout import alignment, capacity
+from mlu_bridges.lowering.pipeline import BANKS
+from mlu_bridges.schedule.candidates import CUT_ROLES, Tiles
+from mlu_bridges.schedule.stage_costs import stage_cycles
+from mlu_bridges.schedule.tile import Grid, Side, cores_used, other
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import Ints, ceil_div, round_up
@@ -30,99 +27,111 @@ _TRAFFIC_WEIGHT = 0.03
 
 
 class _Copy(NamedTuple):
-    """One tile of an operand on its way, for each candidate."""
+    """One tile of a tensor on its way, for each candidate."""
 
-    operand: Stream
-    port: Ints
-    channel: Ints
+    tensor: ir.Tensor
+    follows: frozenset[ir.Role]
+    port_cycles: Ints
+    channel_cycles: Ints
+
+
+class _Count(NamedTuple):
+    on_one_core: Ints
+    in_all: Ints
 
 
 class _Deal:
     """How many tiles each core gets. Arrays are [grid, tile]; the grids differ only in size."""
 
-    def __init__(self, grids: Sequence[Grid], counts: dict[Role, Ints], cluster_size: int) -> None:
-        self.counts, self.outer, fast = counts, grids[0].outer, grids[0].fast
-        offered: dict[Role, list[list[int]]] = {
-            "m": [[g.m_cores] for g in grids],
-            "n": [[g.n_cores] for g in grids],
+    def __init__(self, grids: Sequence[Grid], tiles: dict[ir.Role, Ints]) -> None:
+        self.tiles, self.outer = tiles, grids[0].outer
+        self.cores: dict[Side, Ints] = {
+            "rows": cores_used(tiles["rows"], np.array([[grid.row_cores] for grid in grids])),
+            "columns": cores_used(
+                tiles["columns"], np.array([[grid.column_cores] for grid in grids])
+            ),
         }
-        self.cores = {
-            role: cores_used(counts[role], np.array(cores)) for role, cores in offered.items()
-        }
-        self.turns = {role: ceil_div(counts[role], cores) for role, cores in self.cores.items()}
-        self.busy_cores, self.results = (
-            self.cores["m"] * self.cores["n"],
-            self.turns["m"] * self.turns["n"],
+        self.turns = {side: ceil_div(tiles[side], cores) for side, cores in self.cores.items()}
+        self.busy_cores = self.cores["rows"] * self.cores["columns"]
+        self.results = _Count(
+            self.turns["rows"] * self.turns["columns"], tiles["rows"] * tiles["columns"]
         )
-        self.sharers = self.cores[fast] / ceil_div(self.cores[fast], cluster_size)
+        neighbours = self.cores[grids[0].fast]
+        self.sharers = neighbours / ceil_div(neighbours, grids[0].sharers)
 
-    def copies(self, workload: Workload, operand: Stream) -> tuple[Ints, Ints]:
-        """How often one core copies a tile of an input, and how often all do."""
-        counts, outer, inner = self.counts, self.outer, other(self.outer)
-        depth = counts["k"] if workload.follows(operand, "k") else 1
-        within = (depth > 1) | workload.follows(operand, inner)
-        own, every = 1, self.busy_cores
-        if workload.follows(operand, outer):
-            own, every = self.turns[outer], counts[outer] * self.cores[inner]
-        return np.where(within, self.results * depth, own), np.where(
-            within, counts["m"] * counts["n"] * depth, every
+    def copies(self, follows: frozenset[ir.Role]) -> _Count:
+        """How often a tile of an input is copied."""
+        inner = other(self.outer)
+        steps = self.tiles["sum"] if "sum" in follows else 1
+        innermost = (steps > 1) | (inner in follows)
+        hoisted = _Count(1, self.busy_cores)
+        if self.outer in follows:
+            hoisted = _Count(self.turns[self.outer], self.tiles[self.outer] * self.cores[inner])
+        return _Count(
+            np.where(innermost, self.results.on_one_core * steps, hoisted.on_one_core),
+            np.where(innermost, self.results.in_all * steps, hoisted.in_all),
         )
 
 
 class Estimate:
     """A pipeline of three stages: copy in, compute, copy out."""
 
-    def __init__(self, workload: Workload, chip: Chip, tiles: Array) -> None:
-        self.workload, self.chip, self.tile = workload, chip, list(tiles.T)
-        self.counts = {
+    def __init__(self, kernel: ir.Kernel, chip: Chip, tile: Tiles, count: int) -> None:
+        self.kernel, self.chip, self.tile = kernel, chip, tile
+        self.tiles = {
             role: math.prod(
-                (ceil_div(workload.axes[i].size, self.tile[i]) for i in workload.axes_with(role)),
-                start=np.ones(len(tiles), np.int64),
+                (ceil_div(axis.size, tile[axis.name]) for axis in kernel.axes_with(role)),
+                start=np.ones(count, np.int64),
             )
-            for role in SPLIT_ROLES
+            for role in CUT_ROLES
         }
-        self.compute = workload.cost.cycles(chip, self.tile)
-        self.inputs = [self._copy(s) for s in filter(None, [*workload.inputs, workload.gathered])]
-        self.outputs = [self._copy(operand) for operand in workload.outputs]
+        self.compute = sum(stage_cycles(stage, kernel, tile, chip) for stage in kernel.stages)
+        copies = list(map(self._copy, kernel.tensors))
+        self.inputs = [copy for copy in copies if copy.tensor.name not in kernel.written]
+        self.outputs = [copy for copy in copies if copy.tensor.name in kernel.written]
 
-    def _copy(self, operand: Stream) -> _Copy:
-        chip, view, extents = self.chip, operand.view, operand.extents(self.tile)
-        size, strides = view.dtype.itemsize, list(view.strides)
-        if operand is self.workload.gathered:
+    def _copy(self, tensor: ir.Tensor) -> _Copy:
+        kernel, chip, size = self.kernel, self.chip, tensor.dtype.itemsize
+        extents, strides = tensor.extents(self.tile), list(tensor.strides)
+        if not route_of(tensor, kernel):  # it is gathered from
             strides = [stride or costs.SCATTERED for stride in strides]
-        run = costs.run_length(extents, strides, dense_strides(extents, operand.order))
-        inside = [
-            np.minimum(extent, limit) for extent, limit in zip(extents, view.shape, strict=True)
-        ]
-        moved = costs.granule_bytes(chip, inside, strides, size)
-        channel = costs.cycles_at(moved, costs.channel_bandwidth(chip, view.memory))
-        return _Copy(operand, costs.port_cycles(chip, math.prod(extents), size, run), channel)
+        run = costs.run_length(extents, strides, dense_strides(extents))
+        moved = costs.granule_bytes(
+            chip, list(map(np.minimum, extents, tensor.shape)), strides, size
+        )
+        axes = (kernel.axis[name] for name in tensor.axes)
+        return _Copy(
+            tensor,
+            follows=frozenset(axis.role for axis in axes if axis.size > 1),
+            port_cycles=costs.port_cycles(chip, math.prod(extents), size, run),
+            channel_cycles=costs.cycles_at(moved, costs.channel_bandwidth(chip, tensor.memory)),
+        )
 
     def cycles(self, grids: Sequence[Grid]) -> Array:
-        """By grid and tile. Infinite where the staged operands do not fit in SRAM."""
-        chip, deal = self.chip, _Deal(grids, self.counts, self.chip.cores_per_cluster)
+        """By grid and tile. Infinite where the shared operands do not fit in SRAM."""
+        chip, deal = self.chip, _Deal(grids, self.tiles)
+        fast = [axis.name for axis in self.kernel.axes_with(grids[0].fast)]
         # The busy time of each queue and channel: in all, and before the first step can start.
         total, first = defaultdict[str, Ints](int), defaultdict[str, Ints](int)
-        latency, staging, tail = 0, 0, 0
-        for operand, port, channel in self.inputs:
-            (own, every), memory = deal.copies(self.workload, operand), operand.view.memory
-            staged = is_staged(self.workload, operand, grids[0])
-            queue, share = ("move", deal.sharers) if staged else ("load", 1)
-            total[queue], first[queue] = total[queue] + own * port, first[queue] + port
-            total[memory] = total[memory] + every * channel / share
-            first[memory] = first[memory] + deal.busy_cores * channel / share
-            latency = max(latency, costs.channel_latency(chip, memory) + chip.sram.latency * staged)
-            staging += staged * BANKS * round_up(operand.bytes(self.tile), alignment(chip))
-        for operand, port, channel in self.outputs:
-            memory = operand.view.memory
-            total["store"] = total["store"] + deal.results * port
-            total[memory] = total[memory] + self.counts["m"] * self.counts["n"] * channel
-            tail = (
-                tail
-                + np.maximum(port, deal.busy_cores * channel)
-                + costs.channel_latency(chip, memory)
-            )
-        steps, relay = deal.results * self.counts["k"], first["move"] + latency
+        latency, sram_bytes, tail = 0, 0, 0
+        for tensor, follows, port, channel in self.inputs:
+            shared = len(route_of(tensor, self.kernel, fast if grids[0].sharers > 1 else None)) > 1
+            queue, sharers = ("move", deal.sharers) if shared else ("load", 1)
+            copies = deal.copies(follows)
+            total[queue] = total[queue] + copies.on_one_core * port
+            first[queue] = first[queue] + port
+            total[tensor.memory] = total[tensor.memory] + copies.in_all * channel / sharers
+            first[tensor.memory] = first[tensor.memory] + deal.busy_cores * channel / sharers
+            delay = costs.channel_latency(chip, tensor.memory) + chip.sram.latency * shared
+            latency = max(latency, delay)
+            sram_bytes += shared * BANKS * round_up(tensor.tile_bytes(self.tile), alignment(chip))
+        for tensor, _, port, channel in self.outputs:
+            total["store"] = total["store"] + deal.results.on_one_core * port
+            total[tensor.memory] = total[tensor.memory] + deal.results.in_all * channel
+            last_store = np.maximum(port, deal.busy_cores * channel)
+            tail = tail + last_store + costs.channel_latency(chip, tensor.memory)
+        steps = deal.results.on_one_core * self.tiles["sum"]
+        relay = first["move"] + latency
         head = _longest(first["load"], first[DRAM], first[GSRAM]) + relay
         cycles = _longest(
             head + steps * self.compute + tail,
@@ -132,7 +141,7 @@ class Estimate:
             steps * (latency + self.compute) / BANKS,
         )
         cycles = cycles + _CYCLES_PER_STEP * steps + _TRAFFIC_WEIGHT * (total[DRAM] + total[GSRAM])
-        return np.where(staging <= tile_capacity(chip)[SRAM], cycles, np.inf)
+        return np.where(sram_bytes <= capacity(chip)[SRAM], cycles, np.inf)
 
 
 def _longest(*times: Ints) -> Ints:

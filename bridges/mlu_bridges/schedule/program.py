@@ -1,28 +1,36 @@
 """Puts the kernels of a graph together into a program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from mlu_bridges.graph import Graph, Node
-from mlu_bridges.schedule.allocation import allocate, owners
-from mlu_bridges.schedule.jobs import jobs_of
-from mlu_bridges.schedule.kernel import KernelWriter
+from mlu_bridges.kernel.collapse import collapse
+from mlu_bridges.kernel.launch import Address, Launch
+from mlu_bridges.kernel.spec import fault_in
+from mlu_bridges.lowering.program import lower
+from mlu_bridges.schedule.allocate import Allocation, allocate
+from mlu_bridges.schedule.kernels import kernels_of
 from mlu_bridges.schedule.placement import place
-from mlu_bridges.schedule.search import best_tiling
+from mlu_bridges.schedule.search import best_choice, scheduled
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.isa.operands import View
+from mlu_sim.isa.operands import GSRAM
 from mlu_sim.isa.program import Buffer, Program
-from mlu_sim.trace import Region
 
 
-def schedule(graph: Graph, chip: Chip) -> Program:
-    placement = place(graph)
-    jobs, nodes = list(jobs_of(placement, chip)), graph.nodes
-    used = {owner for job in jobs for owner in owners(job)}
+class Schedule(NamedTuple):
+    launches: Sequence[Launch]  # the last form of each kernel before its addresses and waits
+    program: Program
+
+
+def schedule(graph: Graph, chip: Chip) -> Schedule:
+    placement, nodes = place(graph), graph.nodes
+    launches = list(kernels_of(placement, chip))
+    used = {address.memory for launch in launches for address in launch.addresses.values()}
     constants = [node for node in nodes.values() if node.constant and node.name in used]
     inputs = tuple(_buffer(name, label, nodes[name]) for label, name in graph.inputs.items())
     outputs = tuple(
@@ -39,27 +47,35 @@ def schedule(graph: Graph, chip: Chip) -> Program:
         for n, node in placement.nodes.items()
         if n not in named
     }
-    allocation = allocate(jobs, sizes, chip)
-
-    def addressed(view: View) -> View:
-        memory, start = allocation.addresses.get(view.memory, (view.memory, 0))
-        return replace(view, memory=str(memory), offset=view.offset + start)
-
-    kernels, fixed = [], {buffer.memory for buffer in stored}
-    before: list[Region] = []
-    for job in jobs:
-        job = replace(job, workload=job.workload.with_views(addressed))
-        tiling = best_tiling(job, chip)
-        if tiling is None:
-            raise Error(
-                f"The NRAM or WRAM of {chip.name} is too small for the layer {job.layer!r}."
-            )
-        writer = KernelWriter(job, tiling, chip, fixed, before)
-        kernels.append(writer.write())
-        before = [slot.region for slot in writer.slots.values()]
+    allocation = allocate(launches, sizes, chip)
+    launches = [_tiled(_placed(launch, allocation), chip) for launch in launches]
     scratch = allocation.dram_bytes, allocation.gsram_bytes
     data = {str(node.name): _bound(node) for node in constants}
-    return Program(chip, inputs, outputs, stored, *scratch, tuple(kernels), data)
+    kernels = tuple(lower(launches, chip))
+    return Schedule(launches, Program(chip, inputs, outputs, stored, *scratch, kernels, data))
+
+
+def _placed(launch: Launch, allocation: Allocation) -> Launch:
+    addresses = {}
+    for name, (owner, offset) in launch.addresses.items():
+        memory, start = allocation.addresses.get(owner, Address(str(owner), 0))
+        addresses[name] = Address(memory, start + offset)
+    tensors = [
+        replace(tensor, memory="gsram") if addresses[tensor.name].memory == GSRAM else tensor
+        for tensor in launch.kernel.tensors
+    ]
+    return replace(launch, kernel=launch.kernel.with_tensors(tensors), addresses=addresses)
+
+
+def _tiled(launch: Launch, chip: Chip) -> Launch:
+    kernel = collapse(launch.kernel)
+    choice = best_choice(kernel, chip)
+    if choice is None:
+        raise Error(f"The NRAM or WRAM of {chip.name} is too small for the layer {launch.layer!r}.")
+    kernel = scheduled(kernel, choice.tiling)
+    if fault := fault_in(kernel):
+        raise AssertionError(f"The kernel of {launch.layer!r} is illegal: {fault}")
+    return replace(launch, kernel=kernel)
 
 
 def _buffer(memory: str, label: str, node: Node) -> Buffer:

@@ -1,16 +1,22 @@
 """Chooses a kernel's tiling: a shortlist by estimate, then the fastest in the timing model."""
 
 import functools
-from dataclasses import replace
+import math
+from typing import NamedTuple
 
 import numpy as np
 
+from mlu_bridges.kernel import ir
+from mlu_bridges.kernel.launch import Address, Launch
+from mlu_bridges.kernel.templates import template_of
+from mlu_bridges.lowering.buffer import buffer
+from mlu_bridges.lowering.pipeline import pipeline
+from mlu_bridges.lowering.program import lower
+from mlu_bridges.schedule.candidates import fitting_tiles, grids_for
 from mlu_bridges.schedule.estimate import Estimate
-from mlu_bridges.schedule.kernel import KernelWriter
-from mlu_bridges.schedule.tiling import Tiling, fitting_tiles, grids_for
-from mlu_bridges.schedule.workload import Job, Stream
+from mlu_bridges.schedule.tile import Tiling, tile
 from mlu_sim.chip import Chip
-from mlu_sim.isa.operands import DRAM, GSRAM, View
+from mlu_sim.isa.index import ceil_div
 from mlu_sim.timing import cycles_alone
 from mlu_sim.trace import Trace
 
@@ -19,47 +25,56 @@ _CLOSE = 1.15  # the estimate is seldom further off
 _LONGEST_TIMED = 4096  # steps over all cores; the estimate is good for long kernels
 
 
-def best_tiling(job: Job, chip: Chip) -> Tiling | None:
-    """None if not even single elements fit. Layers of the same shape share one search."""
+class Choice(NamedTuple):
+    tiling: Tiling
+    cycles: float  # as estimated
 
-    def anonymous(view: View) -> View:
-        return replace(view, memory=GSRAM if view.memory == GSRAM else DRAM, offset=0)
 
-    def unplaced(operand: Stream) -> Stream:
-        return replace(operand, view=anonymous(operand.view))
+def best_choice(kernel: ir.Kernel, chip: Chip) -> Choice | None:
+    """None if not even single elements fit."""
+    return _search(template_of(kernel), chip)
 
-    workload = replace(
-        job.workload.with_views(anonymous),
-        temporaries=tuple(map(unplaced, job.workload.temporaries)),
-        partial=job.workload.partial and unplaced(job.workload.partial),
-    )
-    return _search(Job(workload, job.compute, "", ()), chip)
+
+def scheduled(kernel: ir.Kernel, tiling: Tiling) -> ir.Kernel:
+    return pipeline(buffer(tile(kernel, tiling)))
 
 
 @functools.lru_cache(maxsize=2048)
-def _search(job: Job, chip: Chip) -> Tiling | None:
-    shortlist = _shortlist(job, chip)
-    if len(shortlist) <= 1 or not job.workload.axes_with("n"):
-        return next(iter(shortlist), None)
-    writers = [KernelWriter(job, tiling, chip, (), ()) for tiling in shortlist]
-    if max(writer.steps for writer in writers) > _LONGEST_TIMED:
-        return shortlist[0]
-    cycles = [cycles_alone(Trace(writer.write(), chip)) for writer in writers]
-    return shortlist[cycles.index(min(cycles))]
+def _search(template: ir.Kernel, chip: Chip) -> Choice | None:
+    shortlist = _shortlist(template, chip)
+    worth_timing = len(shortlist) > 1 and template.axes_with("columns")
+    if worth_timing and all(_steps(template, own.tiling) <= _LONGEST_TIMED for own in shortlist):
+        return min(shortlist, key=lambda choice: _timed(template, choice.tiling, chip))
+    return next(iter(shortlist), None)
 
 
-def _shortlist(job: Job, chip: Chip) -> list[Tiling]:
+def _steps(kernel: ir.Kernel, tiling: Tiling) -> int:
+    return math.prod(int(ceil_div(axis.size, tiling.tile[axis.name])) for axis in kernel.axes)
+
+
+def _timed(kernel: ir.Kernel, tiling: Tiling, chip: Chip) -> int:
+    addresses = {tensor.name: Address(tensor.memory, 0) for tensor in kernel.tensors}
+    arguments = {parameter.name: parameter.high for parameter in kernel.parameters}
+    (lowered,) = lower([Launch(scheduled(kernel, tiling), addresses, "", (), arguments)], chip)
+    return cycles_alone(Trace(lowered, chip))
+
+
+def _shortlist(kernel: ir.Kernel, chip: Chip) -> list[Choice]:
     """The best first. Equal estimates are nearly always one schedule under two names."""
-    tiles = fitting_tiles(job.workload, chip, fine=False)
-    tiles = tiles if len(tiles) else fitting_tiles(job.workload, chip, fine=True)
-    if not len(tiles):
+    tiles, count = fitting_tiles(kernel, chip, fine=False)
+    if not count:
+        tiles, count = fitting_tiles(kernel, chip, fine=True)
+    if not count:
         return []
-    estimate, found = Estimate(job.workload, chip, tiles), dict[float, Tiling]()
-    for grids in grids_for(job.workload, chip):
+    estimate = Estimate(kernel, chip, tiles, count)
+    found: dict[float, Tiling] = {}
+    for grids in grids_for(kernel, chip):
         cycles = estimate.cycles(grids)
         close = np.flatnonzero(cycles < cycles.min() * _CLOSE)
         values, firsts = np.unique(cycles.ravel()[close], return_index=True)
         for value, place in zip(values[:_FINALISTS].tolist(), close[firsts], strict=False):
-            grid, tile = divmod(place, len(tiles))
-            found.setdefault(value, Tiling(tuple(tiles[tile].tolist()), grids[grid], value))
-    return [found[value] for value in sorted(found)[:_FINALISTS] if value < min(found) * _CLOSE]
+            grid, number = divmod(place, count)
+            extents = {name: int(column[number]) for name, column in tiles.items()}
+            found.setdefault(value, Tiling(extents, grids[grid]))
+    best = [value for value in sorted(found)[:_FINALISTS] if value < min(found) * _CLOSE]
+    return [Choice(found[value], value) for value in best]

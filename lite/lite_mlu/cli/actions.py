@@ -18,6 +18,7 @@ from lite_mlu.cli.job import Job, given_feeds, seeded_feeds
 from lite_mlu.cli.outputs import check_outputs
 from lite_mlu.cli.progress import clear, note
 from lite_mlu.network import Input
+from lite_mlu.planning.build import Build
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.quantization.comparison import compare
 from lite_mlu.quantization.page import comparison_page
@@ -29,12 +30,14 @@ from lite_mlu.support import placements, supported
 from lite_mlu.sweeping.page import sweep_page
 from lite_mlu.sweeping.runner import sweep
 from mlu_bridges.graph.text import print_graph
+from mlu_bridges.kernel.text import print_kernel
 from mlu_sim.cache import cache_folder
 from mlu_sim.chip import Chip, load_chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.execution import Executable
 from mlu_sim.files import write_arrays, write_text
+from mlu_sim.isa.notation import spell
 from mlu_sim.isa.text import disassemble, load_program, save_program
 from mlu_sim.timing import measure
 from mlu_sim.verifier import verify
@@ -104,6 +107,20 @@ def compile_model(job: Job, reports: ReportFlags, emit: str | None, output: Path
         tables.show_report(report)
 
 
+def _print_kernels(build: Build) -> str:
+    return "".join(
+        f"\n# kernel {spell(launch.layer)}\n{print_kernel(launch.kernel)}"
+        for launch in build.launches
+    )
+
+
+_PRINTERS: dict[str, Callable[[Build], str]] = {
+    "graph": lambda build: print_graph(build.graph),
+    "kernel": _print_kernels,
+    "asm": lambda build: disassemble(build.program),
+}
+
+
 def _emit(plan: Plan, form: str, output: Path | None) -> None:
     if form == "asm" and output:
         on_host = [step for step in plan.steps if isinstance(step, HostStep)]
@@ -112,7 +129,7 @@ def _emit(plan: Plan, form: str, output: Path | None) -> None:
             raise Error(f"Only a model that is one subgraph can stand alone as a program.{cause}")
         save_program(plan.builds[0].program, output)
         return
-    parts = (disassemble(b.program) if form == "asm" else print_graph(b.graph) for b in plan.builds)
+    parts = map(_PRINTERS[form], plan.builds)
     text = "\n".join(f"# subgraph {number}\n{part}" for number, part in enumerate(parts))
     if output:
         write_text(output, text)

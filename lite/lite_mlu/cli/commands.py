@@ -43,7 +43,8 @@ def compile_(
     data: InputFlags,
     reports: ReportFlags,
     emit: Annotated[
-        Literal["graph", "asm"] | None, typer.Option(help="Print the MLU graph or the program.")
+        Literal["graph", "kernel", "asm"] | None,
+        typer.Option(help="Print the MLU graph, its kernels or the program."),
     ] = None,
     output: Annotated[
         Path | None,

@@ -18,7 +18,7 @@ class Build:
 
     def __init__(self, graph: Graph, chip: Chip) -> None:
         self.graph = optimize(graph)
-        self.program = schedule(self.graph, chip)
+        self.launches, self.program = schedule(self.graph, chip)
         self.timing = measure(verify(self.program))
         self._executable: Executable | None = None
         self._lock = threading.Lock()

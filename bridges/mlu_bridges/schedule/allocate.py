@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from mlu_bridges.schedule.tiling import tile_capacity
-from mlu_bridges.schedule.workload import Job
+from mlu_bridges.kernel.launch import Address, Launch
+from mlu_bridges.lowering.layout import capacity
 from mlu_sim.chip import Chip
 from mlu_sim.isa.index import round_up
 from mlu_sim.isa.operands import DRAM, GSRAM, SRAM
@@ -32,31 +32,28 @@ class _Arena:
 
 @dataclass(frozen=True)
 class Allocation:
-    addresses: dict[str, tuple[str, int]]  # the memory and the offset of each owner
+    addresses: dict[str, Address]  # of each owner
     dram_bytes: int
     gsram_bytes: int
 
 
-def owners(job: Job) -> list[str]:
-    workload = job.workload
-    operands = filter(None, [*workload.inputs, workload.gathered, *workload.outputs])
-    return [operand.view.memory for operand in operands]
-
-
-def allocate(jobs: Sequence[Job], sizes: Mapping[str, int], chip: Chip) -> Allocation:
+def allocate(launches: Sequence[Launch], sizes: Mapping[str, int], chip: Chip) -> Allocation:
     """A tensor's bytes are free again after the last kernel that uses it."""
-    used = [[owner for owner in owners(job) if owner in sizes] for job in jobs]
+    used = [
+        [address.memory for address in launch.addresses.values() if address.memory in sizes]
+        for launch in launches
+    ]
     last_use = {owner: turn for turn, names in enumerate(used) for owner in names}
-    on_chip = (chip.sram_bytes - tile_capacity(chip)[SRAM]) * chip.clusters
+    on_chip = (chip.sram_bytes - capacity(chip)[SRAM]) * chip.clusters
     arenas = {GSRAM: _Arena(on_chip), DRAM: _Arena(float("inf"))}
-    addresses: dict[str, tuple[str, int]] = {}
+    addresses: dict[str, Address] = {}
     for turn, names in enumerate(used):
         for owner in names:
             for memory, arena in arenas.items():
                 size = round_up(sizes[owner], 64)
                 if owner not in addresses and (start := arena.allocate(owner, size)) is not None:
-                    addresses[owner] = memory, start
+                    addresses[owner] = Address(memory, start)
         for owner in set(names):
             if last_use[owner] == turn:
-                del arenas[addresses[owner][0]].blocks[owner]
+                del arenas[addresses[owner].memory].blocks[owner]
     return Allocation(addresses, arenas[DRAM].high_water, arenas[GSRAM].high_water)

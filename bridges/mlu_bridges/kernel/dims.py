@@ -1,0 +1,56 @@
+"""How an axis of an operand follows the axes of its kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from mlu_sim.errors import Error
+from mlu_sim.isa.index import Ints, Operation, Variable
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import window_span
+
+
+@dataclass(frozen=True)
+class Dim:
+    """The position is axis * stride + tap * dilation + start. With a tap, it is a window."""
+
+    axis: Name
+    stride: int = 1
+    tap: Name | None = None
+    dilation: int = 1
+    start: int = 0
+
+    @property
+    def axes(self) -> tuple[Name, ...]:
+        return (self.axis, self.tap) if self.tap else (self.axis,)
+
+    def extent(self, tile: Mapping[Name, Ints]) -> Ints:
+        """How many positions a tile covers."""
+        if self.tap is None:
+            return tile[self.axis]
+        return window_span(tile[self.axis], tile[self.tap], self.stride, self.dilation)
+
+    def origin(self, starts: Mapping[Name, Ints]) -> Ints:
+        """The first position of the tile that has these starts."""
+        first = starts[self.axis] * self.stride
+        if self.tap:
+            first = first + starts[self.tap] * self.dilation
+        return first - -self.start if self.start < 0 else first + self.start
+
+    def __str__(self) -> str:
+        return str(self.origin({name: Variable(name) for name in self.axes}))
+
+    @staticmethod
+    def from_notation(index: object) -> Dim:
+        match index:
+            case Variable(name):
+                return Dim(Name(name))
+            case Operation("*", Variable(name), int(stride)):
+                return Dim(Name(name), stride)
+            case Operation("+" | "-" as sign, rest, int(start)):
+                return replace(Dim.from_notation(rest), start=start if sign == "+" else -start)
+            case Operation("+", slide, taps):
+                tap = Dim.from_notation(taps)
+                return replace(Dim.from_notation(slide), tap=tap.axis, dilation=tap.stride)
+        raise Error(f"{index} is not of the form axis*stride + tap*dilation + start.")

@@ -1,0 +1,299 @@
+"""A kernel, from its first form to the last before instructions.
+
+At first its stages work on whole tensors. `tile` puts loops round them, `buffer` gives them tiles
+to work on, and `pipeline` gives those their banks. Operands are lined up by the names of the axes
+that they follow, so a stage means the same for any tile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Self, TypeAlias
+
+from mlu_bridges.kernel.dims import Dim
+from mlu_sim import isa
+from mlu_sim.conversion import Function
+from mlu_sim.dtypes import DType, Shape
+from mlu_sim.formula import IDENTITY, Formula
+from mlu_sim.isa.index import Index, Ints, ceil_div
+from mlu_sim.isa.notation import Name
+
+# Tiles of rows and of columns are dealt to the cores, and those of a sum follow one another on one
+# core. A whole axis is never cut.
+Role: TypeAlias = Literal["rows", "columns", "sum", "whole"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A number that each launch gives, from `low` to `high`."""
+
+    name: Name
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`stop` ends it early. In that, another axis stands for the end of its present tile."""
+
+    name: Name
+    size: int
+    role: Role
+    tile: int | None = None
+    stop: Index | None = None
+
+    @property
+    def extent(self) -> int:
+        """Of a full tile."""
+        return self.tile or self.size
+
+    @property
+    def tiles(self) -> int:
+        return int(ceil_div(self.size, self.extent))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tile of it has an axis for each of `dims`, outermost first."""
+
+    name: Name
+    dtype: DType
+    dims: tuple[Dim, ...]
+
+    @cached_property
+    def axes(self) -> frozenset[Name]:
+        return frozenset(name for dim in self.dims for name in dim.axes)
+
+    def extents(self, tile: Mapping[Name, Ints]) -> list[Ints]:
+        return [dim.extent(tile) for dim in self.dims]
+
+    def tile_bytes(self, tile: Mapping[Name, Ints]) -> Ints:
+        return math.prod(self.extents(tile)) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Tensor(Operand):
+    """It lies in a memory that all cores reach. Outside its shape it has the value `fill`."""
+
+    shape: Shape
+    strides: Shape
+    memory: Literal["dram", "gsram"] = "dram"
+    constant: bool = False
+    fill: float = 0
+
+
+@dataclass(frozen=True)
+class Buffer(Operand):
+    """It holds one tile in each bank. A carried one keeps its value from step to step of a sum."""
+
+    memory: Literal["nram", "wram", "sram"] = "nram"
+    banks: int = 1
+    carried: bool = False
+
+
+@dataclass(frozen=True)
+class Stage:
+    out: Name
+
+    @property
+    def reads(self) -> tuple[Name, ...]:
+        raise NotImplementedError
+
+    def renamed(self, names: Mapping[Name, Name]) -> Self:
+        def visit(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(visit, value))
+            return names.get(value, value) if isinstance(value, Name) else value
+
+        return type(self)(**{key: visit(value) for key, value in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Copy(Stage):
+    source: Name
+
+    @property
+    def reads(self) -> tuple[Name, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True)
+class Map(Stage):
+    inputs: tuple[Name, ...]
+    function: Function
+
+    @property
+    def reads(self) -> tuple[Name, ...]:
+        return self.inputs
+
+
+@dataclass(frozen=True)
+class Gather(Stage):
+    """Each element comes straight from `source`, `index * stride` elements further on."""
+
+    source: Name
+    indices: Name
+    count: int
+    stride: int
+
+    @property
+    def reads(self) -> tuple[Name, ...]:
+        return self.source, self.indices
+
+
+@dataclass(frozen=True)
+class Accumulating(Stage):
+    """out = epilogue(the result over the axes that out lacks, combined with partial, *extras)."""
+
+    partial: Name | None = field(default=None, kw_only=True)
+    epilogue: Formula = field(default=IDENTITY, kw_only=True)
+    extras: tuple[Name, ...] = field(default=(), kw_only=True)
+
+    @property
+    def operands(self) -> tuple[Name, ...]:
+        """What the result is computed from."""
+        raise NotImplementedError
+
+    @property
+    def reads(self) -> tuple[Name, ...]:
+        return (*self.operands, *filter(None, [self.partial]), *self.extras)
+
+
+@dataclass(frozen=True)
+class Reduce(Accumulating):
+    """Of formula(*inputs). With windows in an input's dims, this is a pool."""
+
+    inputs: tuple[Name, ...]
+    kind: isa.Reduction
+    formula: Formula = IDENTITY
+
+    @property
+    def operands(self) -> tuple[Name, ...]:
+        return self.inputs
+
+
+@dataclass(frozen=True)
+class Product(Accumulating):
+    """The sum of (x - x_zero) * (w - w_zero), of which the array takes `columns` side by side."""
+
+    x: Name
+    w: Name
+    columns: Name
+    depth: Name  # the summed axis that is no tap
+    x_zero: Name | int = field(default=0, kw_only=True)
+    w_zero: Name | int = field(default=0, kw_only=True)
+    most_terms: int | None = field(default=None, kw_only=True)  # at once; pieces add up in int64
+
+    @property
+    def operands(self) -> tuple[Name, ...]:
+        zeros = (zero for zero in (self.x_zero, self.w_zero) if isinstance(zero, Name))
+        return (self.w, self.x, *zeros)
+
+
+@dataclass(frozen=True)
+class MatMul(Product):
+    pass
+
+
+@dataclass(frozen=True)
+class Conv(Product):
+    """x has a window along each of `pixels`, and w follows their taps."""
+
+    batch: Name
+    pixels: tuple[Name, ...]
+    groups: Name
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Over the tiles along `axes`, numbered with the last axis fastest, from `first` to `stop`.
+
+    They are dealt in turn to `cores` cores, which are `spacing` apart. If the loop is `shared`,
+    the operands of a product that do not change in it are fetched once for each cluster.
+    """
+
+    name: Name
+    axes: tuple[Name, ...]
+    body: tuple[Statement, ...] = field(default=(), kw_only=True)
+    cores: int = 1
+    spacing: int = 1
+    shared: bool = False
+    first: int = 0
+    stop: int | None = None
+
+
+# Only `synchronize`, the last pass, adds waits.
+Statement: TypeAlias = Stage | Loop | isa.Sync
+
+
+@dataclass(frozen=True)
+class Kernel:
+    axes: tuple[Axis, ...]
+    tensors: tuple[Tensor, ...]
+    buffers: tuple[Buffer, ...]
+    body: tuple[Statement, ...]
+    parameters: tuple[Parameter, ...] = ()
+
+    @property
+    def declarations(self) -> tuple[Parameter | Axis | Operand, ...]:
+        return (*self.parameters, *self.axes, *self.tensors, *self.buffers)
+
+    @cached_property
+    def axis(self) -> dict[Name, Axis]:
+        return {axis.name: axis for axis in self.axes}
+
+    @cached_property
+    def operand(self) -> dict[Name, Tensor | Buffer]:
+        return {own.name: own for own in self.tensors} | {own.name: own for own in self.buffers}
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [statement for statement in walk(self.body) if isinstance(statement, Stage)]
+
+    @cached_property
+    def written(self) -> frozenset[Name]:
+        return frozenset(stage.out for stage in self.stages)
+
+    @cached_property
+    def tile(self) -> dict[Name, int]:
+        """The extent of a full tile along each axis."""
+        return {axis.name: axis.extent for axis in self.axes}
+
+    @property
+    def cores(self) -> int:
+        loops = (loop for loop in walk(self.body) if isinstance(loop, Loop))
+        return max((loop.cores * loop.spacing for loop in loops), default=1)
+
+    def axes_with(self, role: Role) -> list[Axis]:
+        return [axis for axis in self.axes if axis.role == role]
+
+    def axes_of(self, *operands: Name) -> list[Name]:
+        """Those that any of the operands follows, in the kernel's order."""
+        followed = frozenset().union(*(self.operand[name].axes for name in operands))
+        return [axis.name for axis in self.axes if axis.name in followed]
+
+    def follows(self, operand: Name, axes: Sequence[Name]) -> bool:
+        """Whether the operand changes along any of the axes."""
+        return any(self.axis[name].size > 1 for name in self.operand[operand].axes & set(axes))
+
+    def tiles(self, loop: Loop) -> int:
+        """How many there are along the loop's axes, whether or not it takes them all."""
+        return math.prod(self.axis[name].tiles for name in loop.axes)
+
+    def turns(self, loop: Loop) -> int:
+        """How many of those tiles the busiest core gets."""
+        return int(ceil_div(self.tiles(loop), loop.cores))
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Kernel:
+        return replace(self, tensors=tuple(tensors))
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Each statement in order, and each loop before its body."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop):
+            yield from walk(statement.body)

@@ -1,0 +1,105 @@
+"""What makes a kernel legal, in any of its forms before the waits."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from mlu_bridges.graph.spec import Clauses
+from mlu_bridges.kernel import ir
+from mlu_sim.dtypes import INT32, INT64, matrix_format
+from mlu_sim.formula import Formula
+from mlu_sim.isa.index import variables_of
+from mlu_sim.isa.notation import Name
+
+
+def fault_in(kernel: ir.Kernel) -> str | None:
+    return next((rule for holds, rule in _clauses(kernel) if not holds), None)
+
+
+def _clauses(kernel: ir.Kernel) -> Clauses:
+    for name, count in Counter(item.name for item in kernel.declarations).items():
+        yield count == 1, f"{name} must be declared once."
+    for parameter in kernel.parameters:
+        yield parameter.low <= parameter.high, f"{parameter.name} must have a range."
+    for axis in kernel.axes:
+        yield from _axis(axis, kernel)
+    for operand in kernel.operand.values():
+        yield operand.axes <= kernel.axis.keys(), f"{operand.name} must follow the kernel's axes."
+        followed = [name for dim in operand.dims for name in dim.axes]
+        yield len(followed) == len(operand.axes), f"{operand.name} must follow each axis once."
+    for tensor in kernel.tensors:
+        ranks = {len(tensor.dims), len(tensor.shape), len(tensor.strides)}
+        yield len(ranks) == 1, f"{tensor.name} must have a size and a stride for each dim."
+    inputs = {tensor.name for tensor in kernel.tensors} - kernel.written
+    yield from _block(kernel.body, kernel, frozenset(), inputs)
+
+
+def _axis(axis: ir.Axis, kernel: ir.Kernel) -> Clauses:
+    yield 1 <= axis.extent <= axis.size, f"A tile of {axis.name} must fit in it."
+    yield axis.role != "whole" or axis.tiles == 1, f"{axis.name} must not be cut."
+    if axis.stop is not None:
+        known = {parameter.name for parameter in kernel.parameters}
+        known |= {other.name for other in kernel.axes if other.role != "sum"}
+        yield variables_of(axis.stop) <= known, f"The stop of {axis.name} must be known before it."
+        yield kernel.axes_with("sum") == [axis], f"{axis.name} must be the only sum, to stop early."
+
+
+def _block(
+    body: Sequence[ir.Statement], kernel: ir.Kernel, entered: frozenset[Name], defined: set[Name]
+) -> Clauses:
+    for statement in body:
+        if isinstance(statement, ir.Loop):
+            yield from _loop(statement, kernel, entered)
+            yield from _block(statement.body, kernel, entered | set(statement.axes), defined)
+            continue
+        yield isinstance(statement, ir.Stage), "A kernel must have no waits."
+        assert isinstance(statement, ir.Stage)
+        for name in statement.reads:
+            yield name in defined, f"{name} must be declared, and written before it is read."
+        yield statement.out in kernel.operand, f"{statement.out} must be declared."
+        for name in kernel.axes_of(statement.out, *statement.reads):
+            inside = name in entered or kernel.axis[name].tiles == 1
+            yield inside, f"{statement.out} must be computed inside a loop over {name}."
+        for holds, rule in _stage(statement, kernel):
+            yield holds, f"In the stage of {statement.out}: {rule}"
+        defined.add(statement.out)
+
+
+def _loop(loop: ir.Loop, kernel: ir.Kernel, entered: frozenset[Name]) -> Clauses:
+    fresh = set(loop.axes) <= kernel.axis.keys() - entered
+    yield fresh, f"The loop {loop.name} must be over axes that no outer one has."
+    summed = any(kernel.axis[name].role == "sum" for name in loop.axes)
+    yield loop.cores == 1 or not summed, f"The steps of the sum {loop.name} must be on one core."
+    stop = kernel.tiles(loop) if loop.stop is None else loop.stop
+    yield 0 <= loop.first < stop <= kernel.tiles(loop), f"The loop {loop.name} must have tiles."
+
+
+def _stage(stage: ir.Stage, kernel: ir.Kernel) -> Clauses:
+    out = kernel.operand[stage.out]
+    yield not (isinstance(out, ir.Tensor) and out.constant), "A constant must not be written."
+    within = stage.reads
+    match stage:
+        case ir.Copy(source=source):
+            own = kernel.operand[source]
+            yield (own.dtype, own.dims) == (out.dtype, out.dims), "A copy must keep type and dims."
+        case ir.Map(inputs=inputs, function=Formula(arity=arity)):
+            yield arity == len(inputs), "The formula must take the inputs."
+        case ir.Gather(source=source, indices=indices):
+            yield isinstance(kernel.operand[source], ir.Tensor), "The source must be a tensor."
+            yield kernel.operand[indices].dtype in (INT32, INT64), "The indices must be integers."
+        case ir.Accumulating(epilogue=epilogue, extras=extras, partial=partial):
+            yield epilogue.arity == 1 + len(extras), "The epilogue must take the sums and extras."
+            within = (*extras, *filter(None, [partial]))
+    if isinstance(stage, ir.Product):
+        yield from _product(stage, kernel)
+    yield set(kernel.axes_of(*within)) <= out.axes, "Only a sum may drop an axis."
+
+
+def _product(stage: ir.Product, kernel: ir.Kernel) -> Clauses:
+    out, x, w = (kernel.operand[name] for name in (stage.out, stage.x, stage.w))
+    yield matrix_format(x.dtype, w.dtype), "The matrix unit must have a format for the operands."
+    yield {stage.columns, stage.depth} <= kernel.axis.keys(), "Its axes must be declared."
+    yield not kernel.follows(stage.x, [stage.columns]), "x must not follow the columns."
+    yield stage.depth not in out.axes, "The result must not follow the depth."
+    windows = {dim.axis for dim in x.dims if dim.tap}
+    pixels = set(stage.pixels) if isinstance(stage, ir.Conv) else set()
+    yield windows == pixels, "x must have a window along each axis of pixels, and no other."

@@ -1,0 +1,1 @@
+"""From a tiled kernel to instructions: buffer, pipeline, lay out, synchronize, emit."""

@@ -1,0 +1,72 @@
+"""Gives stages buffers to work on, and copies each tile in or out where it changes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from mlu_bridges.kernel import ir
+from mlu_sim.isa.notation import Name
+
+
+def buffer(kernel: ir.Kernel) -> ir.Kernel:
+    loops = {loop.name: loop for loop in ir.walk(kernel.body) if isinstance(loop, ir.Loop)}
+    shared = next((loop.axes for loop in loops.values() if loop.shared), None)
+    routes = {tensor.name: route_of(tensor, kernel, shared) for tensor in kernel.tensors}
+    routes = {name: route for name, route in routes.items() if route}
+    tiles = {name: route[-1].name for name, route in routes.items()}
+    inputs = [name for name in routes if name not in kernel.written]
+    outputs = [name for name in routes if name in kernel.written]
+
+    def copies_in(name: Name) -> Iterator[ir.Copy]:
+        for stop in routes[name]:
+            yield ir.Copy(stop.name, name)
+            name = stop.name
+
+    def block(body: Sequence[ir.Statement], pending: list[Name]) -> Iterator[ir.Statement]:
+        """An input is copied in the innermost loop in which it changes."""
+        inner = [loop for loop in ir.walk(body) if isinstance(loop, ir.Loop)]
+        later = [name for name in pending if any(_changes(name, loop, kernel) for loop in inner)]
+        for name in pending:
+            if name not in later:
+                yield from copies_in(name)
+        for statement in body:
+            if isinstance(statement, ir.Loop):
+                yield replace(statement, body=tuple(block(statement.body, later)))
+            elif isinstance(statement, ir.Stage):
+                yield statement.renamed(tiles)
+
+    body = _with_stores(
+        tuple(block(kernel.body, inputs)), [ir.Copy(name, tiles[name]) for name in outputs], kernel
+    )
+    added = [stop for name in inputs + outputs for stop in routes[name]]
+    return replace(kernel, buffers=(*added, *kernel.buffers), body=body)
+
+
+def route_of(
+    tensor: ir.Tensor, kernel: ir.Kernel, shared: Sequence[Name] | None = None
+) -> list[ir.Buffer]:
+    """The buffers that its tiles pass through. A cluster's cores differ along the `shared` axes."""
+    products = [stage for stage in kernel.stages if isinstance(stage, ir.Product)]
+    if any(isinstance(s, ir.Gather) and s.source == tensor.name for s in kernel.stages):
+        return []
+    own = ir.Buffer(Name(f"{tensor.name}_tile"), tensor.dtype, tensor.dims)
+    if any(product.w == tensor.name for product in products):
+        own = replace(own, memory="wram")
+    is_factor = any(tensor.name in (product.x, product.w) for product in products)
+    if shared is None or not is_factor or kernel.follows(tensor.name, shared):
+        return [own]
+    return [replace(own, name=Name(f"{tensor.name}_shared"), memory="sram"), own]
+
+
+def _changes(name: Name, loop: ir.Loop, kernel: ir.Kernel) -> bool:
+    stops_early = any(kernel.axis[axis].stop is not None for axis in loop.axes)
+    return (kernel.tiles(loop) > 1 or stops_early) and kernel.follows(name, loop.axes)
+
+
+def _with_stores(
+    body: tuple[ir.Statement, ...], stores: Sequence[ir.Copy], kernel: ir.Kernel
+) -> tuple[ir.Statement, ...]:
+    """A tile of results is stored once its sum is over."""
+    last = body[-1]
+    if isinstance(last, ir.Loop) and all(kernel.axis[name].role != "sum" for name in last.axes):
+        return (*body[:-1], replace(last, body=_with_stores(last.body, stores, kernel)))
+    return (*body, *stores)

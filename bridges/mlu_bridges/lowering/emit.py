@@ -1,0 +1,159 @@
+"""Writes a kernel's statements as instructions, with an address and a shape for each operand."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypedDict
+
+from mlu_bridges.kernel import ir
+from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.lowering.layout import Layout
+from mlu_bridges.lowering.position import Position
+from mlu_sim import isa
+from mlu_sim.formula import Formula
+from mlu_sim.isa import program
+from mlu_sim.isa.index import Index
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import Box, Tile, View, dense_strides
+
+
+class _Ending(TypedDict):
+    partial: Tile | None
+    epilogue: Formula
+    extras: tuple[Tile, ...]
+
+
+def emit(launch: Launch, layout: Layout) -> program.Kernel:
+    kernel = launch.kernel
+    for parameter in kernel.parameters:
+        assert parameter.low <= launch.arguments[parameter.name] <= parameter.high
+    body = _Emitter(launch, layout).block(kernel.body, Position.outside(kernel))
+    return program.Kernel(launch.layer, launch.ops, kernel.cores, tuple(body))
+
+
+class _Emitter:
+    def __init__(self, launch: Launch, layout: Layout) -> None:
+        self.launch, self.kernel, self.layout = launch, launch.kernel, layout
+        self.turns: dict[Name, Index] = {}  # how many tiles each buffer has held before
+
+    def block(self, body: Sequence[ir.Statement], at: Position) -> Iterator[program.Statement]:
+        for copy in (statement for statement in body if isinstance(statement, ir.Copy)):
+            self.turns |= dict.fromkeys((copy.out, copy.source), at.turn)
+        for statement in body:
+            if isinstance(statement, ir.Loop):
+                count, lets, inside = at.enter(statement, self.kernel, self.launch.arguments)
+                inner = (*lets, *self.block(statement.body, inside))
+                yield from inner if count == 1 else [program.Loop(statement.name, count, inner)]
+            elif isinstance(statement, ir.Stage):
+                yield self._work(statement, at)
+            else:
+                yield statement
+
+    def _work(self, stage: ir.Stage, at: Position) -> isa.Work:
+        match stage:
+            case ir.Copy():
+                return self._copy(stage, at)
+            case ir.Map(out, inputs, function):
+                axes = self.kernel.axes_of(out)
+                return isa.Map(
+                    self._along(out, axes, at), self._all_along(inputs, axes, at), function
+                )
+            case ir.Gather(out, source, indices, count, stride):
+                axes = [dim.axis for dim in self.kernel.operand[source].dims]
+                result, picks = self._all_along((out, indices), axes, at)
+                return isa.Gather(result, self._box(source, at), picks, count, stride)
+            case ir.Reduce(out, inputs, kind, formula):
+                axes = self.kernel.axes_of(out, *inputs)
+                tiles, ending = self._all_along(inputs, axes, at), self._ending(stage, axes, at)
+                return isa.Reduce(self._along(out, axes, at), tiles, kind, formula, **ending)
+            case ir.Conv():
+                return self._conv(stage, at)
+        assert isinstance(stage, ir.MatMul)
+        return self._matmul(stage, at)
+
+    def _copy(self, copy: ir.Copy, at: Position) -> isa.Work:
+        out, source = self.kernel.operand[copy.out], self.kernel.operand[copy.source]
+        if isinstance(source, ir.Tensor):
+            return isa.Load(self._tile(out.name, at), self._box(source.name, at), source.fill)
+        if isinstance(out, ir.Tensor):
+            return isa.Store(self._box(out.name, at), self._tile(source.name, at))
+        return isa.Move(self._tile(out.name, at), self._tile(source.name, at))
+
+    def _matmul(self, stage: ir.MatMul, at: Position) -> isa.MatMul:
+        rows = [name for name in self.kernel.axes_of(stage.out) if name != stage.columns]
+        # The instruction's last axis of rows is one that shares its filter.
+        shares = rows and rows[-1] not in self.kernel.operand[stage.w].axes
+        batch, row = (rows[:-1], rows[-1]) if shares else (rows, None)
+        x_axes, w_axes = [*batch, row, stage.depth], [*batch, stage.columns, stage.depth]
+        out_axes = [*batch, row, stage.columns]
+        return isa.MatMul(
+            self._along(stage.out, out_axes, at),
+            self._along(stage.x, x_axes, at),
+            self._along(stage.w, w_axes, at),
+            x_zero=self._zero(stage.x_zero, x_axes, at),
+            w_zero=self._zero(stage.w_zero, w_axes, at),
+            **self._ending(stage, out_axes, at),
+        )
+
+    def _conv(self, stage: ir.Conv, at: Position) -> isa.Conv:
+        dims = {dim.axis: dim for dim in self.kernel.operand[stage.x].dims}
+        windows = [dims[name] for name in stage.pixels]
+        x_axes = [stage.batch, *stage.pixels, stage.groups, stage.depth]
+        w_axes = [stage.groups, stage.columns, *(window.tap for window in windows), stage.depth]
+        out_axes = [stage.batch, *stage.pixels, stage.groups, stage.columns]
+        return isa.Conv(
+            self._along(stage.out, out_axes, at),
+            self._along(stage.x, x_axes, at, unfolded=False),
+            self._along(stage.w, w_axes, at),
+            strides=tuple(window.stride for window in windows),
+            dilations=tuple(window.dilation for window in windows),
+            x_zero=self._zero(stage.x_zero, x_axes, at),
+            w_zero=self._zero(stage.w_zero, w_axes, at),
+            **self._ending(stage, out_axes, at),
+        )
+
+    def _zero(self, zero: Name | int, axes: Sequence[Name | None], at: Position) -> Tile | int:
+        return self._along(zero, axes, at) if isinstance(zero, Name) else zero
+
+    def _ending(self, stage: ir.Accumulating, axes: Sequence[Name | None], at: Position) -> _Ending:
+        return {
+            "partial": self._along(stage.partial, axes, at) if stage.partial else None,
+            "epilogue": stage.epilogue,
+            "extras": self._all_along(stage.extras, axes, at),
+        }
+
+    def _box(self, name: Name, at: Position) -> Box:
+        tensor, address = self.kernel.operand[name], self.launch.addresses[name]
+        assert isinstance(tensor, ir.Tensor)
+        view = View(address.memory, address.offset, tensor.dtype, tensor.shape, tensor.strides)
+        return Box(view, tuple(dim.origin(at.starts) for dim in tensor.dims))
+
+    def _tile(self, name: Name, at: Position) -> Tile:
+        """With the buffer's own axes."""
+        buffer, region = self.kernel.operand[name], self.layout.regions[name]
+        assert isinstance(buffer, ir.Buffer)
+        bank_bytes = (region.end - region.start) // buffer.banks
+        offset = region.start + self.turns.get(name, 0) % buffer.banks * bank_bytes
+        strides = dense_strides(buffer.extents(self.kernel.tile))
+        return Tile(buffer.memory, offset, buffer.dtype, tuple(buffer.extents(at.extents)), strides)
+
+    def _along(
+        self, name: Name, axes: Sequence[Name | None], at: Position, unfolded: bool = True
+    ) -> Tile:
+        """With these axes, of size 1 where it does not follow one. Unfolded windows overlap."""
+        tile = self._tile(name, at)
+        extents: dict[Name | None, Index] = {}
+        strides: dict[Name | None, int] = {}
+        for dim, extent, stride in zip(
+            self.kernel.operand[name].dims, tile.shape, tile.strides, strict=True
+        ):
+            extents[dim.axis], strides[dim.axis] = extent, stride
+            if dim.tap and unfolded:
+                extents |= {axis: at.extents[axis] for axis in dim.axes}
+                strides |= {dim.axis: stride * dim.stride, dim.tap: stride * dim.dilation}
+        shape = tuple(extents.get(axis, 1) for axis in axes)
+        return replace(tile, shape=shape, strides=tuple(strides.get(axis, 0) for axis in axes))
+
+    def _all_along(
+        self, names: Sequence[Name], axes: Sequence[Name | None], at: Position
+    ) -> tuple[Tile, ...]:
+        return tuple(self._along(name, axes, at) for name in names)

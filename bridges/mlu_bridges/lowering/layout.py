@@ -1,0 +1,70 @@
+"""Where a kernel's buffers lie in NRAM, WRAM and SRAM."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from mlu_bridges.kernel import ir
+from mlu_sim.chip import Chip
+from mlu_sim.isa.index import round_up
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, SRAM, WRAM
+from mlu_sim.trace import Region
+
+
+@dataclass(frozen=True)
+class Layout:
+    regions: Mapping[Name, Region]  # each holds all the banks of a buffer
+    early: frozenset[Name]  # buffers that can be filled while the kernel before still runs
+
+
+def alignment(chip: Chip) -> int:
+    return 64 if min(chip.nram_bytes, chip.wram_bytes, chip.sram_bytes) >= 1 << 14 else 8
+
+
+def capacity(chip: Chip) -> dict[str, int]:
+    """The bytes for buffers in each memory. Most of the SRAM is for activations instead."""
+    sizes = {NRAM: chip.nram_bytes, WRAM: chip.wram_bytes, SRAM: chip.sram_bytes // 4}
+    return {memory: size - size % alignment(chip) for memory, size in sizes.items()}
+
+
+def lay_out(kernel: ir.Kernel, before: Sequence[Region], chip: Chip) -> Layout:
+    """Constants go where the kernel `before` has nothing, if there is room, and the rest low."""
+    constants = _constant_buffers(kernel)
+    sizes = {
+        own.name: own.banks * round_up(own.tile_bytes(kernel.tile), alignment(chip))
+        for own in kernel.buffers
+    }
+    regions: dict[Name, Region] = {}
+
+    def stack(names: Sequence[Name], memory: str, start: int) -> int:
+        for name in names:
+            regions[name] = Region(memory, start, start + sizes[name])
+            start += sizes[name]
+        return start
+
+    for memory in LOCAL_MEMORIES:
+        names = [own.name for own in kernel.buffers if own.memory == memory]
+        low = stack([name for name in names if name not in constants], memory, 0)
+        held = [name for name in names if name in constants]
+        room = Region(memory, low, capacity(chip)[memory])
+        stack(held, memory, _clear_start(room, sum(sizes[name] for name in held), before))
+    early = (name for name in constants if not any(map(regions[name].overlaps, before)))
+    return Layout(regions, frozenset(early))
+
+
+def _constant_buffers(kernel: ir.Kernel) -> Collection[Name]:
+    found = {tensor.name for tensor in kernel.tensors if tensor.constant}
+    for stage in kernel.stages:
+        if isinstance(stage, ir.Copy) and stage.source in found:
+            found.add(stage.out)
+    return [own.name for own in kernel.buffers if own.name in found]
+
+
+def _clear_start(room: Region, size: int, taken: Sequence[Region]) -> int:
+    """Where in the room `size` bytes meet nothing that is taken, or else its start."""
+    below_others = (other.start - size for other in taken if other.memory == room.memory)
+    for start in (room.end - size, room.start, *below_others):
+        block = Region(room.memory, start, start + size)
+        if room.start <= start and block.end <= room.end and not any(map(block.overlaps, taken)):
+            return start
+    return room.start

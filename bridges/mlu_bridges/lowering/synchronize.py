@@ -1,0 +1,105 @@
+"""Adds the waits that order a kernel's queues.
+
+A buffer that one queue fills for another has two events. Its writer waits for `free` and signals
+`full`, and its reader does the reverse, so the next tile arrives while the present one is in use.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from mlu_bridges.kernel import ir
+from mlu_sim import isa
+from mlu_sim.isa.notation import Name
+
+
+def synchronize(kernel: ir.Kernel, early: Collection[Name] = ()) -> ir.Kernel:
+    """The buffers in `early` are filled ahead of their queue's barrier."""
+    return replace(kernel, body=tuple(_Synchronizer(kernel, early).run()))
+
+
+def queue_of(stage: ir.Stage, kernel: ir.Kernel) -> isa.Queue:
+    if not isinstance(stage, ir.Copy):
+        return "load" if isinstance(stage, ir.Gather) else "compute"
+    out = kernel.operand[stage.out]
+    if isinstance(out, ir.Tensor):
+        return "store"
+    if isinstance(kernel.operand[stage.source], ir.Buffer):
+        return "move"
+    return "fetch" if out.memory == "sram" else "load"
+
+
+class _Synchronizer:
+    def __init__(self, kernel: ir.Kernel, early: Collection[Name]) -> None:
+        self.kernel, self.early = kernel, early
+        self.fenced: set[isa.Queue] = set()
+        work = [stage for stage in kernel.stages if not isinstance(stage, ir.Copy)]
+        self.worker = queue_of(work[0], kernel)
+        copies = [stage for stage in kernel.stages if isinstance(stage, ir.Copy)]
+        self.stored = {copy.source for copy in copies if queue_of(copy, kernel) == "store"}
+        self.onward = {copy.source: copy.out for copy in copies}
+
+    def run(self) -> Iterator[ir.Statement]:
+        yield from self._fence(self.worker)
+        yield from self._block(self.kernel.body)
+
+    def _fence(self, queue: isa.Queue) -> Iterator[isa.Barrier]:
+        if queue not in self.fenced:
+            self.fenced.add(queue)
+            yield isa.Barrier(queue)
+
+    def _block(self, body: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
+        """A block brings tiles in, works, and stores."""
+        copies = [statement for statement in body if isinstance(statement, ir.Copy)]
+        stores = [copy for copy in copies if copy.source in self.stored]
+        fills = [copy for copy in copies if copy not in stores]
+        for copy in sorted(fills, key=lambda copy: not self._arrives_early(copy.out)):
+            yield from self._fill(copy)
+        results = [own.out for own in body if isinstance(own, ir.Stage) and own.out in self.stored]
+        for name in results:
+            yield from self._await_room(name, self.worker)
+        for statement in body:
+            if isinstance(statement, ir.Loop):
+                yield replace(statement, body=tuple(self._block(statement.body)))
+            elif isinstance(statement, ir.Stage) and statement not in copies:
+                yield statement
+        for copy in stores:
+            yield from self._hand_over(copy.source, self.worker, "store")
+        yield from stores
+        for copy in stores:
+            yield from self._release(copy.source, "store")
+        for copy in fills:
+            if copy.out not in self.onward:
+                yield from self._release(copy.out, self.worker)
+
+    def _arrives_early(self, name: Name) -> bool:
+        """Whether the buffer at the end of its route does."""
+        return self.onward.get(name, name) in self.early
+
+    def _fill(self, copy: ir.Copy) -> Iterator[ir.Statement]:
+        queue = queue_of(copy, self.kernel)
+        if copy.out not in self.early:
+            yield from self._fence(queue)
+        yield from self._await_room(copy.out, queue)
+        yield copy
+        yield from self._hand_over(
+            copy.out, queue, "move" if copy.out in self.onward else self.worker
+        )
+        if queue == "move":
+            yield from self._release(copy.source, queue)
+
+    def _banks(self, name: Name) -> int:
+        buffer = self.kernel.operand[name]
+        assert isinstance(buffer, ir.Buffer)
+        return buffer.banks
+
+    def _await_room(self, name: Name, writer: isa.Queue) -> Iterator[isa.Sync]:
+        if self._banks(name) > 1:
+            yield isa.Wait(writer, f"{name}_free", self._banks(name))
+
+    def _hand_over(self, name: Name, writer: isa.Queue, reader: isa.Queue) -> Iterator[isa.Sync]:
+        yield isa.Signal(writer, f"{name}_full")
+        yield isa.Wait(reader, f"{name}_full")
+
+    def _release(self, name: Name, reader: isa.Queue) -> Iterator[isa.Sync]:
+        if self._banks(name) > 1:
+            yield isa.Signal(reader, f"{name}_free")

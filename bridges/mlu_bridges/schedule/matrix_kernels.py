@@ -1,0 +1,143 @@
+"""The kernels of products."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from mlu_bridges import graph as ops
+from mlu_bridges.kernel import ir
+from mlu_bridges.kernel.dims import Dim
+from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.schedule.draft import Draft, windows
+from mlu_bridges.schedule.placement import Placement
+from mlu_bridges.schedule.views import arranged, memory_order, ranked, split
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import View
+
+Dims: TypeAlias = Sequence[Dim | Name | None]
+
+
+class _Side(NamedTuple):
+    """A factor or the result, with what is shaped like it: a zero point, or the extras."""
+
+    main: View
+    others: list[View]
+
+    def changed(self, change: Callable[[View], View]) -> "_Side":
+        return _Side(change(self.main), list(map(change, self.others)))
+
+
+class _Sides(NamedTuple):
+    x: _Side
+    w: _Side
+    out: _Side
+
+
+def _sides(op: ops.Product, placement: Placement) -> _Sides:
+    rank = len(placement.views[op.out].shape)
+
+    def side(*names: Name | int) -> _Side:
+        main, *others = (ranked(placement.views[n], rank) for n in names if isinstance(n, Name))
+        return _Side(main, others)
+
+    return _Sides(side(op.x, op.x_zero), side(op.w, op.w_zero), side(op.out, *op.extras))
+
+
+def matmul_kernel(op: ops.MatMul, placement: Placement) -> Launch:
+    x, w, out = _sides(op, placement)
+    batch = range(len(out.main.shape) - 2)
+    w = w.changed(partial(arranged, axes=[*batch, None, -2, -1]))
+    return _matmul(op, _Sides(x, w, out), Draft(placement))
+
+
+def _matmul(op: ops.Product, sides: _Sides, draft: Draft) -> Launch:
+    """From x[*rows, K], w[*rows, N, K] and out[*rows, N]."""
+    *row_sizes, width = sides.out.main.shape
+    rows = draft.numbered_axes("m", row_sizes, "rows")
+    columns = draft.axis("n", width, "columns")
+    depth = draft.axis("k", sides.x.main.shape[-1], "sum")
+    stage = partial(ir.MatMul, columns=columns, depth=depth)
+    return _launch(
+        op, sides, draft, stage, [*rows, depth], [*rows, columns, depth], [*rows, columns]
+    )
+
+
+def conv_kernel(op: ops.Conv, placement: Placement) -> Launch:
+    rank, draft = len(op.strides) + 2, Draft(placement)
+    channels_last = partial(arranged, axes=ops.channels_last(rank))
+    x, w, out = (side.changed(channels_last) for side in _sides(op, placement))
+    _, *tap_sizes, channels = w.main.shape
+    group_count = x.main.shape[-1] // channels
+    if group_count == 1 and set(tap_sizes) == {1} and (pixels := _sampled(op, x.main, out.main)):
+        w = w.changed(partial(arranged, axes=[*[None] * (rank - 1), 0, -1]))
+        return _matmul(op, _Sides(x._replace(main=pixels), w, out), draft)
+    x, out = (side.changed(partial(split, axis=rank - 1, groups=group_count)) for side in (x, out))
+    w = w.changed(partial(split, axis=0, groups=group_count))
+    batch = draft.axis("b", out.main.shape[0], "rows")
+    places = draft.numbered_axes("p", out.main.shape[1:-2], "rows")
+    groups = draft.axis("g", group_count, "columns")
+    filters = draft.axis("n", out.main.shape[-1], "columns")
+    taps = draft.numbered_axes("t", tap_sizes, "sum")
+    depth = draft.axis("k", channels, "sum")
+    return _launch(
+        op,
+        _Sides(x, w, out),
+        draft,
+        partial(
+            ir.Conv, columns=filters, depth=depth, batch=batch, pixels=tuple(places), groups=groups
+        ),
+        x_dims=[batch, *windows(op, places, taps), groups, depth],
+        w_dims=[groups, filters, *taps, depth],
+        out_dims=[batch, *places, groups, filters],
+    )
+
+
+def _sampled(op: ops.Conv, x: View, out: View) -> View | None:
+    """The pixels that a window of one tap reads, unless some are padding."""
+    axes = zip(out.shape[1:-1], op.strides, x.shape[1:-1], strict=True)
+    if any(op.pads) or any((count - 1) * stride >= size for count, stride, size in axes):
+        return None
+    steps = zip(x.strides, (1, *op.strides, 1), strict=True)
+    strides = tuple(stride * step for stride, step in steps)
+    return replace(x, shape=(*out.shape[:-1], x.shape[-1]), strides=strides)
+
+
+def _launch(
+    op: ops.Product,
+    sides: _Sides,
+    draft: Draft,
+    stage: Callable[..., ir.Product],
+    x_dims: Dims,
+    w_dims: Dims,
+    out_dims: Dims,
+) -> Launch:
+    def zero(name: str, given: Name | int, side: _Side, dims: Dims) -> Name | int:
+        if not isinstance(given, Name):
+            return given
+        return draft.tensor(
+            name, side.others[0], [d if isinstance(d, Name) else None for d in dims]
+        )
+
+    # The array takes filters either way round, so they keep the order that they have in memory.
+    order = memory_order(sides.w.main)
+    w = draft.tensor("w", arranged(sides.w.main, order), [w_dims[axis] for axis in order])
+    x = draft.tensor(
+        "x", sides.x.main, x_dims, fill=0 if isinstance(op.x_zero, Name) else op.x_zero
+    )
+    x_zero, w_zero = (
+        zero("x_zero", op.x_zero, sides.x, x_dims),
+        zero("w_zero", op.w_zero, sides.w, w_dims),
+    )
+    extras = [draft.tensor(f"e{i}", view, out_dims) for i, view in enumerate(sides.out.others)]
+    product = stage(
+        draft.tensor("y", sides.out.main, out_dims),
+        x,
+        w,
+        x_zero=x_zero,
+        w_zero=w_zero,
+        epilogue=op.epilogue,
+        extras=tuple(extras),
+        most_terms=op.most_terms,
+    )
+    return draft.launch([product], op.layer, op.ops)

@@ -1,0 +1,52 @@
+"""The cycles for which one step of a kernel holds the compute queue."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from mlu_bridges.kernel import ir
+from mlu_bridges.kernel.templates import formula_of
+from mlu_sim.chip import Chip
+from mlu_sim.dtypes import matrix_format
+from mlu_sim.isa.index import Ints
+from mlu_sim.isa.notation import Name
+from mlu_sim.timing import costs
+
+
+def stage_cycles(stage: ir.Stage, kernel: ir.Kernel, tile: Mapping[Name, Ints], chip: Chip) -> Ints:
+    match stage:
+        case ir.Product():
+            return chip.issue_cycles + _product_cycles(stage, kernel, tile, chip)
+        case ir.Map(out, inputs):
+            passes = max(formula_of(stage, kernel).passes, 1)
+        case ir.Reduce(out, inputs):
+            passes = stage.formula.passes + 1
+        case _:
+            return 0
+    elements = math.prod(tile[name] for name in kernel.axes_of(out, *inputs))
+    return chip.issue_cycles + costs.vector_cycles(chip, elements, passes)
+
+
+def gemm_of(stage: ir.Product, kernel: ir.Kernel, tile: Mapping[Name, Ints]) -> costs.Gemm:
+    def size(axes: Iterable[Name]) -> Ints:
+        return math.prod(tile[name] for name in axes)
+
+    out, w = kernel.operand[stage.out].axes, kernel.operand[stage.w].axes
+    filters = size(out & w - {stage.columns})
+    gemm = costs.Gemm(m=size(out - w), n=tile[stage.columns], k=size(w - out))
+    return (
+        gemm._replace(groups=filters)
+        if isinstance(stage, ir.Conv)
+        else gemm._replace(count=filters)
+    )
+
+
+def _product_cycles(
+    stage: ir.Product, kernel: ir.Kernel, tile: Mapping[Name, Ints], chip: Chip
+) -> Ints:
+    number_format = matrix_format(kernel.operand[stage.x].dtype, kernel.operand[stage.w].dtype)
+    assert number_format
+    gemm = gemm_of(stage, kernel, tile)
+    spilled = costs.vector_cycles(chip, gemm.outputs, costs.spilled_passes(chip, stage.epilogue))
+    return np.maximum(costs.matrix_cycles(chip, number_format, gemm), spilled)

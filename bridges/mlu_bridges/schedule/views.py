@@ -1,0 +1,35 @@
+"""The same memory under other axes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mlu_sim.isa.operands import View
+
+
+def arranged(view: View, axes: Sequence[int | None]) -> View:
+    """With its axes in another order. None stands for a new axis."""
+    shape = tuple(1 if axis is None else view.shape[axis] for axis in axes)
+    strides = tuple(0 if axis is None else view.strides[axis] for axis in axes)
+    return replace(view, shape=shape, strides=strides)
+
+
+def ranked(view: View, rank: int) -> View:
+    """With leading axes added, as broadcasting does."""
+    return arranged(view, [*[None] * (rank - len(view.shape)), *range(len(view.shape))])
+
+
+def memory_order(view: View) -> list[int]:
+    """The axes, outermost first. Those that broadcast count as outermost."""
+    strides = [
+        abs(s) if n > 1 and s else 1 << 62 for s, n in zip(view.strides, view.shape, strict=True)
+    ]
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+def split(view: View, axis: int, groups: int) -> View:
+    """With an axis of channels split into groups and channels."""
+    size, stride = view.shape[axis], view.strides[axis]
+    groups = groups if size > 1 else 1
+    shape = (*view.shape[:axis], groups, size // groups, *view.shape[axis + 1 :])
+    strides = (*view.strides[:axis], stride * (size // groups), stride, *view.strides[axis + 1 :])
+    return replace(view, shape=shape, strides=strides)
