@@ -8,6 +8,7 @@ import pytest
 
 import lite_mlu
 from mlu_bridges.graph.text import parse_graph, print_graph
+from mlu_bridges.kernel.text import parse_kernel, print_kernel
 from mlu_sim.execution import Executable
 from mlu_sim.isa.text import assemble, disassemble
 from mlu_sim.reference.clock import PlainClock
@@ -52,10 +53,12 @@ def test_cycles_are_those_of_one_cycle_at_a_time(seed):
 
 
 @pytest.mark.parametrize("seed", range(300, 315))
-def test_graphs_and_programs_parse_back(seed):
+def test_graphs_kernels_and_programs_parse_back(seed):
     for build in built(seed, 7):
         valueless = {name: replace(node, constant=None) for name, node in build.graph.nodes.items()}
         assert parse_graph(print_graph(build.graph)) == replace(build.graph, nodes=valueless)
+        for launch in build.launches:
+            assert parse_kernel(print_kernel(launch.kernel)) == launch.kernel
         constants = {name: get() for name, get in build.program.data.items()}
         again = assemble(disassemble(build.program), constants)
         assert again == build.program

@@ -46,7 +46,7 @@ class Dim:
         match index:
             case Variable(name):
                 return Dim(Name(name))
-            case Operation("*", Variable(name), int(stride)):
+            case Operation("*", int(stride), Variable(name)):
                 return Dim(Name(name), stride)
             case Operation("+" | "-" as sign, rest, int(start)):
                 return replace(Dim.from_notation(rest), start=start if sign == "+" else -start)

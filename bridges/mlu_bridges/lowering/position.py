@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlu_bridges.kernel import ir
-from mlu_sim.isa.index import CORE, Index, Variable, combine, substituted
+from mlu_sim.isa.index import CORE, Index, Variable, ceil_div, combine, substituted
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.program import Let
 
@@ -40,9 +40,11 @@ class Position:
             lets.append(Let(name + suffix, value))
             return Variable(name + suffix)
 
-        ends = {name: self._end(kernel.axis[name], arguments) for name in loop.axes}
+        reached = {name: start + self.extents[name] for name, start in self.starts.items()}
+        ends = {name: _end(kernel.axis[name], {**reached, **arguments}) for name in loop.axes}
         count = _count(loop, kernel, ends)
-        turn = (0 if runs_once(loop, kernel) else Variable(loop.name)) + loop.first
+        only_turn = count == 1 or _runs_at_most_once(loop, kernel)
+        turn = (0 if only_turn else Variable(loop.name)) + loop.first
         number = turn * loop.cores + _seat(loop, kernel)
         starts, extents = dict(self.starts), dict(self.extents)
         tiles_within = kernel.tiles(loop)
@@ -55,20 +57,26 @@ class Position:
             if axis.size % axis.extent or axis.stop is not None:
                 left = ends[axis.name] - starts[axis.name]
                 extents[axis.name] = named(f"{axis.name}_size", combine("min", axis.extent, left))
-        return Entry(count, lets, Position(starts, extents, self.turn * kernel.turns(loop) + turn))
-
-    def _end(self, axis: ir.Axis, arguments: Mapping[Name, int]) -> Index:
-        if axis.stop is None:
-            return axis.size
-        known: dict[str, Index] = {
-            name: at + self.extents[name] for name, at in self.starts.items()
-        }
-        known.update(arguments.items())
-        return combine("min", axis.size, substituted(axis.stop, known))
+        turns_before = self.turn * _most_turns(loop, kernel, arguments)
+        return Entry(count, lets, Position(starts, extents, turns_before + turn))
 
 
-def runs_once(loop: ir.Loop, kernel: ir.Kernel) -> bool:
-    """At most, on any core."""
+def _end(axis: ir.Axis, known: Mapping[Name, Index]) -> Index:
+    if axis.stop is None:
+        return axis.size
+    return combine("min", axis.size, substituted(axis.stop, dict(known.items())))
+
+
+def _most_turns(loop: ir.Loop, kernel: ir.Kernel, arguments: Mapping[Name, int]) -> int:
+    """All cores take this many steps, some of them idly, and the banks alternate in each."""
+    if all(kernel.axis[name].stop is None for name in loop.axes):
+        return kernel.turns(loop)
+    (axis,) = (kernel.axis[name] for name in loop.axes)
+    sizes = {own.name: own.size for own in kernel.axes}
+    return int(ceil_div(_end(axis, {**sizes, **arguments}), axis.extent))
+
+
+def _runs_at_most_once(loop: ir.Loop, kernel: ir.Kernel) -> bool:
     return (loop.stop or kernel.turns(loop)) - loop.first == 1
 
 

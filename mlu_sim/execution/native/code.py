@@ -1,172 +1,191 @@
-"""A small writer of LLVM IR."""
+"""LLVM's builder, with what vector routines need: plain numbers as operands, loops and slots."""
 
 import contextlib
 import itertools
-import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeAlias
+
+from llvmlite import ir
+
+Value: TypeAlias = Any  # llvmlite has no annotations
+Type: TypeAlias = Any
 
 # LLVM splits a vector of this many lanes into the registers that the host has.
 LANES = 16
+I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
+HALF, FLOAT, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+POINTER, VOID = ir.PointerType(), ir.VoidType()
+WORD_BYTES = 8
+_ATTRIBUTES = ("nounwind", "noinline", '"min-legal-vector-width"="512"')
 
 
-class Value(NamedTuple):
-    type: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
-
-    @property
-    def element(self) -> str:
-        return self.type.removesuffix(">").split()[-1]
+def vector(element: Type, lanes: int = LANES) -> Type:
+    return ir.VectorType(element, lanes)
 
 
-def vector(element: str, lanes: int = LANES) -> str:
-    return f"<{lanes} x {element}>"
+def is_vector(value: Value) -> bool:
+    return isinstance(value.type, ir.VectorType)
 
 
-def i64(value: int) -> Value:
-    return Value("i64", str(value))
+def element_of(value: Value) -> Type:
+    return value.type.element if is_vector(value) else value.type
 
 
-def splat(element: str, number: float) -> Value:
-    text = str(int(number)) if element.startswith("i") else _float_text(element, number)
-    return Value(vector(element), f"splat ({element} {text})")
+def is_real(value: Value) -> bool:
+    return element_of(value) in (FLOAT, DOUBLE)
 
 
-def sequence(element: str, numbers: range) -> Value:
-    items = ", ".join(f"{element} {number}" for number in numbers)
-    return Value(vector(element, len(numbers)), f"<{items}>")
+def splat(element: Type, number: float) -> Value:
+    return vector(element)(int(number) if isinstance(element, ir.IntType) else float(number))
 
 
-def _float_text(element: str, number: float) -> str:
-    if element == "float":
-        (number,) = struct.unpack("f", struct.pack("f", number))
-    return "0x" + struct.pack(">d", number).hex()
+def sequence(element: Type, numbers: Iterable[int]) -> Value:
+    items = list(map(element, numbers))
+    return vector(element, len(items))(items)
 
 
-def mangled(type_: str) -> str:
+def mangled(type_: Type) -> str:
     """A type as it stands in the name of an intrinsic."""
-    names = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
-    *lanes, element = type_.strip("<>").split(" x ")
-    return "".join(f"v{count}" for count in lanes) + names.get(element, element)
+    if isinstance(type_, ir.VectorType):
+        return f"v{type_.count}{mangled(type_.element)}"
+    return "f16" if type_ == HALF else str(type_.intrinsic_name)
 
 
-class Code:
+def _like(model: Value, operand: Value | float) -> Value:
+    if not isinstance(operand, int | float):
+        return operand
+    return splat(element_of(model), operand) if is_vector(model) else model.type(int(operand))
+
+
+def _binary(method: Callable[..., Value]) -> Callable[..., Value]:
+    """The second operand may be a plain number."""
+    return lambda code, a, b, **options: method(code, a, _like(a, b), **options)
+
+
+def _cast(method: Callable[..., Value]) -> Callable[..., Value]:
+    """The target is the type of an element."""
+    return lambda code, value, element: method(
+        code, value, vector(element, value.type.count) if is_vector(value) else element
+    )
+
+
+_Builder: Any = ir.IRBuilder
+
+
+class Code(_Builder):  # type: ignore[misc]
     """The body of one function."""
 
-    def __init__(self, name: str, *parameter_types: str) -> None:
-        self.name = name
-        self.parameters = [Value(type_, f"%p{i}") for i, type_ in enumerate(parameter_types)]
-        self.declarations: set[str] = set()
-        self._variables: list[str] = []
-        self._lines: list[str] = []
-        self._numbers = itertools.count()
+    add, sub, mul = map(_binary, (_Builder.add, _Builder.sub, _Builder.mul))
+    sdiv, udiv, srem = map(_binary, (_Builder.sdiv, _Builder.udiv, _Builder.srem))
+    fadd, fsub, fmul = map(_binary, (_Builder.fadd, _Builder.fsub, _Builder.fmul))
+    and_, or_, shl = map(_binary, (_Builder.and_, _Builder.or_, _Builder.shl))
+    lshr, ashr = map(_binary, (_Builder.lshr, _Builder.ashr))
+    sext, zext, trunc = map(_cast, (_Builder.sext, _Builder.zext, _Builder.trunc))
+    fpext, fptrunc, fptosi = map(_cast, (_Builder.fpext, _Builder.fptrunc, _Builder.fptosi))
+    sitofp, uitofp, reinterpret = map(_cast, (_Builder.sitofp, _Builder.uitofp, _Builder.bitcast))
 
-    def __str__(self) -> str:
-        head = f"define void @{self.name}({', '.join(map(str, self.parameters))}) #0 {{"
-        return "\n".join([head, *self._variables, *self._lines, "ret void", "}"])
+    def __init__(self, module: Any, name: str, *parameter_types: Type) -> None:
+        function = ir.Function(module, ir.FunctionType(VOID, parameter_types), name)
+        function.attributes.update(_ATTRIBUTES)
+        self._slots = ir.IRBuilder(function.append_basic_block("slots"))
+        self._first_block = function.append_basic_block("start")
+        super().__init__(self._first_block)
+        self.parameters: tuple[Value, ...] = function.args
 
-    def emit(self, type_: str, text: str) -> Value:
-        value = Value(type_, f"%v{next(self._numbers)}")
-        self._lines.append(text if type_ == "void" else f"{value.name} = {text}")
-        return value
+    def finish(self) -> None:
+        self._slots.branch(self._first_block)
+        self.ret_void()
 
-    def op(self, opcode: str, a: Value, b: Value | float) -> Value:
-        """A binary operation or a comparison. A plain number takes the type of `a`."""
-        scalar = a.type == a.element
-        if not isinstance(b, Value):
-            b = Value(a.type, str(b)) if scalar else splat(a.element, b)
-        type_ = ("i1" if scalar else vector("i1")) if "cmp" in opcode else a.type
-        return self.emit(type_, f"{opcode} {a}, {b.name}")
+    def compare(self, a: Value, relation: Literal["<", "<=", ">", "==", "!="], b: Value) -> Value:
+        """As in C: integers are signed, and a NaN is only ever unequal."""
+        if not is_real(a):
+            return self.icmp_signed(relation, a, _like(a, b))
+        method = self.fcmp_unordered if relation == "!=" else self.fcmp_ordered
+        return method(relation, a, _like(a, b))
 
-    def convert(self, opcode: str, value: Value, element: str) -> Value:
-        type_ = element if value.type == value.element else vector(element)
-        return value if type_ == value.type else self.emit(type_, f"{opcode} {value} to {type_}")
+    def below(self, a: Value, b: Value) -> Value:
+        """Whether 0 <= a < b."""
+        return self.icmp_unsigned("<", a, _like(a, b))
 
-    def select(self, condition: Value, yes: Value, no: Value) -> Value:
-        return self.emit(yes.type, f"select {condition}, {yes}, {no}")
+    def is_nan(self, value: Value) -> Value:
+        return self.fcmp_unordered("uno", value, value)
 
-    def call(self, type_: str, name: str, *args: Value) -> Value:
-        if name.startswith("llvm."):
-            self.declarations.add(f"declare {type_} @{name}({', '.join(a.type for a in args)})")
-        return self.emit(type_, f"call {type_} @{name}({', '.join(map(str, args))})")
+    def call_llvm(self, result: Type, name: str, *args: Value) -> Value:
+        name = f"llvm.{name}"
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
+        return self.call(function, args)
 
     def intrinsic(self, name: str, *args: Value) -> Value:
-        return self.call(args[0].type, f"llvm.{name}.{mangled(args[0].type)}", *args)
+        """One whose result has the type of its arguments."""
+        return self.call_llvm(args[0].type, f"{name}.{mangled(args[0].type)}", *args)
 
-    def shuffle(self, value: Value, lanes: Value) -> Value:
-        type_ = lanes.type.replace("i32", value.element)
-        return self.emit(type_, f"shufflevector {value}, {value.type} poison, {lanes}")
+    def shuffle(self, value: Value, lanes: Iterable[int]) -> Value:
+        return self.shuffle_vector(value, value, sequence(I32, lanes))
 
     def broadcast(self, scalar: Value) -> Value:
-        type_ = vector(scalar.type)
-        first = self.emit(type_, f"insertelement {type_} poison, {scalar}, i32 0")
-        return self.shuffle(first, Value(vector("i32"), "zeroinitializer"))
+        first = self.insert_element(vector(scalar.type)(ir.Undefined), scalar, I32(0))
+        return self.shuffle(first, [0] * LANES)
+
+    def first_lane(self, value: Value) -> Value:
+        return self.extract_element(value, I32(0))
 
     def offset(self, pointer: Value, distance: Value) -> Value:
-        type_ = "ptr" if distance.type == distance.element else vector("ptr")
-        return self.emit(type_, f"getelementptr i8, {pointer}, {distance}")
+        """So many bytes further on. A vector of distances gives a vector of pointers."""
+        moved = self.gep(pointer, [distance], source_etype=I8)
+        if is_vector(distance):
+            moved.type = vector(POINTER)
+        return moved
 
-    def load(self, type_: str, pointer: Value) -> Value:
-        return self.emit(type_, f"load {type_}, {pointer}, align 1")
+    def read(self, type_: Type, pointer: Value) -> Value:
+        return self.load(pointer, align=1, typ=type_)
 
-    def store(self, value: Value, pointer: Value) -> None:
-        self.emit("void", f"store {value}, {pointer}, align 1")
+    def write(self, value: Value, pointer: Value) -> None:
+        self.store(value, pointer, align=1)
 
     def prefetch(self, pointer: Value) -> None:
         """Ask for data that will be read soon. The address need not be valid."""
-        self.call("void", "llvm.prefetch.p0", pointer, *(Value("i32", flag) for flag in "031"))
+        for_reading, keep_close, as_data = I32(0), I32(3), I32(1)
+        self.call_llvm(VOID, "prefetch.p0", pointer, for_reading, keep_close, as_data)
 
-    def word(self, table: Value, index: Value) -> Value:
-        """An entry of a table of 64-bit integers."""
-        return self.load("i64", self.offset(table, self.op("mul", index, 8)))
+    def word(self, table: Value, index: Value, type_: Type = I64) -> Value:
+        """An entry of a table of 64-bit words."""
+        return self.read(type_, self.offset(table, self.mul(index, WORD_BYTES)))
 
     def variable(self, initial: Value) -> Value:
         """A slot, which LLVM turns into a register."""
-        slot = Value("ptr", f"%v{next(self._numbers)}")
-        self._variables.append(f"{slot.name} = alloca {initial.type}")
+        slot = self._slots.alloca(initial.type)
         self.store(initial, slot)
         return slot
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        label = f"b{next(self._numbers)}"
-        self._lines += [f"br {condition}, label %{label}, label %{label}.end", f"{label}:"]
-        yield
-        self._lines += [f"br label %{label}.end", f"{label}.end:"]
-
-    @contextlib.contextmanager
     def loop(self, count: Value, step: int = 1) -> Iterator[Value]:
-        counter, label = self.variable(i64(0)), f"b{next(self._numbers)}"
-        self._lines += [f"br label %{label}", f"{label}:"]
-        index = self.load("i64", counter)
-        with self.when(self.op("icmp slt", index, count)):
+        counter = self.variable(I64(0))
+        head = self.append_basic_block("loop")
+        self.branch(head)
+        self.position_at_end(head)
+        index = self.load(counter)
+        with self.if_then(self.compare(index, "<", count)):
             yield index
-            self.store(self.op("add nsw", index, step), counter)
-            self._lines += [f"br label %{label}", f"{label}.unreachable:"]
+            self.store(self.add(index, step, flags=["nsw"]), counter)
+            self.branch(head)
 
 
 class Routine(Code):
     """A function that the driver calls with a row of arguments and the memories' addresses."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name, "ptr", "ptr")
+    SIGNATURE = ir.FunctionType(VOID, [POINTER, POINTER])
+
+    def __init__(self, module: Any, name: str) -> None:
+        super().__init__(module, name, *self.SIGNATURE.args)
+        self._row, self._memories = self.parameters
         self._taken = itertools.count()
 
     def take(self, count: int) -> list[Value]:
         """The next arguments of the row."""
-        return [self.word(self.parameters[0], i64(next(self._taken))) for _ in range(count)]
+        return [self.word(self._row, I64(next(self._taken))) for _ in range(count)]
 
     def take_pointer(self) -> Value:
         """Two arguments: a memory's number and an offset into it."""
         memory, distance = self.take(2)
-        base = self.load("ptr", self.offset(self.parameters[1], self.op("mul", memory, 8)))
-        return self.offset(base, distance)
-
-
-def module(*functions: Code) -> str:
-    declarations = sorted(set().union(*(function.declarations for function in functions)))
-    attributes = 'attributes #0 = { nounwind noinline "min-legal-vector-width"="512" }'
-    return "\n".join([*map(str, functions), *declarations, attributes])
+        return self.offset(self.word(self._memories, memory, POINTER), distance)

@@ -3,7 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from mlu_sim.execution.native.code import Code, Value, splat
+from mlu_sim.execution.native.code import (
+    FLOAT,
+    I32,
+    Code,
+    Value,
+    splat,
+)
 
 # Fitted for a relative error of 7e-8, as far as erfc has a float32 value.
 _TAIL_COEFFICIENTS = (
@@ -14,46 +20,46 @@ _TAIL_COEFFICIENTS = (
 
 def _polynomial(code: Code, x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule, with the constant coefficient first."""
-    total = splat("float", coefficients[-1])
+    total = splat(FLOAT, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = code.intrinsic("fmuladd", total, x, splat("float", coefficient))
+        total = code.intrinsic("fmuladd", total, x, splat(FLOAT, coefficient))
     return total
 
 
 def _reciprocal(code: Code, x: Value) -> Value:
-    return code.op("fdiv", splat("float", 1), x)
+    return code.fdiv(splat(FLOAT, 1), x)
 
 
 def exp(code: Code, x: Value) -> Value:
     """2^n * e^r, where r = x - n ln 2 is small enough for a Taylor series."""
-    x = code.select(code.op("fcmp olt", x, -104), splat("float", -104), x)
-    x = code.select(code.op("fcmp ogt", x, 89), splat("float", 89), x)
+    x = code.select(code.compare(x, "<", -104), splat(FLOAT, -104), x)
+    x = code.select(code.compare(x, ">", 89), splat(FLOAT, 89), x)
     # Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-    magic = splat("float", 12582912)
-    shifted = code.intrinsic("fmuladd", x, splat("float", 1 / math.log(2)), magic)
-    n = code.op("fsub", shifted, magic)
+    magic = splat(FLOAT, 12582912)
+    shifted = code.intrinsic("fmuladd", x, splat(FLOAT, 1 / math.log(2)), magic)
+    n = code.fsub(shifted, magic)
     coarse = 355 / 512  # ln 2 in so few bits that the product is exact
     for part in (coarse, math.log(2) - coarse):
-        x = code.intrinsic("fmuladd", n, splat("float", -part), x)
+        x = code.intrinsic("fmuladd", n, splat(FLOAT, -part), x)
     result = _polynomial(code, x, [1 / math.factorial(k) for k in range(8)])
-    power = code.op("sub", code.convert("bitcast", shifted, "i32"), 0x4B400000)
-    half = code.op("ashr", power, 1)
-    for exponent in (half, code.op("sub", power, half)):  # each half is a normal float
-        bits = code.op("shl", code.op("add", exponent, 127), 23)
-        result = code.op("fmul", result, code.convert("bitcast", bits, "float"))
+    power = code.sub(code.reinterpret(shifted, I32), 0x4B400000)
+    half = code.ashr(power, 1)
+    for exponent in (half, code.sub(power, half)):  # each half is a normal float
+        bits = code.shl(code.add(exponent, 127), 23)
+        result = code.fmul(result, code.reinterpret(bits, FLOAT))
     return result
 
 
 def _odd(code: Code, x: Value, series: Sequence[float], below: float, far: Value) -> Value:
     """An odd function, from its series near 0 and its value at |x| elsewhere."""
-    near = code.op("fmul", x, _polynomial(code, code.op("fmul", x, x), series))
-    small = code.op("fcmp olt", code.intrinsic("fabs", x), below)
+    near = code.fmul(x, _polynomial(code, code.fmul(x, x), series))
+    small = code.compare(code.intrinsic("fabs", x), "<", below)
     return code.select(small, near, code.intrinsic("copysign", far, x))
 
 
 def tanh(code: Code, x: Value) -> Value:
-    growth = exp(code, code.op("fmul", code.intrinsic("fabs", x), 2))
-    fraction = _reciprocal(code, code.op("fadd", growth, 1))
+    growth = exp(code, code.fmul(code.intrinsic("fabs", x), 2))
+    fraction = _reciprocal(code, code.fadd(growth, 1))
     far = _polynomial(code, fraction, [1, -2])
     return _odd(code, x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925], 0.35, far)
 
@@ -61,17 +67,17 @@ def tanh(code: Code, x: Value) -> Value:
 def _tail(code: Code, x: Value) -> Value:
     """erfc(|x|), as exp(-x^2) times a minimax polynomial in t = 1 / (1 + 0.4|x|)."""
     t = _reciprocal(code, _polynomial(code, code.intrinsic("fabs", x), [1, 0.4]))
-    bell = exp(code, code.op("fmul", code.op("fmul", x, x), -1))
-    return code.op("fmul", _polynomial(code, t, _TAIL_COEFFICIENTS), bell)
+    bell = exp(code, code.fmul(code.fmul(x, x), -1))
+    return code.fmul(_polynomial(code, t, _TAIL_COEFFICIENTS), bell)
 
 
 def erfc(code: Code, x: Value) -> Value:
     tail = _tail(code, x)
-    return code.select(code.op("fcmp olt", x, 0), code.op("fsub", splat("float", 2), tail), tail)
+    return code.select(code.compare(x, "<", 0), code.fsub(splat(FLOAT, 2), tail), tail)
 
 
 def erf(code: Code, x: Value) -> Value:
-    far = code.op("fsub", splat("float", 1), _tail(code, x))
+    far = code.fsub(splat(FLOAT, 1), _tail(code, x))
     scale = 2 / math.sqrt(math.pi)
     series = [scale * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(6)]
     return _odd(code, x, series, 0.5, far)

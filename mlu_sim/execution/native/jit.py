@@ -11,9 +11,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 
 from mlu_sim.cache import keep, recall
-from mlu_sim.execution.native.code import Code, module
+from mlu_sim.execution.native.code import (
+    I64,
+    POINTER,
+    WORD_BYTES,
+    Code,
+    Routine,
+)
 from mlu_sim.execution.native.processor import processor
 
 _LOCK = threading.Lock()
@@ -23,7 +30,7 @@ _log = logging.getLogger(__name__)
 class Specification(Protocol):
     """A hashable description of a routine, whose repr tells it from all others."""
 
-    def source(self, name: str) -> str: ...
+    def define(self, module: ir.Module, name: str) -> None: ...
 
     def __hash__(self) -> int: ...
 
@@ -61,7 +68,9 @@ def _object_code(specification: Specification, name: str) -> bytes:
     code = recall(name)
     if code is None:
         _log.info("Compiling kernels for this processor")
-        code = _compile(specification.source(name))
+        module = ir.Module()
+        specification.define(module, name)
+        code = _compile(str(module))
         keep(name, code)
     return code
 
@@ -84,15 +93,14 @@ def address_of(specification: Specification) -> int:
 class _Driver:
     """Calls rows of a table in a given order. A row is a routine's address and its arguments."""
 
-    def source(self, name: str) -> str:
-        code = Code(name, "ptr", "ptr", "i64", "ptr")
+    def define(self, module: ir.Module, name: str) -> None:
+        code = Code(module, name, POINTER, POINTER, I64, POINTER)
         table, order, count, memories = code.parameters
         with code.loop(count) as turn:
-            row = code.offset(table, code.op("mul", code.word(order, turn), 8))
-            routine = code.load("ptr", row)
-            arguments = code.emit("ptr", f"getelementptr i64, {row}, i64 1")
-            code.emit("void", f"call void {routine.name}({arguments}, {memories})")
-        return module(code)
+            row = code.offset(table, code.mul(code.word(order, turn), WORD_BYTES))
+            routine = code.read(Routine.SIGNATURE.as_pointer(), row)
+            code.call(routine, [code.offset(row, I64(WORD_BYTES)), memories])
+        code.finish()
 
 
 @functools.cache

@@ -11,15 +11,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from llvmlite import ir
+
 from mlu_sim.dtypes import BOOL, FLOAT32, DType, value_range
 from mlu_sim.execution.native.arithmetic import REGISTERS, Arithmetic, stored_element
 from mlu_sim.execution.native.code import (
+    FLOAT,
+    I1,
+    I8,
+    I32,
+    I64,
     LANES,
+    VOID,
     Routine,
     Value,
-    i64,
+    is_vector,
     mangled,
-    module,
     sequence,
     splat,
     vector,
@@ -27,8 +34,8 @@ from mlu_sim.execution.native.code import (
 from mlu_sim.formula import Formula
 from mlu_sim.isa import Reduction
 
-_ALIGNMENT = Value("i32", "1")
-_EVERY_LANE = splat("i1", 1)
+_ALIGNMENT = I32(1)
+_EVERY_LANE = splat(I1, 1)
 
 
 class Fault(enum.IntEnum):
@@ -54,25 +61,29 @@ class LoopNest:
     across_lanes: bool = False  # whether the vector axis is reduced too
     gathers: bool = False  # whether the second input holds indices for the first
 
-    def source(self, name: str) -> str:
-        return module(_Writer(self, name).write())
+    def define(self, module: ir.Module, name: str) -> None:
+        _Writer(self, Routine(module, name)).write()
 
 
 class _Writer:
-    def __init__(self, nest: LoopNest, name: str) -> None:
-        self.nest, self.code = nest, Routine(name)
-        code, rank = self.code, nest.outer_loops + len(nest.reduced_loops) + 1
+    def __init__(self, nest: LoopNest, code: Routine) -> None:
+        self.nest = nest
+        self.code = code
         self.math = Arithmetic(code, self._note_overflow, fused=nest.reduction is not None)
+        rank = nest.outer_loops + len(nest.reduced_loops) + 1
         self.extents = code.take(rank)
-        taken = [(code.take_pointer(), code.take(rank)) for _ in nest.operands]
-        self.pointers, self.strides = [pair[0] for pair in taken], [pair[1] for pair in taken]
+        self.pointers: list[Value] = []
+        self.strides: list[list[Value]] = []
+        for _ in nest.operands:
+            self.pointers.append(code.take_pointer())
+            self.strides.append(code.take(rank))
         self.literals = [self._literal(register) for register in nest.literals]
         self.flags = code.take_pointer()
-        self.index_count, self.index_stride = code.take(2) if nest.gathers else (i64(0), i64(0))
-        self.faults = {fault: code.variable(splat("i1", 0)) for fault in Fault}
+        self.index_count, self.index_stride = code.take(2) if nest.gathers else (I64(0), I64(0))
+        self.faults = {fault: code.variable(splat(I1, 0)) for fault in Fault}
         self.mask = _EVERY_LANE
 
-    def write(self) -> Routine:
+    def write(self) -> None:
         code = self.code
         with contextlib.ExitStack() as loops:
             pointers = self.pointers
@@ -83,22 +94,23 @@ class _Writer:
             else:
                 self._each_vector(pointers, lambda at: self._store(self._result(at), at[0]))
         for fault, slot in self.faults.items():
-            lanes = code.load(vector("i1"), slot)
-            with code.when(code.call("i1", f"llvm.vector.reduce.or.{mangled(lanes.type)}", lanes)):
-                code.store(Value("i8", "1"), code.offset(self.flags, i64(fault)))
-        return code
+            lanes = code.read(vector(I1), slot)
+            with code.if_then(code.call_llvm(I1, f"vector.reduce.or.{mangled(lanes.type)}", lanes)):
+                code.write(I8(1), code.offset(self.flags, I64(fault.value)))
+        code.finish()
 
     def _literal(self, register: DType) -> Value:
-        code, (word,) = self.code, self.code.take(1)
+        code = self.code
+        (word,) = code.take(1)
         if register == FLOAT32:
-            bits = code.convert("trunc", word, "i32")
-            return code.broadcast(code.convert("bitcast", bits, "float"))
-        return code.broadcast(code.convert("trunc", word, REGISTERS[register]))
+            bits = code.trunc(word, I32)
+            return code.broadcast(code.reinterpret(bits, FLOAT))
+        return code.broadcast(code.trunc(word, REGISTERS[register]))
 
     def _note(self, fault: Fault, lanes: Value) -> None:
         code, slot = self.code, self.faults[fault]
-        lanes = code.op("and", lanes, self.mask)
-        code.store(code.op("or", code.load(lanes.type, slot), lanes), slot)
+        lanes = code.and_(lanes, self.mask)
+        code.write(code.or_(code.read(lanes.type, slot), lanes), slot)
 
     def _note_overflow(self, lanes: Value) -> None:
         self._note(Fault.FLOAT16_OVERFLOW, lanes)
@@ -108,9 +120,9 @@ class _Writer:
         for pointer, strides, operand in zip(
             pointers, self.strides, self.nest.operands, strict=True
         ):
-            known = {"dense": i64(operand.dtype.itemsize), "same": i64(0)} if axis < 0 else {}
+            known = {"dense": I64(operand.dtype.itemsize), "same": I64(0)} if axis < 0 else {}
             stride = known.get(operand.along_vector, strides[axis])
-            moved.append(code.offset(pointer, code.op("mul", index, stride)))
+            moved.append(code.offset(pointer, code.mul(index, stride)))
         return moved
 
     @contextlib.contextmanager
@@ -120,12 +132,12 @@ class _Writer:
 
     def _each_vector(self, pointers: list[Value], body: Callable[[list[Value]], None]) -> None:
         code, length = self.code, self.extents[-1]
-        whole, rest = code.op("and", length, -LANES), code.op("and", length, LANES - 1)
+        whole, rest = code.and_(length, -LANES), code.and_(length, LANES - 1)
         with code.loop(whole, LANES) as index:
             body(self._moved(pointers, -1, index))
-        with code.when(code.op("icmp ne", rest, 0)):
-            limit = code.broadcast(code.convert("trunc", rest, "i32"))
-            self.mask = code.op("icmp slt", sequence("i32", range(LANES)), limit)
+        with code.if_then(code.compare(rest, "!=", 0)):
+            limit = code.broadcast(code.trunc(rest, I32))
+            self.mask = code.compare(sequence(I32, range(LANES)), "<", limit)
             body(self._moved(pointers, -1, whole))
         self.mask = _EVERY_LANE
 
@@ -137,7 +149,7 @@ class _Writer:
             body(pointers)
         elif extent := loops[depth]:
             for index in range(extent):
-                self._each_reduced(self._moved(pointers, axis, i64(index)), body, depth + 1)
+                self._each_reduced(self._moved(pointers, axis, I64(index)), body, depth + 1)
         else:
             with self._loop(axis, pointers) as moved:
                 self._each_reduced(moved, body, depth + 1)
@@ -147,7 +159,7 @@ class _Writer:
             return self._element(pointers)
         total = self.code.variable(self._neutral)
         self._each_reduced(pointers, lambda at: self._accumulate(total, at))
-        return self.code.load(self._neutral.type, total)
+        return self.code.read(self._neutral.type, total)
 
     def _reduce_across(self, pointers: list[Value]) -> None:
         assert self.nest.reduction
@@ -155,10 +167,9 @@ class _Writer:
         self._each_reduced(
             pointers, lambda row: self._each_vector(row, lambda at: self._accumulate(total, at))
         )
-        lanes = code.load(self._neutral.type, total)
+        lanes = code.read(self._neutral.type, total)
         for distance in (8, 4, 2, 1):
-            partners = ", ".join(f"i32 {lane ^ distance}" for lane in range(LANES))
-            swapped = code.shuffle(lanes, Value(vector("i32"), f"<{partners}>"))
+            swapped = code.shuffle(lanes, [lane ^ distance for lane in range(LANES)])
             lanes = self.math.apply(self.nest.reduction, lanes, swapped)
         self._store(lanes, pointers[0])
 
@@ -176,8 +187,8 @@ class _Writer:
         code, element = self.code, self._element(pointers)
         if self.nest.across_lanes:
             element = code.select(self.mask, element, self._neutral)
-        so_far = code.load(element.type, total)
-        code.store(self.math.apply(self.nest.reduction, so_far, element), total)
+        so_far = code.read(element.type, total)
+        code.write(self.math.apply(self.nest.reduction, so_far, element), total)
 
     def _element(self, pointers: list[Value]) -> Value:
         if self.nest.gathers:
@@ -188,43 +199,43 @@ class _Writer:
 
     def _gather(self, pointers: list[Value]) -> Value:
         code, count = self.code, self.code.broadcast(self.index_count)
-        index = code.convert("sext", self._load(2, pointers[2]), "i64")
-        index = code.select(code.op("icmp slt", index, 0), code.op("add", index, count), index)
-        bad = code.op("icmp uge", index, count)
+        index = code.sext(self._load(2, pointers[2]), I64)
+        index = code.select(code.compare(index, "<", 0), code.add(index, count), index)
+        bad = code.not_(code.below(index, count))
         self._note(Fault.BAD_INDEX, bad)
-        index = code.select(bad, splat("i64", 0), index)
-        distance = code.op("mul", index, code.broadcast(self.index_stride))
+        index = code.select(bad, splat(I64, 0), index)
+        distance = code.mul(index, code.broadcast(self.index_stride))
         if self.nest.operands[2].along_vector == "same":
-            first = code.emit("i64", f"extractelement {distance}, i32 0")
-            return self._load(1, code.offset(pointers[1], first))
-        distance = code.op("add", distance, self._lane_offsets(1))
+            return self._load(1, code.offset(pointers[1], code.first_lane(distance)))
+        distance = code.add(distance, self._lane_offsets(1))
         return self._load(1, code.offset(pointers[1], distance))
 
     def _lane_offsets(self, position: int) -> Value:
         stride = self.code.broadcast(self.strides[position][-1])
-        return self.code.op("mul", sequence("i64", range(LANES)), stride)
+        return self.code.mul(sequence(I64, range(LANES)), stride)
 
     def _load(self, position: int, pointer: Value) -> Value:
         code, (dtype, along_vector) = self.code, self.nest.operands[position]
         element = stored_element(dtype)
-        if pointer.type == "ptr" and along_vector == "strided":
+        if not is_vector(pointer) and along_vector == "strided":
             pointer = code.offset(pointer, self._lane_offsets(position))
-        if pointer.type == "ptr" and along_vector == "same":
-            raw = code.broadcast(code.load(element, pointer))
+        if not is_vector(pointer) and along_vector == "same":
+            raw = code.broadcast(code.read(element, pointer))
         else:
-            type_, verb = vector(element), "load" if pointer.type == "ptr" else "gather"
-            name = f"llvm.masked.{verb}.{mangled(type_)}.{mangled(pointer.type)}"
-            raw = code.call(type_, name, pointer, _ALIGNMENT, self.mask, splat(element, 0))
+            type_ = vector(element)
+            verb = "gather" if is_vector(pointer) else "load"
+            name = f"masked.{verb}.{mangled(type_)}.{mangled(pointer.type)}"
+            raw = code.call_llvm(type_, name, pointer, _ALIGNMENT, self.mask, splat(element, 0))
         return self.math.widen(raw, dtype)
 
     def _store(self, value: Value, pointer: Value) -> None:
         code, (dtype, along_vector) = self.code, self.nest.operands[0]
         raw = self.math.narrow(value, dtype)
         if along_vector == "same":
-            code.store(code.emit(raw.element, f"extractelement {raw}, i32 0"), pointer)
+            code.write(code.first_lane(raw), pointer)
             return
         if along_vector == "strided":
             pointer = code.offset(pointer, self._lane_offsets(0))
-        verb = "store" if pointer.type == "ptr" else "scatter"
-        name = f"llvm.masked.{verb}.{mangled(raw.type)}.{mangled(pointer.type)}"
-        code.call("void", name, raw, pointer, _ALIGNMENT, self.mask)
+        verb = "scatter" if is_vector(pointer) else "store"
+        name = f"masked.{verb}.{mangled(raw.type)}.{mangled(pointer.type)}"
+        code.call_llvm(VOID, name, raw, pointer, _ALIGNMENT, self.mask)
