@@ -78,7 +78,8 @@ class Formula:
 
     def __call__(self, *inputs: Operand) -> Term:
         """Replay the steps on other operands, which is how formulas compose."""
-        tape, values = _tape_of(inputs), list(inputs)
+        tape = _tape_of(inputs)
+        values = list(inputs)
         for step in self.steps:
             args = [values[arg.position] if isinstance(arg, Ref) else arg for arg in step.args]
             values.append(tape.record(step.op, args, step.dtype))

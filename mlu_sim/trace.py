@@ -19,7 +19,8 @@ from mlu_sim.isa.operands import Tile
 from mlu_sim.isa.program import Kernel, Let, Loop, Statement
 
 # What a step waits for, where that is not the step of a signal.
-NOTHING, EARLIER_KERNELS = -1, -2
+NOTHING = -1
+EARLIER_KERNELS = -2
 _INDEX_LIMIT = 1 << 40
 
 
@@ -58,7 +59,8 @@ class Scope:
         value = index if isinstance(index, int) else self._values.get(index)
         if value is None:
             value = self.select(evaluate(index, self.variables))
-            low, high = least(value), greatest(value)
+            low = least(value)
+            high = greatest(value)
             if max(-low, high) > _INDEX_LIMIT:
                 raise Error(f"The value of {index} is too large.")
             self._values[index] = value = low if low == high else value
@@ -98,10 +100,12 @@ def covered(regions: Iterable[Region], memory: str, granule: int = 1) -> list[Re
     """The stretches of a memory that the regions cover, in order and in whole granules."""
     stretches: list[Region] = []
     for region in sorted((r for r in regions if r.memory == memory), key=lambda r: r.start):
-        start, end = region.start - region.start % granule, round_up(region.end, granule)
+        start = region.start - region.start % granule
+        end = round_up(region.end, granule)
         if stretches and start <= stretches[-1].end:
             last = stretches.pop()
-            start, end = last.start, max(last.end, end)
+            start = last.start
+            end = max(last.end, end)
         stretches.append(Region(memory, start, end))
     return stretches
 
@@ -179,7 +183,8 @@ class Trace:
             steps = np.sort(np.concatenate(groups))
             sent = np.sort(np.concatenate([*signals.get(event, []), [self.length]]))
             turns = np.arange(len(steps)) - credits[steps]
-            steps, needed = steps[turns >= 0], sent[np.minimum(turns[turns >= 0], len(sent) - 1)]
+            steps = steps[turns >= 0]
+            needed = sent[np.minimum(turns[turns >= 0], len(sent) - 1)]
             if (needed > steps).any():
                 raise Error(f"Deadlock: a wait for {event!r} comes before the signal it needs.")
             awaited[steps] = needed

@@ -66,7 +66,8 @@ def bind(graph: Builder, x: Node, w: Node, channel_axis: int) -> tuple[Factor, F
 
 
 def check_format(graph: Builder, x: Node, w: Node) -> None:
-    needed, chip = matrix_format(x.dtype, w.dtype), graph.chip
+    needed = matrix_format(x.dtype, w.dtype)
+    chip = graph.chip
     if needed is None:
         raise Refusal(f"The matrix unit does not multiply {x.dtype} by {w.dtype}.")
     if not chip.rate(needed):
@@ -142,7 +143,8 @@ def _encoded(
     graph: Builder, constant: Constant, dtype: DType, scale: Array, axis: int | None
 ) -> Factor:
     """Weights as symmetric codes, with one scale or one for each position along `axis`."""
-    scale, rank = np.asarray(scale), len(constant.shape)
+    scale = np.asarray(scale)
+    rank = len(constant.shape)
     low, high = value_range(dtype)
     zero = int(low + high + 1) // 2
     steps = along(scale, axis, rank)

@@ -40,7 +40,8 @@ class Coded(NamedTuple):
 
 class Builder:
     def __init__(self, chip: Chip, precision: Precision | None = None) -> None:
-        self.chip, self.precision = chip, precision or Precision()
+        self.chip = chip
+        self.precision = precision or Precision()
         self.nodes: dict[Name, Node] = {}
         self.operators: dict[Name, Operator] = {}  # by their results, in order
         self.layer, self.layer_type = "", ""  # the user's operator that is being converted
@@ -81,7 +82,8 @@ class Builder:
         if not math.prod(shape):
             return self.const(np.zeros(shape, dtype))
         out = self.tensor(dtype, shape)
-        args, named = _names(args), {key: _names(value) for key, value in named.items()}
+        args = _names(args)
+        named = {key: _names(value) for key, value in named.items()}
         operator = kind(out.name, *args, layer=self.layer, ops=(self.layer_type,), **named)
         for node in (self.nodes[name] for name in operator.reads):
             if node.dtype not in STORED.values():

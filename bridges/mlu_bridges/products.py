@@ -18,7 +18,8 @@ from mlu_sim.dtypes import FLOAT32, INT32, INT64, DType, Shape, sum_type, value_
 
 def matmul(graph: Builder, x: Factor, w: Factor) -> Node:
     """x[..., M, K] by w[..., N, K]."""
-    a, b = x.node, w.node
+    a = x.node
+    b = w.node
     fits = a.shape[-1] == b.shape[-1]
     valid(fits, f"The first operand has {a.shape[-1]} columns and the second {b.shape[-1]} rows.")
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
@@ -27,7 +28,8 @@ def matmul(graph: Builder, x: Factor, w: Factor) -> Node:
 
 def conv(graph: Builder, x: Factor, w: Factor, window: Window, groups: int) -> Node:
     """x[batch, channel, *pixels] by w[filter, channel of its group, *taps]."""
-    a, b = x.node, w.node
+    a = x.node
+    b = w.node
     fits = groups >= 1 and a.shape[1] == b.shape[1] * groups and b.shape[0] % groups == 0
     valid(fits, f"The input has {a.shape[1]} channels and the filter takes {b.shape[1] * groups}.")
     shape = (a.shape[0], b.shape[0], *window.outputs)

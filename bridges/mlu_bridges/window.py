@@ -30,7 +30,8 @@ class Window:
         pixels = op[0].shape[2:]
         rank = len(pixels)
         strides, dilations = steps_of(op, rank)
-        pads, mode = op.get("pads") or [0] * 2 * rank, op.get("auto_pad", "NOTSET")
+        pads = op.get("pads") or [0] * 2 * rank
+        mode = op.get("auto_pad", "NOTSET")
         valid(len(taps) == rank and len(pads) == 2 * rank, f"The window needs {rank} axes.")
         valid(min(taps) >= 1, "The window is empty.")
         axes = []

@@ -78,7 +78,8 @@ class Model:
         shapes = {name: array.shape for name, array in arrays.items()}
         with self._explaining(shapes):
             values, plans = self._planner.run(arrays)
-        outputs, taken = {}, set(map(id, arrays.values()))
+        outputs = {}
+        taken = set(map(id, arrays.values()))
         for label, name in self.network.outputs.items():
             if name not in values:
                 raise Error(f"The output {label!r} is one that lite-mlu does not compute.")

@@ -85,7 +85,8 @@ class CxxConfig:
         self._cores: int | None = None
         self._half = self._first_conv = False
         self._image: dict[str, Any] = {}
-        self._threads, self._power_mode = 1, PowerMode.LITE_POWER_NO_BIND
+        self._threads = 1
+        self._power_mode = PowerMode.LITE_POWER_NO_BIND
 
     def set_model_dir(self, path: str) -> None:
         self._model_dir = path
@@ -151,7 +152,8 @@ class CxxConfig:
         self._partition_rules = parse_host_rules(text, "the partition config")
 
     def _selected_chip(self) -> Chip:
-        chip, cores = load_chip(self._chip), self._cores
+        chip = load_chip(self._chip)
+        cores = self._cores
         if cores is None:
             return chip
         size = min(cores, chip.cores_per_cluster)
@@ -224,10 +226,8 @@ class Tensor:
     def _data(self, dtype: str) -> list[Any]:
         return list(self.numpy().astype(dtype).ravel().tolist())
 
-    set_float_data, float_data = (
-        partialmethod(_set_data, "float32"),
-        partialmethod(_data, "float32"),
-    )
+    set_float_data = partialmethod(_set_data, "float32")
+    float_data = partialmethod(_data, "float32")
     set_int8_data, int8_data = partialmethod(_set_data, "int8"), partialmethod(_data, "int8")
     set_uint8_data, uint8_data = partialmethod(_set_data, "uint8"), partialmethod(_data, "uint8")
     set_int32_data, int32_data = partialmethod(_set_data, "int32"), partialmethod(_data, "int32")

@@ -32,7 +32,7 @@ class Support(NamedTuple):
     rules: list[str]
 
 
-class Placement(NamedTuple):
+class Verdict(NamedTuple):
     name: str
     type: str
     place: str
@@ -57,7 +57,7 @@ def supported() -> list[Support]:
     return sorted(rows, key=lambda row: (row.family, bool(row.rules), row.types))
 
 
-def placements(model: Model, plans: list[Plan]) -> list[Placement]:
+def placements(model: Model, plans: list[Plan]) -> list[Verdict]:
     """Where each operator ran. One that is in no step was folded, or changes nothing."""
     places: dict[str, tuple[str, str]] = {}
     subgraph = 0
@@ -71,13 +71,14 @@ def placements(model: Model, plans: list[Plan]) -> list[Placement]:
         reason = f"{remainder.cause}."
         places |= {op.name: ("decided at run time", reason) for op in remainder.operators}
     return [
-        Placement(op.name, op.type, *places.get(op.name, ("folded", "")))
+        Verdict(op.name, op.type, *places.get(op.name, ("folded", "")))
         for op in model.network.operators
     ]
 
 
 def operators_page() -> str:
-    lines, family = [_PREAMBLE.rstrip()], None
+    lines = [_PREAMBLE.rstrip()]
+    family = None
     for row in supported():
         if row.family != family:
             family = row.family

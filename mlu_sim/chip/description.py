@@ -158,7 +158,8 @@ def load_chip(
 ) -> Chip:
     """A preset or a chip file, with some of its keys changed."""
     if isinstance(chip, Chip):
-        settings, source = chip.settings(), chip.name
+        settings = chip.settings()
+        source = chip.name
     else:
         source = os.fspath(chip)
         path = PRESETS.get(source, Path(source))
@@ -189,7 +190,8 @@ def describe_invalid(invalid: ValidationError) -> str:
     """Pydantic's findings as one sentence that names each key."""
     faults = []
     for fault in invalid.errors()[:5]:
-        key, given = ".".join(map(str, fault["loc"])), fault["input"]
+        key = ".".join(map(str, fault["loc"]))
+        given = fault["input"]
         shown = f" = {given!r}" if isinstance(given, int | float | str) and key else ""
         message = fault["msg"].removeprefix("Value error, ")
         faults.append(f"{key}{shown}: {message}" if key else message)

@@ -13,7 +13,7 @@ import numpy as np
 from mlu_sim.dtypes import Array, DType
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.jit import address_of
-from mlu_sim.execution.native.loop_nest import LoopNest, Operand
+from mlu_sim.execution.native.loop_nest import LaneAccess, LoopNest
 from mlu_sim.formula import Formula, Ref, literal_register
 from mlu_sim.isa import Reduction
 from mlu_sim.isa.index import Ints, greatest, round_up
@@ -39,7 +39,8 @@ class Strided:
 
     def part(self, axis: int, start: Ints, extent: Ints, every: int = 1) -> Strided:
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = extent, strides[axis] * every
+        shape[axis] = extent
+        strides[axis] = strides[axis] * every
         offset = self.offset + start * self.strides[axis]
         return Strided(self.memory, offset, self.dtype, tuple(shape), tuple(strides))
 
@@ -50,12 +51,12 @@ class Strided:
         return Strided(self.memory, self.offset, self.dtype, shape, strides)
 
 
-class Axis(NamedTuple):
+class HostLoop(NamedTuple):
     extent: Ints
     strides: tuple[int, ...]  # one for each operand
 
 
-class Call(NamedTuple):
+class NativeCall(NamedTuple):
     row: list[Ints]  # the routine's address and its arguments
     wanted: Array | bool = True  # which instances make the call
 
@@ -64,25 +65,25 @@ def is_one(extent: Ints) -> bool:
     return isinstance(extent, int) and extent == 1
 
 
-def axes_of(operands: Sequence[Strided], positions: Sequence[int]) -> list[Axis]:
+def axes_of(operands: Sequence[Strided], positions: Sequence[int]) -> list[HostLoop]:
     """The loops over some axes of operands that broadcast together, as few as possible."""
     axes = []
     for position in positions:
         extents = [o.shape[position] for o in operands if not is_one(o.shape[position])]
         if extents:
-            axes.append(Axis(extents[0], tuple(operand.step(position) for operand in operands)))
-    merged: list[Axis] = []
+            axes.append(HostLoop(extents[0], tuple(operand.step(position) for operand in operands)))
+    merged: list[HostLoop] = []
     for inner in sorted(axes, key=lambda axis: [-abs(stride) for stride in axis.strides]):
         if merged and isinstance(inner.extent, int):
             outer = merged[-1]
             if outer.strides == tuple(stride * inner.extent for stride in inner.strides):
-                merged[-1] = Axis(outer.extent * inner.extent, inner.strides)
+                merged[-1] = HostLoop(outer.extent * inner.extent, inner.strides)
                 continue
         merged.append(inner)
     return merged
 
 
-def pointers_and_strides(operands: Sequence[Strided], axes: Sequence[Axis]) -> list[Ints]:
+def pointers_and_strides(operands: Sequence[Strided], axes: Sequence[HostLoop]) -> list[Ints]:
     row: list[Ints] = []
     for position, operand in enumerate(operands):
         row += [operand.memory, operand.offset, *(axis.strides[position] for axis in axes)]
@@ -95,22 +96,23 @@ def loop_call(
     formula: Formula,
     reduction: Reduction | None = None,
     gather: tuple[int, int] | None = None,
-) -> Call:
+) -> NativeCall:
     """out = formula(*inputs), reduced along the axes on which only `out` has size 1.
 
     `gather` is the count and the stride for the indices in the second input.
     """
-    operands, positions = [out, *inputs], range(len(out.shape))
+    operands = [out, *inputs]
+    positions = range(len(out.shape))
     outer = axes_of(operands, [p for p in positions if not is_one(out.shape[p])])
     reduced = axes_of(operands, [p for p in positions if is_one(out.shape[p])])
-    single = Axis(1, (0,) * len(operands))
+    single = HostLoop(1, (0,) * len(operands))
     lanes = min([*reversed(outer), *reduced, single], key=lambda axis: _slowness(axis, operands))
     across = any(axis is lanes for axis in reduced)
     outer, reduced = ([axis for axis in group if axis is not lanes] for group in (outer, reduced))
     formula, literals = _without_literals(formula, repr(formula))
     nest = LoopNest(
         formula,
-        tuple(map(Operand, (o.dtype for o in operands), map(_pace, operands, lanes.strides))),
+        tuple(map(LaneAccess, (o.dtype for o in operands), map(_pace, operands, lanes.strides))),
         tuple(map(literal_register, literals)),
         len(outer),
         reduction if reduced or across else None,
@@ -122,14 +124,14 @@ def loop_call(
     row = [address_of(nest), *(axis.extent for axis in axes), *pointers_and_strides(operands, axes)]
     row += [*map(_bits, literals), FLAGS, 0, *(gather or ())]
     wanted = functools.reduce(np.logical_and, [axis.extent > 0 for axis in axes])
-    return Call(row, wanted)
+    return NativeCall(row, wanted)
 
 
 def _pace(operand: Strided, stride: int) -> Literal["dense", "same", "strided"]:
     return "same" if stride == 0 else "dense" if stride == operand.dtype.itemsize else "strided"
 
 
-def _slowness(axis: Axis, operands: Sequence[Strided]) -> float:
+def _slowness(axis: HostLoop, operands: Sequence[Strided]) -> float:
     """Roughly the time for an element if this is the vector axis."""
     extent = max(greatest(axis.extent), 1)
     scattered = sum(pace == "strided" for pace in map(_pace, operands, axis.strides))
@@ -137,7 +139,7 @@ def _slowness(axis: Axis, operands: Sequence[Strided]) -> float:
     return float((round_up(extent, LANES) * (1 + 4 * scattered) + overhead) / extent)
 
 
-def _unrolled(reduced: Sequence[Axis]) -> tuple[int | None, ...]:
+def _unrolled(reduced: Sequence[HostLoop]) -> tuple[int | None, ...]:
     extents = [axis.extent for axis in reduced]
     if all(isinstance(extent, int) for extent in extents) and math.prod(extents) <= _MOST_UNROLLED:
         return tuple(extents)
@@ -148,7 +150,8 @@ def _unrolled(reduced: Sequence[Axis]) -> tuple[int | None, ...]:
 def _without_literals(formula: Formula, _text: str) -> tuple[Formula, tuple[float, ...]]:
     """Literals become arguments, so one routine serves every scale. `_text` tells 1 from 1.0."""
     literals = [arg for step in formula.steps for arg in step.args if not isinstance(arg, Ref)]
-    arity, places = formula.arity, iter(range(formula.arity, formula.arity + len(literals)))
+    arity = formula.arity
+    places = iter(range(formula.arity, formula.arity + len(literals)))
 
     def renumbered(arg: Ref | float) -> Ref:
         if not isinstance(arg, Ref):
@@ -166,11 +169,11 @@ def _bits(literal: float) -> int:
         return int(np.float32(literal).view(np.int32))
 
 
-def fill_call(out: Strided, value: float) -> Call:
+def fill_call(out: Strided, value: float) -> NativeCall:
     return loop_call(out, [], Formula.of(lambda: value, 0))
 
 
-def tabulate(call: Call, instances: int) -> tuple[Array, Array]:
+def tabulate(call: NativeCall, instances: int) -> tuple[Array, Array]:
     """The call's rows, and the instance to which each belongs."""
     if not np.any(call.wanted):  # a box wholly in the padding can have any address
         return np.empty((0, len(call.row)), np.int64), np.empty(0, np.int64)

@@ -46,7 +46,8 @@ class _Room:
     """The memory that one run borrows: scratch, and for each thread the cluster that it plays."""
 
     def __init__(self, memories: Memories, sizes: Mapping[str, int]) -> None:
-        self._memories, self._arrays = memories, list[Array]()
+        self._memories = memories
+        self._arrays = list[Array]()
         self.flags = bytearray(len(Fault))
         self._shared = np.zeros(memories.count, np.int64)
         self._shared[FLAGS] = np.frombuffer(self.flags, np.uint8).ctypes.data
@@ -124,7 +125,8 @@ def _run_kernel(kernel: HostKernel, addresses: Sequence[int]) -> None:
         kernel.run(0, kernel.clusters, addresses[0])
         return
     edges = [kernel.clusters * i // count for i in range(count + 1)]
-    futures, abandoned = [], threading.Event()
+    futures = []
+    abandoned = threading.Event()
     try:
         for i in range(1, count):
             share = edges[i], edges[i + 1], addresses[i]

@@ -25,7 +25,8 @@ class Forwarding:
 
 
 def forward(trace: Trace) -> Forwarding:
-    found, sites = Forwarding(), trace.work
+    found = Forwarding()
+    sites = trace.work
     writes = {site: site.scope.hull(out) for site in sites if (out := isa.tile_written(site.work))}
     for site in sites:
         for tile in isa.tiles_read(site.work):

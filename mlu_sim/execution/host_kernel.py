@@ -21,9 +21,15 @@ class HostKernel:
     """The cores of a cluster take each step together, which is an order that the waits allow."""
 
     def __init__(self, trace: Trace, memories: Memories) -> None:
-        self.layer, self.elements = trace.kernel.layer, 0
-        forwarding, none, filled = forward(trace), np.zeros(0, np.int64), 0
-        tables, starts, steps, cores = [none], [none], [none], [none]
+        self.layer = trace.kernel.layer
+        self.elements = 0
+        forwarding = forward(trace)
+        none = np.zeros(0, np.int64)
+        filled = 0
+        tables = [none]
+        starts = [none]
+        steps = [none]
+        cores = [none]
         for site in (site for site in trace.work if site not in forwarding.skipped):
             first_steps, site_cores = site.scope.instances
             for call in lower(site, forwarding, memories):
@@ -40,17 +46,20 @@ class HostKernel:
         core = np.concatenate(cores)
         cluster = core // trace.chip.cores_per_cluster
         order = np.lexsort((core, np.concatenate(steps), cluster))
-        self._table, self._order = np.concatenate(tables), np.concatenate(starts)[order]
+        self._table = np.concatenate(tables)
+        self._order = np.concatenate(starts)[order]
         self._edges = [*np.unique(cluster[order], return_index=True)[1].tolist(), len(order)]
         self._addresses = self._table.ctypes.data, self._order.ctypes.data
-        self.clusters, self.bytes = len(self._edges) - 1, self._table.nbytes + self._order.nbytes
+        self.clusters = len(self._edges) - 1
+        self.bytes = self._table.nbytes + self._order.nbytes
         self._calls_at_once = max(len(order) * _ELEMENTS_AT_ONCE // max(self.elements, 1), 1)
 
     def run(
         self, first: int, stop: int, memories: int, abandoned: threading.Event | None = None
     ) -> None:
         """Run some of the clusters. `memories` is the address of a table of addresses."""
-        (table, order), end = self._addresses, self._edges[stop]
+        (table, order) = self._addresses
+        end = self._edges[stop]
         for start in range(self._edges[first], end, self._calls_at_once):
             if abandoned and abandoned.is_set():
                 return

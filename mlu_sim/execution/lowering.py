@@ -6,7 +6,7 @@ import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.dtypes import is_float
-from mlu_sim.execution.calls import Call, Strided, fill_call, loop_call
+from mlu_sim.execution.calls import NativeCall, Strided, fill_call, loop_call
 from mlu_sim.execution.forwarding import Forwarding
 from mlu_sim.execution.memories import Memories, Workspace
 from mlu_sim.execution.products import Factor, sum_calls
@@ -16,7 +16,7 @@ from mlu_sim.isa.operands import Tile
 from mlu_sim.trace import Site
 
 
-def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Call]:
+def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[NativeCall]:
     work, scope = site.work, site.scope
 
     def read(tile: Tile) -> Strided:
@@ -32,7 +32,8 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Call]:
     workspace = Workspace(memories)
     match work:
         case isa.Load(tile, box, fill):
-            source, value = memories.resolve(box, tile, scope), _literal(fill, tile)
+            source = memories.resolve(box, tile, scope)
+            value = _literal(fill, tile)
             return _padded_copy(out, source, scope.values(box.origin), box.view.shape, value)
         case isa.Gather(tile, box, indices, count, stride):
             inputs = [memories.resolve(box, tile, scope), read(indices)]
@@ -49,7 +50,9 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Call]:
             if direct:
                 return calls
         case _:
-            x, w, kind = factor(work.x, work.x_zero), factor(work.w, work.w_zero), "add"
+            x = factor(work.x, work.x_zero)
+            w = factor(work.w, work.w_zero)
+            kind = "add"
             calls, sums = sum_calls(work, out.shape, x, w, memories, workspace)
 
     def finish(total: Term, *rest: Term) -> Term:
@@ -67,7 +70,7 @@ def _literal(fill: float, tile: Tile) -> float:
 
 def _padded_copy(
     out: Strided, source: Strided, origin: list[Ints], limits: tuple[int, ...], fill: float
-) -> list[Call]:
+) -> list[NativeCall]:
     """Fill what lies before and after the view along each axis, and copy what is left."""
     calls = []
     for axis, (start, limit) in enumerate(zip(origin, limits, strict=True)):

@@ -61,9 +61,11 @@ class Memories:
 
     def resolve(self, place: Place, tile: Tile, scope: Scope) -> Strided:
         """The host's operand for `tile`, whose elements are at `place`."""
-        shape, size = tuple(scope.values(tile.shape)), tile.dtype.itemsize
+        shape = tuple(scope.values(tile.shape))
+        size = tile.dtype.itemsize
         if isinstance(place, Box):
-            view, origin = place.view, scope.values(place.origin)
+            view = place.view
+            origin = scope.values(place.origin)
             strides = _in_bytes(view.strides, view.shape, size)
             offset = view.offset + sum(i * step for i, step in zip(origin, strides, strict=True))
             return Strided(self.numbers[view.memory], offset, tile.dtype, shape, strides)
@@ -96,7 +98,8 @@ class Workspace:
     """Hands out room for what the host needs while it runs one instruction."""
 
     def __init__(self, memories: Memories) -> None:
-        self._memories, self._used = memories, 0
+        self._memories = memories
+        self._used = 0
 
     def take(
         self, dtype: DType, shape: Sequence[Ints], room: Sequence[int] | None = None

@@ -10,8 +10,8 @@ from mlu_sim import isa
 from mlu_sim.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, Array, DType, is_float
 from mlu_sim.execution.calls import (
     WORKSPACE,
-    Axis,
-    Call,
+    HostLoop,
+    NativeCall,
     Strided,
     axes_of,
     fill_call,
@@ -23,7 +23,7 @@ from mlu_sim.execution.calls import (
 from mlu_sim.execution.memories import Memories, Workspace
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.jit import address_of, driver
-from mlu_sim.execution.native.product import TABLE_ENTRY_BYTES, Product
+from mlu_sim.execution.native.product import TABLE_ENTRY_BYTES, ProductRoutine
 from mlu_sim.formula import IDENTITY, Formula, Term
 from mlu_sim.isa.index import Ints, ceil_div, greatest, round_up
 from mlu_sim.isa.operands import dense_strides
@@ -61,7 +61,8 @@ class Contraction:
     """Lines the operands up on one list of axes: those of `out`, the taps, and the channels."""
 
     def __init__(self, work: isa.MatMul | isa.Conv, out: Sequence[Ints], w: Sequence[Ints]) -> None:
-        self.work, self.rank = work, len(out)
+        self.work = work
+        self.rank = len(out)
         self.taps = tuple(w[2:-1]) if isinstance(work, isa.Conv) else ()
         self._out_shape = tuple(out)
 
@@ -74,8 +75,10 @@ class Contraction:
         windows = zip(self.taps, self.work.strides, self.work.dilations, strict=True)
         for i, (taps, stride, dilation) in enumerate(windows):
             step = x.step(i + 1)
-            shape[i + 1], strides[i + 1] = self._out_shape[i + 1], step * stride
-            shape[self.rank + i], strides[self.rank + i] = taps, step * dilation
+            shape[i + 1] = self._out_shape[i + 1]
+            strides[i + 1] = step * stride
+            shape[self.rank + i] = taps
+            strides[self.rank + i] = step * dilation
         return replace(lined, shape=tuple(shape), strides=tuple(strides))
 
     def w(self, w: Strided) -> Strided:
@@ -94,14 +97,15 @@ def sum_calls(
     w: Factor,
     memories: Memories,
     workspace: Workspace,
-) -> tuple[list[Call], Strided]:
+) -> tuple[list[NativeCall], Strided]:
     """The calls that compute the sums, and where they leave them."""
     lines = Contraction(work, shape, w.values.shape)
     w = w.with_operands([lines.w(operand) for operand in w.operands])
     if isinstance(work, isa.Conv) and is_one(shape[-1]) and greatest(shape[-2]) > 1:
         sums = workspace.take(work.sum_type, shape)
         return [_depthwise_call(lines, sums, x, w)], sums
-    calls, dtype = [], _HOST_TYPES[work.sum_type]
+    calls = []
+    dtype = _HOST_TYPES[work.sum_type]
     rows = x.values
     if rows.dtype != dtype or not is_float(rows.dtype):
         room = [*map(greatest, rows.shape[:-1]), round_up(greatest(rows.shape[-1]), 2)]
@@ -125,12 +129,14 @@ def sum_calls(
     return calls, sums
 
 
-def _depthwise_call(lines: Contraction, sums: Strided, x: Factor, w: Factor) -> Call:
+def _depthwise_call(lines: Contraction, sums: Strided, x: Factor, w: Factor) -> NativeCall:
     """With one filter in each group, vectors run along the groups."""
-    inputs, split = [*map(lines.x, x.operands), *w.operands], len(x.operands)
+    inputs = [*map(lines.x, x.operands), *w.operands]
+    split = len(x.operands)
 
     def product(*terms: Term) -> Term:
-        left, right = x.centred(*terms[:split]), w.centred(*terms[split:])
+        left = x.centred(*terms[:split])
+        right = w.centred(*terms[split:])
         return (left.cast(INT64) if sums.dtype == INT64 else left) * right
 
     return loop_call(lines.out(sums), inputs, Formula.of(product, len(inputs)), "add")
@@ -144,16 +150,16 @@ def _packed_layout(w: Strided, columns: int, dtype: DType) -> tuple[Strided, int
     extents[columns] = round_up(extents[columns], LANES)
     if extents[columns] % (8 * LANES) == 0:  # such rows would share a few sets of the cache
         extents[columns] += LANES
-    order, lane_bytes = (
-        [*range(columns), *range(columns + 1, len(lanes)), columns],
-        pair * dtype.itemsize,
-    )
+    order = [*range(columns), *range(columns + 1, len(lanes)), columns]
+    lane_bytes = pair * dtype.itemsize
     strides = tuple(step * lane_bytes for step in dense_strides(extents, order))
     return Strided(WORKSPACE, 0, dtype, lanes, strides), math.prod(extents) * lane_bytes
 
 
-def _pack_calls(w: Factor, packed: Strided) -> list[Call]:
-    calls, pair, lanes = [], 2 if packed.dtype == INT16 else 1, packed.shape[-1]
+def _pack_calls(w: Factor, packed: Strided) -> list[NativeCall]:
+    calls = []
+    pair = 2 if packed.dtype == INT16 else 1
+    lanes = packed.shape[-1]
     for half in range(pair):
         count = ceil_div(w.values.shape[-1] - half, pair)
         target = replace(packed, offset=packed.offset + half * packed.dtype.itemsize)
@@ -193,8 +199,11 @@ def _packed_once(w: Factor, layout: Strided, size: int, memories: Memories) -> S
     return replace(layout, memory=memory, offset=which.ravel() * size if len(distinct) > 1 else 0)
 
 
-def _product_call(x: Strided, w: Strided, out: Strided, columns: int, room: Workspace) -> Call:
-    operands, still = [x, w, out], Axis(1, (0, 0, 0))
+def _product_call(
+    x: Strided, w: Strided, out: Strided, columns: int, room: Workspace
+) -> NativeCall:
+    operands = [x, w, out]
+    still = HostLoop(1, (0, 0, 0))
     batch = axes_of(operands, [p for p in range(columns) if not is_one(w.shape[p])])
     rows = axes_of(operands, [p for p in range(columns) if is_one(w.shape[p])])
     *taps, depth = axes_of(operands, range(columns + 1, len(x.shape))) or [still]
@@ -205,6 +214,6 @@ def _product_call(x: Strided, w: Strided, out: Strided, columns: int, room: Work
     entries = sum(math.prod(greatest(axis.extent) for axis in group) for group in groups[1:])
     tables = room.take(INT64, [entries * TABLE_ENTRY_BYTES // INT64.itemsize])
     axes = [*groups[0], *groups[1], *groups[2], depth]
-    row = [address_of(Product(w.dtype, *map(len, groups)))]
+    row = [address_of(ProductRoutine(w.dtype, *map(len, groups)))]
     row += [*(axis.extent for axis in axes), out.shape[columns]]
-    return Call([*row, *pointers_and_strides(operands, axes), tables.memory, tables.offset])
+    return NativeCall([*row, *pointers_and_strides(operands, axes), tables.memory, tables.offset])

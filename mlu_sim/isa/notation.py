@@ -65,7 +65,8 @@ def _spell_formula(formula: Formula) -> str:
 
 def spell_fields(record: Any, skip: Sequence[str] = ()) -> list[str]:
     """Required fields by position, then those that differ from their default by name."""
-    positional, named = [], []
+    positional = []
+    named = []
     for field in dataclasses.fields(record):
         value = getattr(record, field.name)
         if field.name in skip:
@@ -102,7 +103,8 @@ def _hints(kind: type) -> dict[str, Any]:
 
 def coerce(value: Any, hint: Any, name: str) -> Any:
     """The value as the type `hint`. A bare word can stand for a string or a number format."""
-    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    options = typing.get_args(hint)
     word = value.name if isinstance(value, Variable) else value
     if origin in (types.UnionType, typing.Union):
         for option in options:

@@ -55,7 +55,8 @@ Place: TypeAlias = Tile | Box
 
 def dense_strides(shape: Sequence[Ints], order: Sequence[int] | None = None) -> Shape:
     """Strides without gaps, for axes stored in `order`, outermost first."""
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
         step = step * shape[axis]

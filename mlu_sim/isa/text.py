@@ -52,11 +52,13 @@ class _Scratch:
 
 
 def spell_instruction(instruction: isa.Instruction) -> str:
-    mnemonic, operands = type(instruction).__name__.lower(), spell_fields(instruction)
+    mnemonic = type(instruction).__name__.lower()
+    operands = spell_fields(instruction)
     if isinstance(instruction, isa.Map):
         for name, kind in NAMED_FUNCTIONS.items():
             if isinstance(instruction.function, kind):
-                mnemonic, operands = name, operands[:2] + spell_fields(instruction.function)
+                mnemonic = name
+                operands = operands[:2] + spell_fields(instruction.function)
     if isinstance(instruction, isa.Sync):
         operands[0] = instruction.queue
     return f"{mnemonic} {', '.join(operands)}"
@@ -162,7 +164,8 @@ def _parse(text: str, source: str) -> Program:
         raise Error(f"{source} declares no output.")
     chip: Chip = load_chip(DEFAULT_CHIP, reader.settings)
     inputs, outputs, constants = map(tuple, reader.buffers.values())
-    scratch, kernels = reader.scratch, tuple(reader.kernels)
+    scratch = reader.scratch
+    kernels = tuple(reader.kernels)
     return Program(chip, inputs, outputs, constants, scratch.dram, scratch.gsram, kernels)
 
 
@@ -202,5 +205,6 @@ def _holds_constants_of(program: Path, beside: Path) -> bool:
 
 
 def load_program(path: Path) -> Program:
-    program, beside = _parse(read_text(path), str(path)), constants_path(path)
+    program = _parse(read_text(path), str(path))
+    beside = constants_path(path)
     return _with_data(program, read_arrays(beside) if program.constants else {}, str(beside))

@@ -86,7 +86,8 @@ def _connect(signals: dict[int, _Ticket], waits: dict[int, _Ticket], chip: Chip)
 
 class PlainClock:
     def __init__(self, program: Program) -> None:
-        self._chip, self._now = program.chip, 0
+        self._chip = program.chip
+        self._now = 0
         self._waiting: dict[_Lane, deque[_Ticket]] = defaultdict(deque)
         for number, kernel in enumerate(program.kernels):
             _enqueue(number, kernel, program.chip, self._waiting)

@@ -78,7 +78,8 @@ def saturate(x: Array, dtype: DType) -> Array:
         return x.astype(dtype)
     if not is_float(dtype):
         return _nearest_integer(np.rint(x) if is_float(x.dtype) else x, dtype)
-    x, top = x.astype(FLOAT32), float(ml_dtypes.finfo(dtype).max)
+    x = x.astype(FLOAT32)
+    top = float(ml_dtypes.finfo(dtype).max)
     beyond = np.isfinite(x) & (np.abs(x) > top)
     if dtype == FLOAT16 and beyond.any():
         raise Error("A value overflows float16.")

@@ -80,14 +80,17 @@ class _Core:
                 self._finish(work, self._convolved(work), "add")
 
     def _padded(self, box: Box, tile: Tile, fill: float) -> Array:
-        view, inside, nearest = self._view(box.view), np.array(True), []
+        view = self._view(box.view)
+        inside = np.array(True)
+        nearest = []
         for positions, size in zip(self._positions(box, tile), view.shape, strict=True):
             inside = inside & (positions >= 0) & (positions < size)
             nearest.append(positions.clip(0, size - 1))
         return np.where(inside, view[tuple(nearest)], np.array(fill).astype(view.dtype))
 
     def _gathered(self, work: isa.Gather) -> Array:
-        indices, view = self._tile(work.indices), work.source.view
+        indices = self._tile(work.indices)
+        view = work.source.view
         if ((indices < -work.count) | (indices >= work.count)).any():
             raise Error("An index is out of range.")
         choices = replace(
@@ -143,7 +146,8 @@ class _Core:
         return self._elements(self.shared[view.memory], view)
 
     def _tile(self, tile: Tile) -> Array:
-        chip, core = self.chip, self.variables[CORE.name]
+        chip = self.chip
+        core = self.variables[CORE.name]
         owner = core // chip.cores_per_cluster if tile.memory == SRAM else core
         if (tile.memory, owner) not in self.local:
             sizes = {NRAM: chip.nram_bytes, WRAM: chip.wram_bytes, SRAM: chip.sram_bytes}

@@ -37,16 +37,20 @@ def cycles_at(amount: Ints, per_cycle: float) -> Ints:
 
 
 def matrix_cycles(chip: Chip, number_format: str, gemm: Gemm) -> Ints:
-    matrix, (m, n, k, groups, count) = chip.matrix, gemm
+    matrix = chip.matrix
+    (m, n, k, groups, count) = gemm
     if matrix.dataflow == "ws":
         # Small groups share a pass, as blocks on the array's diagonal.
         abreast = np.maximum(np.minimum(matrix.rows // k, matrix.cols // n), 1)
         passes = ceil_div(groups, abreast) * ceil_div(k, matrix.rows) * ceil_div(n, matrix.cols)
-        streamed, preload = m, matrix.rows
+        streamed = m
+        preload = matrix.rows
     else:
         passes = groups * ceil_div(m, matrix.rows) * ceil_div(n, matrix.cols)
-        streamed, preload = k, 0
-    streaming, skew = cycles_at(streamed, chip.rate(number_format)), matrix.rows + matrix.cols - 2
+        streamed = k
+        preload = 0
+    streaming = cycles_at(streamed, chip.rate(number_format))
+    skew = matrix.rows + matrix.cols - 2
     if matrix.overlap:
         return count * passes * np.maximum(streaming, matrix.rows) + preload + skew
     return count * passes * (preload + streaming + skew)
@@ -80,10 +84,12 @@ def granule_bytes(chip: Chip, extents: Sequence[Ints], strides: Sequence[int], s
     span: Ints = size
     runs: Ints = 1
     for axis in sorted(range(len(extents)), key=lambda axis: abs(strides[axis])):
-        step, repeats = abs(strides[axis]) * size, extents[axis] - 1
+        step = abs(strides[axis]) * size
+        repeats = extents[axis] - 1
         if not isinstance(repeats, int) or repeats:
             joins = (runs == 1) & (step < span + granule)  # the gap saves no granule
-            span, runs = span + joins * repeats * step, runs * (1 + (1 - joins) * repeats)
+            span = span + joins * repeats * step
+            runs = runs * (1 + (1 - joins) * repeats)
     return runs * round_up(span, granule)
 
 

@@ -35,11 +35,10 @@ def demand_of(work: isa.Work, scope: Scope, chip: Chip) -> Demand:
             scattered = work.indices if isinstance(work, isa.Gather) else None
             return _copy(tile, box, scattered, scope, chip)
         case isa.Move(out, source):
-            extents, size = scope.values(out.shape), out.dtype.itemsize
-            run, elements = (
-                costs.run_length(extents, out.strides, source.strides),
-                _size(out, scope),
-            )
+            extents = scope.values(out.shape)
+            size = out.dtype.itemsize
+            run = costs.run_length(extents, out.strides, source.strides)
+            elements = _size(out, scope)
             busy = costs.port_cycles(chip, elements, size, run)
             return Demand(busy, chip.sram.latency, local_bytes=2 * elements * size)
         case isa.Map(out):
@@ -61,7 +60,9 @@ def _operand_bytes(work: isa.Map | isa.Reduce | isa.MatMul | isa.Conv, scope: Sc
 
 
 def _copy(tile: Tile, box: Box, indices: Tile | None, scope: Scope, chip: Chip) -> Demand:
-    view, size, extents = box.view, tile.dtype.itemsize, scope.values(tile.shape)
+    view = box.view
+    size = tile.dtype.itemsize
+    extents = scope.values(tile.shape)
     inside = [
         _overlap(start, extent, limit)
         for start, extent, limit in zip(scope.values(box.origin), extents, view.shape, strict=True)

@@ -65,7 +65,8 @@ class Timing:
             for site in trace.work:
                 steps, cores = _performed(trace, site, *site.scope.instances)
                 rows = first_row + site.position + steps
-                cells, mnemonic = stream.first_cell[rows] + cores, type(site.work).__name__.lower()
+                cells = stream.first_cell[rows] + cores
+                mnemonic = type(site.work).__name__.lower()
                 span = starts[cells], ends[cells] - stream.latency[rows]
                 yield Activity(trace.kernel.layer, mnemonic, isa.queue_of(site.work), cores, *span)
             first_row += trace.length
@@ -98,10 +99,12 @@ def _stream(traces: Sequence[Trace]) -> tuple[Stream, list[KernelTiming]]:
     lengths = np.array([trace.length for trace in traces])
     cores = np.array([trace.kernel.cores for trace in traces])
     kernel = np.repeat(np.arange(len(traces)), lengths)
-    first_rows, widths = np.cumsum(lengths) - lengths, cores[kernel]
+    first_rows = np.cumsum(lengths) - lengths
+    widths = cores[kernel]
     queue = np.concatenate([trace.queues for trace in traces])
     awaited = np.concatenate([trace.awaited for trace in traces])
-    following, heads = np.empty_like(queue), []
+    following = np.empty_like(queue)
+    heads = []
     for number in range(len(isa.QUEUES)):
         rows = np.append(np.flatnonzero(queue == number), len(queue))
         following[rows[:-1]] = rows[1:]
@@ -129,7 +132,8 @@ def _stream(traces: Sequence[Trace]) -> tuple[Stream, list[KernelTiming]]:
 
 def _enter_kernel(stream: Stream, trace: Trace, first_row: int) -> KernelTiming:
     """Write a kernel's costs into the stream, and return their sums."""
-    chip, total = trace.chip, KernelTiming(trace.kernel.layer, trace.kernel.ops)
+    chip = trace.chip
+    total = KernelTiming(trace.kernel.layer, trace.kernel.ops)
     matrix, vector = np.zeros((2, trace.kernel.cores), np.int64)
     for site in trace.work:
         demand = demand_of(site.work, site.scope, chip)
@@ -143,7 +147,8 @@ def _enter_kernel(stream: Stream, trace: Trace, first_row: int) -> KernelTiming:
         )
         rows = first_row + site.position + steps
         cells = stream.first_cell[rows] + cores
-        stream.busy[cells], stream.latency[rows] = busy, demand.latency
+        stream.busy[cells] = busy
+        stream.latency[rows] = demand.latency
         total.local_bytes += _total(local, len(cells))
         if demand.channel:
             bandwidth = costs.channel_bandwidth(chip, demand.channel)

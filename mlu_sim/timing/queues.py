@@ -57,8 +57,10 @@ class _State(NamedTuple):
 @compiled
 def _ready_time(stream: Stream, state: _State, lane: int) -> int:
     """When the lane's next instruction may start, or UNKNOWN."""
-    row, core = state.row[lane], lane // _LANES_PER_CORE
-    kernel, awaited = stream.kernel[row], stream.awaited[row]
+    row = state.row[lane]
+    core = lane // _LANES_PER_CORE
+    kernel = stream.kernel[row]
+    awaited = stream.awaited[row]
     # Only two kernels are in flight at a time.
     last_needed = kernel - 1 if awaited == EARLIER_KERNELS else kernel - 2
     if last_needed >= state.finished[0]:
@@ -68,7 +70,8 @@ def _ready_time(stream: Stream, state: _State, lane: int) -> int:
         delay = stream.barrier_cycles if awaited == EARLIER_KERNELS else 0
         time = max(time, state.finish[last_needed] + delay)
     if awaited >= 0:
-        first, stop = core, core + 1
+        first = core
+        stop = core + 1
         if stream.queue[awaited] == _FETCH:
             first = core - core % stream.cluster_size
             stop = first + 1
@@ -85,11 +88,13 @@ def _ready_time(stream: Stream, state: _State, lane: int) -> int:
 @compiled
 def _retire(stream: Stream, state: _State, lane: int, start: int, released: int) -> None:
     row = state.row[lane]
-    cell, kernel = stream.first_cell[row] + lane // _LANES_PER_CORE, stream.kernel[row]
+    cell = stream.first_cell[row] + lane // _LANES_PER_CORE
+    kernel = stream.kernel[row]
     state.free[lane] = max(start + stream.busy[cell], released)
     latency = stream.latency[row] if stream.busy[cell] else 0
     state.done[lane] = max(state.done[lane], state.free[lane] + latency)
-    state.start[cell], state.end[cell] = start, state.done[lane]
+    state.start[cell] = start
+    state.end[cell] = state.done[lane]
     state.row[lane] = stream.following[row]
     state.finish[kernel] = max(state.finish[kernel], state.done[lane])
     state.pending[kernel] -= 1
@@ -138,8 +143,10 @@ def _run(stream: Stream, state: _State, clusters: int) -> None:
         if not requests:
             return
         start, lane = heapq.heappop(requests)
-        row, core = state.row[lane], lane // _LANES_PER_CORE
-        channel, service = stream.channel[row], stream.service[stream.first_cell[row] + core]
+        row = state.row[lane]
+        core = lane // _LANES_PER_CORE
+        channel = stream.channel[row]
+        service = stream.service[stream.first_cell[row] + core]
         channel_free[channel] = max(channel_free[channel], start) + service
         state.queued[lane] = False
         _retire(stream, state, lane, start, channel_free[channel])

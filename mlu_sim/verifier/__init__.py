@@ -24,7 +24,9 @@ class Verified:
 
 def verify(program: Program) -> Verified:
     check_declarations(program)
-    sizes, traces, issued = program.memory_sizes, [], 0
+    sizes = program.memory_sizes
+    traces = []
+    issued = 0
     footprint: Footprint = []
     for kernel in program.kernels:
         try:

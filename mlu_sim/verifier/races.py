@@ -108,7 +108,8 @@ def _check_shared(accesses: Sequence[Access]) -> None:
 
 def _stores_once(store: isa.Store, scope: Scope) -> bool:
     """Whether the boxes are distinct cells of one grid, on a view that has no byte twice."""
-    view, count = store.out.view, len(scope.instances[0])
+    view = store.out.view
+    count = len(scope.instances[0])
     if not _distinct_elements(view.shape, view.strides):
         return False
     cells = np.zeros(count, np.int64)
@@ -140,7 +141,8 @@ def _check_tiles(trace: Trace, uses: Sequence[tuple[Site, Tile, bool]], clocks: 
         base = LOCAL_MEMORIES.index(tile.memory) << 40
         start, end = site.scope.span(tile)
         table = np.empty((len(site.steps), 4), np.int64)
-        table[:, 0], table[:, 3] = site.steps, writes
+        table[:, 0] = site.steps
+        table[:, 3] = writes
         table[:, 1] = base - _over_cores(-start, site.scope)
         table[:, 2] = base + _over_cores(end, site.scope)
         tables.append(table)
@@ -150,7 +152,8 @@ def _check_tiles(trace: Trace, uses: Sequence[tuple[Site, Tile, bool]], clocks: 
     row, other = _first_race(table, trace.queues, clocks)
     if row < 0:
         return
-    site, memory = trace.site_at(table[row, 0]), LOCAL_MEMORIES[table[row, 1] >> 40]
+    site = trace.site_at(table[row, 0])
+    memory = LOCAL_MEMORIES[table[row, 1] >> 40]
     raise _race(trace.site_at(other), site, memory, "no wait")
 
 

@@ -91,7 +91,8 @@ def _always_written(trace: Trace, uses: list[tuple[Site, Tile]]) -> bool:
 def _stretches(tile: Tile, offset: int, *extents: int) -> tuple[Array, int]:
     """Where each run of the tile's bytes starts, and their common length."""
     size = tile.dtype.itemsize
-    starts, length = np.array([offset]), size
+    starts = np.array([offset])
+    length = size
     for stride, extent in sorted(zip(tile.strides, extents, strict=True)):
         if stride * size <= length:
             length += (extent - 1) * stride * size

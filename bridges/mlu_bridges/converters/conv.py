@@ -70,7 +70,8 @@ class _Phase(NamedTuple):
 
 
 def _phases(taps: int, stride: int, dilation: int, cropped: int) -> list[_Phase]:
-    phases, common = [], math.gcd(stride, dilation)
+    phases = []
+    common = math.gcd(stride, dilation)
     for phase in range(stride):
         # Output o takes input i through tap t where o + cropped = i*stride + t*dilation.
         used = [t for t in range(taps) if (phase + cropped - t * dilation) % stride == 0]
@@ -81,9 +82,12 @@ def _phases(taps: int, stride: int, dilation: int, cropped: int) -> list[_Phase]
 
 
 def _transposed_sums(graph: Builder, op: Op, x: Factor, w: Factor) -> Node:
-    pixels, taps = x.node.shape[2:], w.node.shape[2:]
-    rank, (strides, dilations) = len(pixels), steps_of(op, len(pixels))
-    pads, mode = op.get("pads") or [0] * 2 * rank, op.get("auto_pad", "NOTSET")
+    pixels = x.node.shape[2:]
+    taps = w.node.shape[2:]
+    rank = len(pixels)
+    (strides, dilations) = steps_of(op, len(pixels))
+    pads = op.get("pads") or [0] * 2 * rank
+    mode = op.get("auto_pad", "NOTSET")
     axes = zip(
         pixels, taps, strides, dilations, op.get("output_padding") or [0] * rank, strict=True
     )
@@ -101,7 +105,8 @@ def _transposed_sums(graph: Builder, op: Op, x: Factor, w: Factor) -> Node:
         "The result", (x.node.shape[0], w.node.shape[0], *sizes), op[0].dtype.itemsize
     )
     outputs = tuple(map(ceil_div, sizes, strides))
-    lead, parts = (x.node.shape[0], w.node.shape[0]), []
+    lead = (x.node.shape[0], w.node.shape[0])
+    parts = []
     for phase in itertools.product(*map(_phases, taps, strides, dilations, cropped)):
         picks, steps, before = zip(*phase, strict=True)
         if all(picks):
@@ -130,7 +135,8 @@ def _interleave(graph: Builder, parts: list[Node], strides: tuple[int, ...]) -> 
 
 @bridge("ConvTranspose")
 def conv_transpose(graph: Builder, op: Op) -> Node:
-    (x, w), groups = _operands(op), op.get("group", 1)
+    (x, w) = _operands(op)
+    groups = op.get("group", 1)
     inputs, outputs, *taps = w.shape
     valid(groups >= 1 and inputs % groups == 0, f"{inputs} channels do not form {groups} groups.")
     grouped = graph.reshape(w, (groups, inputs // groups, outputs, *taps))

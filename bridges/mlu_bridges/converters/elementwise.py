@@ -50,7 +50,8 @@ def arithmetic(graph: Builder, op: Op) -> Node:
 def total(graph: Builder, op: Op) -> Node:
     """Only the result is rounded to the inputs' type. Shares of a mean cannot overflow."""
     _same_type(op.given)
-    terms, wide = op.given, register_of(op[0].dtype)
+    terms = op.given
+    wide = register_of(op[0].dtype)
     if op.type == "Mean":
         terms = [graph.map(lambda x: x / len(op.given), term, dtype=wide) for term in terms]
     result = functools.reduce(lambda a, b: graph.map(Term.__add__, a, b, dtype=wide), terms)
@@ -109,7 +110,8 @@ def power(graph: Builder, op: Op) -> Node:
 
 @bridge("Cast")
 def cast(graph: Builder, op: Op) -> Node:
-    x, dtype = op[0], op.get("to")
+    x = op[0]
+    dtype = op.get("to")
     if x.constant and x.constant.quantized and dtype == FLOAT32:
         stored = x.constant.quantized
         return graph.const(stored.codes.dequantized(stored.scale, stored.zero, dtype))

@@ -48,7 +48,9 @@ def matmul(graph: Builder, op: Op) -> Node:
 
 @bridge("Gemm")
 def gemm(graph: Builder, op: Op) -> Node:
-    a, b, c = op[0], op[1], op.optional(2)
+    a = op[0]
+    b = op[1]
+    c = op.optional(2)
     valid(b.rank == 2, "The second operand is not a matrix.")
     a = _swapped(graph, a) if op.get("transA") and a.rank > 1 else a
     b = _swapped(graph, b) if op.get("transB") else b
@@ -70,7 +72,8 @@ def _terms(op: Op) -> list[str]:
     "and each letter in two or three terms, once."
 )
 def _plain_product(op: Op) -> str | None:
-    equation, terms = op.get("equation"), _terms(op)
+    equation = op.get("equation")
+    terms = _terms(op)
     explicit = len(terms) == 3 and "->" in equation and "." not in equation
     no_diagonal = all(len(set(term)) == len(term) for term in terms)
     paired = all(equation.count(letter) > 1 for term in terms for letter in term)

@@ -25,7 +25,9 @@ def concat(graph: Builder, op: Op) -> Node:
 
 @bridge("Gather")
 def gather(graph: Builder, op: Op) -> Node:
-    x, indices, axis = op[0], op[1], axis_of(op.get("axis", 0), op[0].rank)
+    x = op[0]
+    indices = op[1]
+    axis = axis_of(op.get("axis", 0), op[0].rank)
     index = scalar(indices)
     if index is None:
         return graph.gather(x, indices, axis)
@@ -44,7 +46,9 @@ def gather_elements(graph: Builder, op: Op) -> Node:
 @bridge("GatherND")
 def gather_nd(graph: Builder, op: Op) -> Node:
     """Each tuple of indices becomes one index into the flattened leading axes."""
-    x, indices, shared = op[0], op[1], op.get("batch_dims", 0)
+    x = op[0]
+    indices = op[1]
+    shared = op.get("batch_dims", 0)
     lead = x.shape[: shared + indices.shape[-1]]
     sizes, steps = np.array(lead[shared:]), np.array(dense_strides(lead)[shared:])
     total = math.prod(lead)
@@ -65,11 +69,14 @@ def gather_nd(graph: Builder, op: Op) -> Node:
 
 @bridge("Pad", needs=[constant("The pads, the value and the axes", 1, 2, 3)])
 def pad(graph: Builder, op: Op) -> Node:
-    x, mode, pads = op[0], op.get("mode", "constant"), op.ints("pads", 1)
+    x = op[0]
+    mode = op.get("mode", "constant")
+    pads = op.ints("pads", 1)
     axes = [axis_of(axis, x.rank) for axis in op.ints("axes", 3) or range(x.rank)]
     valid(len(pads) == 2 * len(axes), f"There are {len(pads)} pads for {len(axes)} axes.")
     valid(mode in ("constant", "reflect", "edge", "wrap"), f"There is no mode {mode!r}.")
-    before, after = [0] * x.rank, [0] * x.rank
+    before = [0] * x.rank
+    after = [0] * x.rank
     for i, axis in enumerate(axes):
         before[axis], after[axis] = pads[i], pads[len(axes) + i]
     if mode == "constant":
@@ -88,7 +95,8 @@ def pad(graph: Builder, op: Op) -> Node:
 
 @bridge("Trilu", needs=[constant("K", 1)])
 def trilu(graph: Builder, op: Op) -> Node:
-    x, k = op[0], int(op.constant(1).item()) if op.optional(1) else 0
+    x = op[0]
+    k = int(op.constant(1).item()) if op.optional(1) else 0
     ones = np.ones(x.shape[-2:], bool)
     kept = np.triu(ones, k) if op.get("upper", 1) else np.tril(ones, k)
     return graph.where(graph.const(kept), x, graph.const(np.zeros((), x.dtype)))

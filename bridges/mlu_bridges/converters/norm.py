@@ -79,7 +79,8 @@ def instance_norm(graph: Builder, op: Op) -> Node:
 
 @bridge("GroupNormalization")
 def group_norm(graph: Builder, op: Op) -> Node:
-    x, groups = op[0], op.get("num_groups", 0)
+    x = op[0]
+    groups = op.get("num_groups", 0)
     valid(groups > 0 and x.shape[1] % groups == 0, f"The channels do not form {groups} groups.")
     grouped = graph.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
     y, _, _ = _standardized(graph, grouped, range(2, grouped.rank), op)
@@ -92,7 +93,8 @@ def group_norm(graph: Builder, op: Op) -> Node:
 
 @bridge("LpNormalization")
 def lp_norm(graph: Builder, op: Op) -> Node:
-    x, order = op[0], op.get("p", 2)
+    x = op[0]
+    order = op.get("p", 2)
     valid(order in (1, 2), f"p is {order}, not 1 or 2.")
     norm = scaled_norm(graph, x, [axis_of(op.get("axis", -1), x.rank)], order)
 
@@ -104,7 +106,8 @@ def lp_norm(graph: Builder, op: Op) -> Node:
 
 @bridge("LRN")
 def lrn(graph: Builder, op: Op) -> Node:
-    x, size = op[0], op.get("size", 0)
+    x = op[0]
+    size = op.get("size", 0)
     valid(size > 0 and x.rank >= 3, "It needs a size and an input with pixel axes.")
     squares = graph.map(lambda x: x * x, x, dtype=FLOAT32)
     # With the channels as the only pixel axis, the sum over neighbours is a pool.
@@ -113,13 +116,16 @@ def lrn(graph: Builder, op: Op) -> Node:
     )
     window = Window((size,), (1,), (1,), ((size - 1) // 2,), (size // 2,), (x.shape[1],))
     sums = graph.reshape(graph.transpose(graph.pool("add", rows, window), (0, 2, 1)), x.shape)
-    alpha, beta, bias = op.get("alpha", 1e-4) / size, op.get("beta", 0.75), op.get("bias", 1.0)
+    alpha = op.get("alpha", 1e-4) / size
+    beta = op.get("beta", 0.75)
+    bias = op.get("bias", 1.0)
     return graph.map(lambda x, sums: x / apply("pow", sums * alpha + bias, beta), x, sums)
 
 
 @bridge("Softmax", "LogSoftmax")
 def softmax(graph: Builder, op: Op) -> Node:
-    x, flattens = op[0], op.version < 13
+    x = op[0]
+    flattens = op.version < 13
     axis = axis_of(op.get("axis", 1 if flattens else -1), x.rank)
     axes = range(axis, x.rank) if flattens else [axis]
     shifted = graph.map(Term.__sub__, x, graph.reduce("max", x, axes), dtype=FLOAT32)

@@ -29,12 +29,14 @@ def _counts(window: Window, pixels: tuple[int, ...], with_padding: bool) -> Arra
     counts = []
     for i, size in enumerate(pixels):
         starts = np.arange(window.outputs[i]) * window.strides[i] - window.before[i]
-        low, high = 0, size
+        low = 0
+        high = size
         if with_padding:
             # With ceil_mode a window can overhang the padding. PyTorch and onnxruntime do not
             # count that part. Only ONNX has dilated windows, and its test cases do.
             dilated = max(window.dilations) > 1
-            low, high = -window.before[i], _UNBOUNDED if dilated else size + window.after[i]
+            low = -window.before[i]
+            high = _UNBOUNDED if dilated else size + window.after[i]
         first, stop = (
             np.clip(ceil_div(edge - starts, window.dilations[i]), 0, window.taps[i])
             for edge in (low, high)
@@ -46,7 +48,8 @@ def _counts(window: Window, pixels: tuple[int, ...], with_padding: bool) -> Arra
 
 @bridge("AveragePool")
 def average_pool(graph: Builder, op: Op) -> Node:
-    x, window = op[0], _window(op)
+    x = op[0]
+    window = _window(op)
     sums = graph.pool("add", x, window)
     counts = graph.const(_counts(window, x.shape[2:], op.get("count_include_pad")))
     return graph.map(lambda total, count: total / count, sums, counts, dtype=x.dtype)

@@ -12,7 +12,9 @@ from mlu_sim.formula import Operand, Term, apply
 
 def _parameters(graph: Builder, op: Op, codes: DType) -> list[Node]:
     """The scale and the zero point, with the rank of the input and ready to broadcast to it."""
-    x, block, lined = op[0], op.get("block_size", 0), []
+    x = op[0]
+    block = op.get("block_size", 0)
+    lined = []
     for node in (op[1], op.optional(2) or graph.const(np.zeros((), codes))):
         if node.size == 1:
             lined.append(graph.reshape(node, (1,) * x.rank))
@@ -58,7 +60,8 @@ def quantize(graph: Builder, op: Op) -> Node:
 
 @bridge("DequantizeLinear", needs=[_integer_codes])
 def dequantize(graph: Builder, op: Op) -> Node:
-    x, dtype = op[0], op.get("output_dtype", op[1].dtype)
+    x = op[0]
+    dtype = op.get("output_dtype", op[1].dtype)
     scale, zero = _parameters(graph, op, x.dtype)
     if x.constant and scale.constant and zero.constant:
         return graph.const(
@@ -72,7 +75,8 @@ def dequantize(graph: Builder, op: Op) -> Node:
 
 @bridge("DynamicQuantizeLinear")
 def dynamic_quantize(graph: Builder, op: Op) -> list[Node]:
-    x, axes = op[0], range(op[0].rank)
+    x = op[0]
+    axes = range(op[0].rank)
     least, greatest = (graph.reduce(kind, x, axes) for kind in ("min", "max"))
 
     def step(low: Term, high: Term) -> Term:

@@ -45,7 +45,9 @@ def _axes(op: Op) -> list[int]:
 
 @bridge(*_REDUCTIONS, needs=[_CONSTANT_AXES])
 def reduce(graph: Builder, op: Op) -> Node:
-    x, axes, (kind, before, after) = op[0], _axes(op), _REDUCTIONS[op.type]
+    x = op[0]
+    axes = _axes(op)
+    (kind, before, after) = _REDUCTIONS[op.type]
     y = graph.cast(x, INT32) if x.dtype == BOOL else x
     y = graph.map(before, y, dtype=register_of(y.dtype)) if before else y
     y = graph.reduce(kind, y, axes)
@@ -55,7 +57,8 @@ def reduce(graph: Builder, op: Op) -> Node:
 
 @bridge("ReduceMean", needs=[_CONSTANT_AXES])
 def mean(graph: Builder, op: Op) -> Node:
-    x, axes = op[0], _axes(op)
+    x = op[0]
+    axes = _axes(op)
     wide = x if is_float(x.dtype) else graph.cast(x, INT64)
     return _without(graph, op, graph.cast(graph.mean(wide, axes), x.dtype), axes)
 
@@ -74,7 +77,8 @@ def _integer_root(total: Term) -> Term:
 
 @bridge("ReduceL2", needs=[_CONSTANT_AXES, _squares_fit])
 def euclidean_norm(graph: Builder, op: Op) -> Node:
-    x, axes = op[0], _axes(op)
+    x = op[0]
+    axes = _axes(op)
     if is_float(x.dtype):
         norm = scaled_norm(graph, x, axes, order=2)
         y = graph.map(Term.__mul__, norm.unit, norm.length, dtype=x.dtype)
@@ -86,7 +90,8 @@ def euclidean_norm(graph: Builder, op: Op) -> Node:
 
 @bridge("ReduceLogSumExp", needs=[_CONSTANT_AXES])
 def log_sum_exp(graph: Builder, op: Op) -> Node:
-    x, axes = op[0], _axes(op)
+    x = op[0]
+    axes = _axes(op)
     top = graph.map(
         lambda top: apply("select", abs(top) < math.inf, top, 0), graph.reduce("max", x, axes)
     )
@@ -100,7 +105,9 @@ def log_sum_exp(graph: Builder, op: Op) -> Node:
 
 @bridge("ArgMax", "ArgMin")
 def arg_extreme(graph: Builder, op: Op) -> Node:
-    x, axis, last = op[0], axis_of(op.get("axis", 0), op[0].rank), op.get("select_last_index")
+    x = op[0]
+    axis = axis_of(op.get("axis", 0), op[0].rank)
+    last = op.get("select_last_index")
     best = graph.reduce("max" if op.type == "ArgMax" else "min", x, [axis])
 
     def candidate(x: Term, best: Term, position: Term) -> Term:

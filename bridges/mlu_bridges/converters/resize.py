@@ -30,13 +30,15 @@ def _stretches(op: Op) -> dict[int, _Stretch]:
     lengths = np.array([x.shape[axis] for axis in axes])
     if op.optional(3) and op[3].size:
         exact = sizes = op.constant(3)
-        scales, noise = np.where(lengths, sizes / np.maximum(lengths, 1), 1), _FLOAT64_NOISE
+        scales = np.where(lengths, sizes / np.maximum(lengths, 1), 1)
+        noise = _FLOAT64_NOISE
         if (policy := op.get("keep_aspect_ratio_policy", "stretch")) != "stretch":
             scales[:] = scales.min() if policy == "not_larger" else scales.max()
             exact = sizes = np.floor(scales * lengths + 0.5)
     else:
         given = op.get("scales") or op.constant(1 if op.version < 11 else 2)
-        scales, noise = np.asarray(given, FLOAT32), _FLOAT32_NOISE
+        scales = np.asarray(given, FLOAT32)
+        noise = _FLOAT32_NOISE
         exact = scales * lengths.astype(FLOAT32)
         sizes = np.floor(exact)
     valid(np.isfinite(sizes).all() and scales.min() > 0, "A size or a scale is not positive.")
@@ -82,14 +84,16 @@ def _nearest(op: Op, stretch: _Stretch) -> Array:
 
 def _neighbours(op: Op, stretch: _Stretch) -> tuple[Array, Array]:
     """Indices and weights, each [neighbour, output]."""
-    at, cubic = _coordinates(op, stretch), op.get("mode") == "cubic"
+    at = _coordinates(op, stretch)
+    cubic = op.get("mode") == "cubic"
     squeeze = min(stretch.scale, 1) if op.get("antialias") else 1
     radius = math.ceil((2 if cubic else 1) / squeeze)
     indices = np.floor(at) + np.arange(1 - radius, radius + 1)[:, None]
     d = np.abs(indices - at) * squeeze
     if cubic:
         a = op.get("cubic_coeff_a", -0.75)
-        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
+        near = ((a + 2) * d - (a + 3)) * d * d + 1
+        far = a * (((d - 5) * d + 8) * d - 4)
         weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
     else:
         weights = np.maximum(1 - d, 0)
@@ -121,7 +125,8 @@ _NO_CROP = attribute(
 
 @bridge("Resize", "Upsample", needs=[_constant_target, _nearest_or_floats, _NO_CROP])
 def resize(graph: Builder, op: Op) -> Node:
-    x, nearest = op[0], op.get("mode", "nearest") == "nearest"
+    x = op[0]
+    nearest = op.get("mode", "nearest") == "nearest"
     for axis, stretch in sorted(_stretches(op).items(), reverse=True):
         if stretch.scale == 1 and stretch.before == stretch.after:
             continue

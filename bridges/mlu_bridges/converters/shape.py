@@ -29,7 +29,8 @@ def dropout(graph: Builder, op: Op) -> list[Node]:
 
 @bridge("Reshape", needs=[constant("The shape", 1)])
 def reshape(graph: Builder, op: Op) -> Node:
-    x, shape = op[0], op.ints("shape", 1)
+    x = op[0]
+    shape = op.ints("shape", 1)
     if not op.get("allowzero"):
         shape = [x.shape[axis_of(i, x.rank)] if size == 0 else size for i, size in enumerate(shape)]
     # With an empty batch on both sides, the other axes settle the free one.
@@ -42,13 +43,15 @@ def reshape(graph: Builder, op: Op) -> Node:
 
 @bridge("Flatten")
 def flatten(graph: Builder, op: Op) -> Node:
-    shape, axis = op[0].shape, op.get("axis", 1)
+    shape = op[0].shape
+    axis = op.get("axis", 1)
     return graph.reshape(op[0], (math.prod(shape[:axis]), math.prod(shape[axis:])))
 
 
 @bridge("Squeeze", needs=[constant("The axes", 1)])
 def squeeze(graph: Builder, op: Op) -> Node:
-    x, axes = op[0], op.ints("axes", 1)
+    x = op[0]
+    axes = op.ints("axes", 1)
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     dropped = [axis_of(axis, x.rank) for axis in axes or ones]
     return graph.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
@@ -56,7 +59,8 @@ def squeeze(graph: Builder, op: Op) -> Node:
 
 @bridge("Unsqueeze", needs=[constant("The axes", 1)])
 def unsqueeze(graph: Builder, op: Op) -> Node:
-    shape, axes = list(op[0].shape), op.ints("axes", 1)
+    shape = list(op[0].shape)
+    axes = op.ints("axes", 1)
     for axis in sorted(axis_of(axis, op[0].rank + len(axes)) for axis in axes):
         shape.insert(axis, 1)
     return graph.reshape(op[0], shape)
@@ -75,7 +79,8 @@ def expand(graph: Builder, op: Op) -> Node:
 
 @bridge("Tile", needs=[constant("The repeats", 1)])
 def tile(graph: Builder, op: Op) -> Node:
-    x, repeats = op[0], op.ints("repeats", 1)
+    x = op[0]
+    repeats = op.ints("repeats", 1)
     valid(len(repeats) == x.rank, f"There are {len(repeats)} repeats for {x.rank} axes.")
     pairs = list(zip(repeats, x.shape, strict=True))
     spaced = graph.reshape(x, [n for size in x.shape for n in (1, size)])
@@ -90,7 +95,8 @@ def slice_(graph: Builder, op: Op) -> Node:
     starts, ends, axes, steps = (op.ints(name, i) for i, name in enumerate(names, 1))
     ranges = {}
     for i, (start, end) in enumerate(zip(starts, ends, strict=True)):
-        axis, step = axis_of(axes[i] if axes else i, x.rank), steps[i] if steps else 1
+        axis = axis_of(axes[i] if axes else i, x.rank)
+        step = steps[i] if steps else 1
         valid(step, "A step is 0.")
         # Unlike Python, ONNX moves a start that lies before the axis onto its first element.
         ranges[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
@@ -99,8 +105,10 @@ def slice_(graph: Builder, op: Op) -> Node:
 
 @bridge("Split", needs=[constant("The sizes", 1)])
 def split(graph: Builder, op: Op) -> list[Node]:
-    x, axis = op[0], axis_of(op.get("axis", 0), op[0].rank)
-    length, sizes = x.shape[axis], op.ints("split", 1)
+    x = op[0]
+    axis = axis_of(op.get("axis", 0), op[0].rank)
+    length = x.shape[axis]
+    sizes = op.ints("split", 1)
     if not sizes:
         count = op.get("num_outputs", op.outputs)
         valid(
@@ -115,18 +123,22 @@ def split(graph: Builder, op: Op) -> list[Node]:
 
 @bridge("DepthToSpace")
 def depth_to_space(graph: Builder, op: Op) -> Node:
-    (n, c, h, w), b = op[0].shape, op.get("blocksize")
+    (n, c, h, w) = op[0].shape
+    b = op.get("blocksize")
     if op.get("mode") == "CRD":
-        shape, order = (n, c // b**2, b, b, h, w), (0, 1, 4, 2, 5, 3)
+        shape = (n, c // b**2, b, b, h, w)
+        order = (0, 1, 4, 2, 5, 3)
     else:
-        shape, order = (n, b, b, c // b**2, h, w), (0, 3, 4, 1, 5, 2)
+        shape = (n, b, b, c // b**2, h, w)
+        order = (0, 3, 4, 1, 5, 2)
     blocks = graph.transpose(graph.reshape(op[0], shape), order)
     return graph.reshape(blocks, (n, c // b**2, h * b, w * b))
 
 
 @bridge("SpaceToDepth")
 def space_to_depth(graph: Builder, op: Op) -> Node:
-    (n, c, h, w), b = op[0].shape, op.get("blocksize")
+    (n, c, h, w) = op[0].shape
+    b = op.get("blocksize")
     order = (0, 1, 3, 5, 2, 4) if op.get("mode") == "CRD" else (0, 3, 5, 1, 2, 4)
     blocks = graph.transpose(graph.reshape(op[0], (n, c, h // b, b, w // b, b)), order)
     return graph.reshape(blocks, (n, c * b**2, h // b, w // b))

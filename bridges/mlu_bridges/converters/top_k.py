@@ -24,9 +24,11 @@ def _by_ranking(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> No
 
     def beats(a: Term, b: Term, a_at: Term, b_at: Term) -> Term:
         a, b = (a, b) if largest else (b, a)
-        wins, ties = a > b, a.equals(b)
+        wins = a > b
+        ties = a.equals(b)
         if is_float(x.dtype):  # a NaN is the largest
-            wins, ties = wins | ~a.equals(a) & b.equals(b), ties | ~(a.equals(a) | b.equals(b))
+            wins = wins | ~a.equals(a) & b.equals(b)
+            ties = ties | ~(a.equals(a) | b.equals(b))
         return wins | ties & (a_at < b_at)
 
     ranks = graph.reduce(
@@ -40,10 +42,14 @@ def _by_ranking(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> No
 
 
 def _positions(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Node:
-    before, length, after, run = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :], _run_length(k)
+    before = x.shape[:axis]
+    length = x.shape[axis]
+    after = x.shape[axis + 1 :]
+    run = _run_length(k)
     if length <= 2 * run:
         return _by_ranking(graph, x, axis, k, largest)
-    runs, (low, high) = ceil_div(length, run), value_range(x.dtype)
+    runs = ceil_div(length, run)
+    (low, high) = value_range(x.dtype)
     worst = low if largest else math.nan if is_float(x.dtype) else high
     x = graph.pad(
         x, [0] * x.rank, [(runs * run - length) * (i == axis) for i in range(x.rank)], worst
@@ -73,7 +79,8 @@ def _few_pairs(op: Op) -> str | None:
 
 @bridge("TopK", needs=[constant("K", 1), _few_pairs])
 def top_k(graph: Builder, op: Op) -> list[Node]:
-    x, (axis, k) = op[0], _axis_and_k(op)
+    x = op[0]
+    (axis, k) = _axis_and_k(op)
     valid(0 <= k <= x.shape[axis], f"K is {k}, and the axis has {x.shape[axis]} elements.")
     positions = _positions(graph, x, axis, k, bool(op.get("largest", 1)))
     return [graph.gather_along(x, positions, axis), graph.cast(positions, INT64)]

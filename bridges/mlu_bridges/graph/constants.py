@@ -44,7 +44,8 @@ class Constant:
         """Always the same object, by which the simulator shares what it packs from it."""
         with _LOCK:
             # A loop, as a model may chain more steps than Python can nest calls.
-            pending, constant = [], self
+            pending = []
+            constant = self
             while isinstance(constant._source, tuple):
                 earlier, compute = constant._source
                 pending.append((constant, compute))

@@ -274,7 +274,8 @@ class Graph:
 
 
 def live(operators: Sequence[Operator], needed: Iterable[Name]) -> list[Operator]:
-    wanted, kept = set(needed), []
+    wanted = set(needed)
+    kept = []
     for operator in reversed(operators):
         if operator.out in wanted:
             wanted.update(operator.reads)

@@ -12,8 +12,10 @@ def _blocks(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     olds, news = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
     blocks = []
     while olds:
-        left, right = [olds.pop(0)], [news.pop(0)]
-        have, want = old[left[0]], new[right[0]]
+        left = [olds.pop(0)]
+        right = [news.pop(0)]
+        have = old[left[0]]
+        want = new[right[0]]
         while have != want:
             if have < want:
                 left.append(olds.pop(0))
@@ -33,7 +35,8 @@ def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
             return None
         step = strides[left[-1]]
         for axis in reversed(right):
-            result[axis], step = step, step * new[axis]
+            result[axis] = step
+            step = step * new[axis]
     return tuple(result)
 
 

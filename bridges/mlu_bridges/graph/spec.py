@@ -144,7 +144,8 @@ def _factors(op: ir.Product, out: Node, graph: Graph) -> Clauses:
 
 @_rule(ir.MatMul)
 def _matmul(op: ir.MatMul, out: Node, graph: Graph) -> Clauses:
-    x, w = graph.nodes[op.x].shape, graph.nodes[op.w].shape
+    x = graph.nodes[op.x].shape
+    w = graph.nodes[op.w].shape
     yield min(len(x), len(w)) >= 2 and x[-1] == w[-1], "The operands must be [M, K] and [N, K]."
     batch = _joint_shape([x[:-2], w[:-2]])
     yield _stretches(x[:-2], batch) and _stretches(w[:-2], batch), "The batches must broadcast."
@@ -183,7 +184,8 @@ def _pad(op: ir.Pad, out: Node, graph: Graph) -> Clauses:
 
 @_rule(ir.Concat)
 def _concat(op: ir.Concat, out: Node, graph: Graph) -> Clauses:
-    parts, axis = [graph.nodes[name] for name in op.inputs], op.axis
+    parts = [graph.nodes[name] for name in op.inputs]
+    axis = op.axis
     others = {(n.dtype, n.rank, n.shape[:axis], n.shape[axis + 1 :]) for n in (*parts, out)}
     yield len(others) == 1 and 0 <= axis < out.rank, "The parts must differ only along the axis."
     yield sum(part.shape[axis] for part in parts) == out.shape[axis], "The parts must add up."

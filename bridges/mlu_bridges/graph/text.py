@@ -51,12 +51,14 @@ def _spell_node(node: Node) -> str:
 
 
 def _spell_operator(operator: Operator) -> str:
-    mnemonic, origin = type(operator).__name__.lower(), ("layer", "ops")
+    mnemonic = type(operator).__name__.lower()
+    origin = ("layer", "ops")
     operands = spell_fields(operator, skip=("out", *origin))
     if isinstance(operator, Map):
         for name, kind in NAMED_FUNCTIONS.items():
             if isinstance(operator.function, kind):
-                mnemonic, operands = name, operands[:1] + spell_fields(operator.function)
+                mnemonic = name
+                operands = operands[:1] + spell_fields(operator.function)
     operands += [f"{key}={spell(value)}" for key in origin if (value := getattr(operator, key))]
     return f"{operator.out} = {mnemonic} {', '.join(operands)}"
 

@@ -68,10 +68,8 @@ def _without(kernel: ir.Kernel, dropped: Name, into: Name | None = None) -> ir.K
         dims = tuple(operand.dims[i] for i in kept)
         if isinstance(operand, ir.Buffer):
             return replace(operand, dims=dims)
-        shape, strides = (
-            tuple(sizes[dim.axis] for dim in dims),
-            tuple(operand.strides[i] for i in kept),
-        )
+        shape = tuple(sizes[dim.axis] for dim in dims)
+        strides = tuple(operand.strides[i] for i in kept)
         return replace(operand, dims=dims, shape=shape, strides=strides)
 
     return replace(

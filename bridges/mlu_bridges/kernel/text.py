@@ -34,11 +34,13 @@ def print_kernel(kernel: ir.Kernel) -> str:
 def _spell(item: object) -> str:
     if isinstance(item, isa.Sync):
         return spell_instruction(item)
-    word, fields = type(item).__name__.lower(), spell_fields(item, skip=("body",))
+    word = type(item).__name__.lower()
+    fields = spell_fields(item, skip=("body",))
     if isinstance(item, ir.Map):
         for name, kind in NAMED_FUNCTIONS.items():
             if isinstance(item.function, kind):
-                word, fields = name, fields[:2] + spell_fields(item.function)
+                word = name
+                fields = fields[:2] + spell_fields(item.function)
     return f"{word} {', '.join(fields)}"
 
 
@@ -64,7 +66,8 @@ def parse_kernel(text: str, source: str = "kernel") -> ir.Kernel:
         if word == "end":
             if len(blocks) == 1:
                 raise Error("There is no loop to end.")
-            body, loop = blocks.pop(), blocks[-1].pop()
+            body = blocks.pop()
+            loop = blocks[-1].pop()
             assert isinstance(loop, ir.Loop)
             blocks[-1].append(replace(loop, body=tuple(body)))
             return

@@ -32,7 +32,9 @@ def emit(launch: Launch, layout: Layout) -> program.Kernel:
 
 class _Emitter:
     def __init__(self, launch: Launch, layout: Layout) -> None:
-        self.launch, self.kernel, self.layout = launch, launch.kernel, layout
+        self.launch = launch
+        self.kernel = launch.kernel
+        self.layout = layout
         self.turns: dict[Name, Index] = {}  # how many tiles each buffer has held before
 
     def block(self, body: Sequence[ir.Statement], at: Position) -> Iterator[program.Statement]:
@@ -63,7 +65,8 @@ class _Emitter:
                 return isa.Gather(result, self._box(source, at), picks, count, stride)
             case ir.Reduce(out, inputs, kind, formula):
                 axes = self.kernel.axes_of(out, *inputs)
-                tiles, ending = self._all_along(inputs, axes, at), self._ending(stage, axes, at)
+                tiles = self._all_along(inputs, axes, at)
+                ending = self._ending(stage, axes, at)
                 return isa.Reduce(self._along(out, axes, at), tiles, kind, formula, **ending)
             case ir.Conv():
                 return self._conv(stage, at)
@@ -83,7 +86,8 @@ class _Emitter:
         # The instruction's last axis of rows is one that shares its filter.
         shares = rows and rows[-1] not in self.kernel.operand[stage.w].axes
         batch, row = (rows[:-1], rows[-1]) if shares else (rows, None)
-        x_axes, w_axes = [*batch, row, stage.depth], [*batch, stage.columns, stage.depth]
+        x_axes = [*batch, row, stage.depth]
+        w_axes = [*batch, stage.columns, stage.depth]
         out_axes = [*batch, row, stage.columns]
         return isa.MatMul(
             self._along(stage.out, out_axes, at),
@@ -122,14 +126,16 @@ class _Emitter:
         }
 
     def _box(self, name: Name, at: Position) -> Box:
-        tensor, address = self.kernel.operand[name], self.launch.addresses[name]
+        tensor = self.kernel.operand[name]
+        address = self.launch.addresses[name]
         assert isinstance(tensor, ir.Tensor)
         view = View(address.memory, address.offset, tensor.dtype, tensor.shape, tensor.strides)
         return Box(view, tuple(dim.origin(at.starts) for dim in tensor.dims))
 
     def _tile(self, name: Name, at: Position) -> Tile:
         """With the buffer's own axes."""
-        buffer, region = self.kernel.operand[name], self.layout.regions[name]
+        buffer = self.kernel.operand[name]
+        region = self.layout.regions[name]
         assert isinstance(buffer, ir.Buffer)
         bank_bytes = (region.end - region.start) // buffer.banks
         offset = region.start + self.turns.get(name, 0) % buffer.banks * bank_bytes

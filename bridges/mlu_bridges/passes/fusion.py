@@ -61,7 +61,8 @@ def map_into_epilogue(edge: Edge) -> Operator | None:
         return None
     if not (edge.only_use and edge.same_domain):
         return None
-    outer, sums = formula_of(edge.graph, consumer), (producer.out, *producer.extras)
+    outer = formula_of(edge.graph, consumer)
+    sums = (producer.out, *producer.extras)
     inputs, formula = _compose(edge, producer.epilogue, sums, outer, consumer.inputs)
     fused = replace(producer, out=consumer.out, epilogue=formula, extras=inputs[1:])
     return _if_small(fused, formula)

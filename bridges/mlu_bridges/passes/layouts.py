@@ -60,7 +60,8 @@ def _innermost(node: Node) -> list[int]:
 
 
 def _natural(operator: Operator, nodes: dict[Name, Node]) -> Layout:
-    out, inputs = nodes[operator.out], [nodes[name] for name in operator.reads]
+    out = nodes[operator.out]
+    inputs = [nodes[name] for name in operator.reads]
     match operator:
         case ops.Conv() | ops.Pool():
             return channels_last(out.rank)

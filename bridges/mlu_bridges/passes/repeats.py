@@ -9,7 +9,8 @@ from mlu_sim.isa.notation import Name
 def merge_repeats(graph: Graph) -> Graph:
     first: dict[str, Name] = {}
     twins: dict[Name, Name] = {}
-    kept, outputs = [], set(graph.outputs.values())
+    kept = []
+    outputs = set(graph.outputs.values())
     for original in graph.operators:
         operator = original.renamed(lambda name: twins.get(name, name))
         out = graph.nodes[operator.out]

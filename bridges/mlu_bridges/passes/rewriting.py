@@ -43,7 +43,8 @@ Rule: TypeAlias = Callable[[Rewriter, Operator], Sequence[Operator] | Name | Non
 
 def rewrite(graph: Graph, *rules: Rule) -> Graph:
     """What a rule returns is offered to the rules again."""
-    rewriter, outputs = Rewriter(graph), set(graph.outputs.values())
+    rewriter = Rewriter(graph)
+    outputs = set(graph.outputs.values())
     twins: dict[Name, Name] = {}
     pending = list(reversed(graph.operators))
     while pending:

@@ -96,7 +96,8 @@ def grids_for(kernel: ir.Kernel, chip: Chip) -> list[list[Grid]]:
     """The candidates, in families that differ only in their numbers of cores."""
     if not kernel.axes_with("columns"):
         return [[Grid(chip.cores, 1)]]
-    size, families = chip.cores_per_cluster, []
+    size = chip.cores_per_cluster
+    families = []
     by_cluster = _splits(chip.clusters)
     outer: Side
     for outer in ("rows", "columns"):

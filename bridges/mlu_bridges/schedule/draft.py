@@ -55,7 +55,9 @@ class Draft:
         return Name(name)
 
     def launch(self, stages: Sequence[ir.Stage], layer: str, types: Sequence[str]) -> Launch:
-        axes, tensors, buffers = self.axes.values(), self._tensors, self._buffers
+        axes = self.axes.values()
+        tensors = self._tensors
+        buffers = self._buffers
         kernel = ir.Kernel(tuple(axes), tuple(tensors), tuple(buffers), tuple(stages))
         return Launch(kernel, self._addresses, layer, tuple(types))
 

@@ -44,7 +44,8 @@ class _Deal:
     """How many tiles each core gets. Arrays are [grid, tile]; the grids differ only in size."""
 
     def __init__(self, grids: Sequence[Grid], tiles: dict[ir.Role, Ints]) -> None:
-        self.tiles, self.outer = tiles, grids[0].outer
+        self.tiles = tiles
+        self.outer = grids[0].outer
         self.cores: dict[Side, Ints] = {
             "rows": cores_used(tiles["rows"], np.array([[grid.row_cores] for grid in grids])),
             "columns": cores_used(
@@ -91,8 +92,11 @@ class Estimate:
         self.outputs = [copy for copy in copies if copy.tensor.name in kernel.written]
 
     def _copy(self, tensor: ir.Tensor) -> _Copy:
-        kernel, chip, size = self.kernel, self.chip, tensor.dtype.itemsize
-        extents, strides = tensor.extents(self.tile), list(tensor.strides)
+        kernel = self.kernel
+        chip = self.chip
+        size = tensor.dtype.itemsize
+        extents = tensor.extents(self.tile)
+        strides = list(tensor.strides)
         if not route_of(tensor, kernel):  # it is gathered from
             strides = [stride or costs.SCATTERED for stride in strides]
         run = costs.run_length(extents, strides, dense_strides(extents))
@@ -109,7 +113,8 @@ class Estimate:
 
     def cycles(self, grids: Sequence[Grid]) -> Array:
         """By grid and tile. Infinite where the shared operands do not fit in SRAM."""
-        chip, deal = self.chip, _Deal(grids, self.tiles)
+        chip = self.chip
+        deal = _Deal(grids, self.tiles)
         fast = [axis.name for axis in self.kernel.axes_with(grids[0].fast)]
         # The busy time of each queue and channel: in all, and before the first step can start.
         total, first = defaultdict[str, Ints](int), defaultdict[str, Ints](int)

@@ -64,7 +64,8 @@ def _leading_run(work: Sequence[ops.Operator], placement: Placement) -> Run:
 
 
 def _continues(run: Run, op: ops.Map | ops.Reduce, placement: Placement) -> bool:
-    views, results = placement.views, {member.out for member in run}
+    views = placement.views
+    results = {member.out for member in run}
     owners = {views[name].memory for name in results}
     if any(views[name].memory in owners and name not in results for name in op.reads):
         return False  # it sees a result under other axes

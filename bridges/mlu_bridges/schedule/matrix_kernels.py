@@ -64,7 +64,8 @@ def _matmul(op: ops.Product, sides: _Sides, draft: Draft) -> Launch:
 
 
 def conv_kernel(op: ops.Conv, placement: Placement) -> Launch:
-    rank, draft = len(op.strides) + 2, Draft(placement)
+    rank = len(op.strides) + 2
+    draft = Draft(placement)
     channels_last = partial(arranged, axes=ops.channels_last(rank))
     x, w, out = (side.changed(channels_last) for side in _sides(op, placement))
     _, *tap_sizes, channels = w.main.shape
@@ -125,10 +126,8 @@ def _launch(
     x = draft.tensor(
         "x", sides.x.main, x_dims, fill=0 if isinstance(op.x_zero, Name) else op.x_zero
     )
-    x_zero, w_zero = (
-        zero("x_zero", op.x_zero, sides.x, x_dims),
-        zero("w_zero", op.w_zero, sides.w, w_dims),
-    )
+    x_zero = zero("x_zero", op.x_zero, sides.x, x_dims)
+    w_zero = zero("w_zero", op.w_zero, sides.w, w_dims)
     extras = [draft.tensor(f"e{i}", view, out_dims) for i, view in enumerate(sides.out.others)]
     product = stage(
         draft.tensor("y", sides.out.main, out_dims),

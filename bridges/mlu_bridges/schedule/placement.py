@@ -50,7 +50,8 @@ def _canonical(view: View) -> View:
 
 class _Placer:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.result = graph, Placement(dict(graph.nodes))
+        self.graph = graph
+        self.result = Placement(dict(graph.nodes))
         self.views = self.result.views
         self.producers = {operator.out: operator for operator in graph.operators}
 
@@ -77,7 +78,9 @@ class _Placer:
 
     def _slots(self, concat: ops.Concat) -> list[tuple[Name, View]]:
         whole = self.views.setdefault(concat.out, _dense(self.graph.nodes[concat.out]))
-        slots, start, rank = [], 0, len(whole.shape)
+        slots = []
+        start = 0
+        rank = len(whole.shape)
         for name in concat.inputs:
             shape = self.graph.nodes[name].shape
             starts = tuple(start * (axis == concat.axis) for axis in range(rank))
@@ -95,7 +98,8 @@ class _Placer:
             for name, slot in self._slots(concat):
                 view: View | None = slot
                 while view and isinstance(alias := self.producers.get(name), ops.Reshape):
-                    name, view = alias.x, _reshaped(view, self.graph.nodes[alias.x].shape)
+                    name = alias.x
+                    view = _reshaped(view, self.graph.nodes[alias.x].shape)
                 producer = self.producers.get(name)
                 free = name not in self.views and name not in outputs
                 # Within a concat of concats, the verifier could not tell all parts apart.
@@ -124,9 +128,11 @@ class _Placer:
     def _copy(
         self, name: Name, cause: Operator, layout: Layout = (), slot: View | None = None
     ) -> Name:
-        source, nodes = self.result.nodes[name], self.result.nodes
+        source = self.result.nodes[name]
+        nodes = self.result.nodes
         copy = Node("tensor", Name(f"copy{len(nodes)}"), source.dtype, source.shape, layout)
-        nodes[copy.name], self.views[copy.name] = copy, slot or _dense(copy)
+        nodes[copy.name] = copy
+        self.views[copy.name] = slot or _dense(copy)
         self.result.work.append(
             ops.Map(copy.name, (name,), IDENTITY, layer=cause.layer, ops=cause.ops)
         )
@@ -134,8 +140,10 @@ class _Placer:
 
     def _as_output(self, name: Name) -> Name:
         """The node whose memory holds exactly this tensor, row-major."""
-        view, node = self.views[name], self.graph.nodes[name]
-        owner, flat = self.result.nodes[Name(view.memory)], _reshaped(view, (node.size,))
+        view = self.views[name]
+        node = self.graph.nodes[name]
+        owner = self.result.nodes[Name(view.memory)]
+        flat = _reshaped(view, (node.size,))
         computed = owner.constant is None and owner.name not in self.graph.inputs.values()
         whole = owner.size == node.size and flat and (flat.strides == (1,) or node.size == 1)
         if computed and whole and owner.name not in self.result.outputs.values():

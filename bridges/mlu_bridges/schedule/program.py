@@ -28,7 +28,8 @@ class Schedule(NamedTuple):
 
 
 def schedule(graph: Graph, chip: Chip) -> Schedule:
-    placement, nodes = place(graph), graph.nodes
+    placement = place(graph)
+    nodes = graph.nodes
     launches = list(kernels_of(placement, chip))
     used = {address.memory for launch in launches for address in launch.addresses.values()}
     constants = [node for node in nodes.values() if node.constant and node.name in used]
@@ -85,7 +86,8 @@ def _buffer(memory: str, label: str, node: Node) -> Buffer:
 def _bound(node: Node) -> Callable[[], Array]:
     """The constant's values as they lie in DRAM."""
     assert node.constant
-    layout, shape = node.layout, tuple(node.shape[axis] for axis in node.layout)
+    layout = node.layout
+    shape = tuple(node.shape[axis] for axis in node.layout)
 
     def lay_out(array: Array) -> Array:
         return np.require(array.transpose(layout), requirements="C")

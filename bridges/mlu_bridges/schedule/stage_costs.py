@@ -32,7 +32,8 @@ def gemm_of(stage: ir.Product, kernel: ir.Kernel, tile: Mapping[Name, Ints]) -> 
     def size(axes: Iterable[Name]) -> Ints:
         return math.prod(tile[name] for name in axes)
 
-    out, w = kernel.operand[stage.out].axes, kernel.operand[stage.w].axes
+    out = kernel.operand[stage.out].axes
+    w = kernel.operand[stage.w].axes
     filters = size(out & w - {stage.columns})
     gemm = costs.Gemm(m=size(out - w), n=tile[stage.columns], k=size(w - out))
     return (

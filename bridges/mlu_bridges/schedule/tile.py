@@ -106,7 +106,8 @@ def _with_sum_loop(kernel: ir.Kernel) -> ir.Kernel:
     if sums := running_sums(kernel):
         body = _peeled(loop, kernel.stages[0], kernel.tiles(loop))
         return replace(kernel, buffers=(*kernel.buffers, sums), body=tuple(body))
-    inside, stages = summing_stages(kernel), kernel.stages
+    inside = summing_stages(kernel)
+    stages = kernel.stages
     loop = replace(loop, body=tuple(stages[inside.start : inside.stop]))
     return replace(kernel, body=(*stages[: inside.start], loop, *stages[inside.stop :]))
 

@@ -55,7 +55,8 @@ def vector_kernel(
 
 
 def _stage(op: ops.Map | ops.Reduce, names: Mapping[Name, Name]) -> ir.Stage:
-    out, inputs = names[op.out], tuple(names[name] for name in op.inputs)
+    out = names[op.out]
+    inputs = tuple(names[name] for name in op.inputs)
     if isinstance(op, ops.Map):
         return ir.Map(out, inputs, op.function)
     extras = tuple(names[name] for name in op.extras)
@@ -63,7 +64,8 @@ def _stage(op: ops.Map | ops.Reduce, names: Mapping[Name, Name]) -> ir.Stage:
 
 
 def pool_kernel(op: ops.Pool, placement: Placement) -> Launch:
-    rank, draft = len(op.taps) + 2, Draft(placement)
+    rank = len(op.taps) + 2
+    draft = Draft(placement)
     x, out, *extras = (
         arranged(ranked(placement.views[name], rank), ops.channels_last(rank))
         for name in (op.x, op.out, *op.extras)
@@ -82,7 +84,8 @@ def pool_kernel(op: ops.Pool, placement: Placement) -> Launch:
 
 
 def pad_kernel(op: ops.Pad, placement: Placement) -> Launch:
-    order, draft = memory_order(placement.views[op.out]), Draft(placement)
+    order = memory_order(placement.views[op.out])
+    draft = Draft(placement)
     x, out = (arranged(placement.views[name], order) for name in (op.x, op.out))
     axes = draft.numbered_axes("a", out.shape, "rows")
     shifted = [Dim(name, start=-op.before[axis]) for name, axis in zip(axes, order, strict=True)]
@@ -99,7 +102,8 @@ def gather_kernel(op: ops.Gather, placement: Placement) -> Launch:
     source = replace(arranged(x, [*before, *(None for _ in indexed), *after]), shape=out.shape)
     if not op.along:
         indices = arranged(indices, [*(None for _ in before), *indexed, *(None for _ in after)])
-    order, draft = memory_order(out), Draft(placement)
+    order = memory_order(out)
+    draft = Draft(placement)
     axes = draft.numbered_axes("a", arranged(out, order).shape, "rows")
     picks, table, result = (
         draft.tensor(name, arranged(view, order), axes)

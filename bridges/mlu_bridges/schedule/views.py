@@ -28,7 +28,8 @@ def memory_order(view: View) -> list[int]:
 
 def split(view: View, axis: int, groups: int) -> View:
     """With an axis of channels split into groups and channels."""
-    size, stride = view.shape[axis], view.strides[axis]
+    size = view.shape[axis]
+    stride = view.strides[axis]
     groups = groups if size > 1 else 1
     shape = (*view.shape[:axis], groups, size // groups, *view.shape[axis + 1 :])
     strides = (*view.strides[:axis], stride * (size // groups), stride, *view.strides[axis + 1 :])

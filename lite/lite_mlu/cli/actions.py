@@ -72,8 +72,10 @@ def _tensors(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
 
 
 def run(job: Job, reports: ReportFlags, output: Path | None) -> None:
-    model, feeds = job.model, job.feeds()
-    result, shapes = model.run(feeds), {name: array.shape for name, array in feeds.items()}
+    model = job.model
+    feeds = job.feeds()
+    result = model.run(feeds)
+    shapes = {name: array.shape for name, array in feeds.items()}
 
     def again(chip: Chip) -> Report:
         other = model.with_options(chip=chip)

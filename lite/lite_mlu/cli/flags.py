@@ -151,7 +151,8 @@ def literal(text: str) -> object:
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Spread each parameter that is a dataclass of flags into options of the command."""
-    parameters, groups = [], {}
+    parameters = []
+    groups = {}
     for parameter in inspect.signature(command).parameters.values():
         if not (
             isinstance(parameter.annotation, type)

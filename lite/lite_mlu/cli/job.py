@@ -85,7 +85,8 @@ class Job:
 
     @cached_property
     def model(self) -> Model:
-        how, images = self.how, image_format(self.data)
+        how = self.how
+        images = image_format(self.data)
         pixels = self.data.first_conv and ImageInput(
             mean=tuple(255 * m for m in images.mean),
             std=tuple(255 * s for s in images.std),

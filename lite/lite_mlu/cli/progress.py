@@ -48,7 +48,8 @@ class _Progress(logging.Handler):
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[None]:
-    handler, loggers = _Progress(), [logging.getLogger(name) for name in ("lite_mlu", "mlu_sim")]
+    handler = _Progress()
+    loggers = [logging.getLogger(name) for name in ("lite_mlu", "mlu_sim")]
     for logger in loggers:
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)

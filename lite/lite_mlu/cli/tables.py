@@ -26,8 +26,9 @@ if TYPE_CHECKING:
     from lite_mlu.quantization.comparison import Comparison
     from lite_mlu.quantization.widening import Widening
     from lite_mlu.reports.report import Report
-    from lite_mlu.support import Placement, Support
+    from lite_mlu.support import Support
     from lite_mlu.sweeping.runner import Sweep
+    from mlu_bridges.schedule.placement import Placement
 
 _LAYERS_SHOWN = 12
 _WIDTH_OF_A_FILE = 160
@@ -78,7 +79,8 @@ def show_outputs(outputs: Mapping[str, Any]) -> None:
 
 
 def show_report(report: Report) -> None:
-    data, layers = report.to_dict(), report.layers
+    data = report.to_dict()
+    layers = report.layers
     if report.caveat:
         _say(f"{report.caveat}\n")
     longest = sorted(layers, key=lambda layer: -layer.cycles)[:_LAYERS_SHOWN]

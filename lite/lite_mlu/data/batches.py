@@ -38,7 +38,9 @@ def list_data(path: Path) -> Listing:
     """A file, or those in a folder and below it. Links are followed, and hidden names are not."""
     if not path.is_dir():
         return Listing([path], [])
-    listing, visited, pending = Listing([], []), set(), [path]
+    listing = Listing([], [])
+    visited = set()
+    pending = [path]
     while pending:
         entry = pending.pop()
         hidden = entry != path and entry.name.startswith((".", "__MACOSX"))
@@ -138,7 +140,8 @@ def _split(
     if not batched or len(lengths) != 1 or len(fixed) > 1:
         yield read_feeds(path, inputs)
         return
-    (length,), row_bytes = lengths.pop(), sum(rows.row_bytes for rows in arrays.values())
+    (length,) = lengths.pop()
+    row_bytes = sum(rows.row_bytes for rows in arrays.values())
     count = fixed.pop() if fixed else max(_BATCH_BYTES // max(row_bytes, 1), 1)
     for start in range(0, length, count):
         yield {name: rows.take(start, count) for name, rows in arrays.items()}

@@ -125,7 +125,8 @@ def complete_shapes(
 
 def random_feeds(inputs: Sequence[Input], shapes: Mapping[str, Shape]) -> dict[str, Array]:
     """Seeded: floats in [0, 1), bytes over their range, and wider integers 0 or 1 (safe ids)."""
-    random, feeds = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    feeds = {}
     for spec in in_use(inputs, shapes):
         shape = shapes[spec.name]
         if is_float(spec.dtype):

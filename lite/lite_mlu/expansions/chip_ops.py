@@ -23,7 +23,8 @@ def scaled(g: Emitter, op: Call) -> Value:
 
 @expands("lite.Convert")
 def convert(g: Emitter, op: Call) -> Value:
-    x, dtype = scaled(g, op), op.get("to")
+    x = scaled(g, op)
+    dtype = op.get("to")
     if is_float(dtype):
         return g("Cast", x, to=dtype)
     rounded = round_ties_away(g, x) if op.get("away") else g("Round", x)

@@ -62,7 +62,8 @@ def unary(g: Emitter, op: Call) -> Value:
 
 @expands("com.microsoft.QLinearSoftmax")
 def softmax(g: Emitter, op: Call) -> Value:
-    x, axis = _real(g, op, 0), op.get("axis", -1)
+    x = _real(g, op, 0)
+    axis = op.get("axis", -1)
     if op.get("opset", 13) < 13:
         out = g("Reshape", g("Softmax", g("Flatten", x, axis=axis)), x.shape)
     else:
@@ -74,7 +75,8 @@ def _over_whole_windows(
     g: Emitter, x: Value, outputs: Shape, attributes: Mapping[str, Any]
 ) -> Value:
     """Unlike AveragePool, the quantized one counts what overhangs the padding too."""
-    rank, taps = len(outputs), attributes["kernel_shape"]
+    rank = len(outputs)
+    taps = attributes["kernel_shape"]
     strides, before = attributes.get("strides", [1] * rank), attributes.get("pads", [0] * rank)
     after = [
         max(window_span(outputs[i], taps[i], strides[i], 1) - before[i] - x.shape[2 + i], 0)
@@ -86,7 +88,8 @@ def _over_whole_windows(
 
 @expands(*(f"com.microsoft.QLinear{name}" for name in ("AveragePool", "GlobalAveragePool")))
 def pool(g: Emitter, op: Call) -> Value:
-    x, attributes = _real(g, op, 0), dict(op.attributes)
+    x = _real(g, op, 0)
+    attributes = dict(op.attributes)
     last = attributes.pop("channels_last", 0)
     x = to_channels_first(g, x) if last else x
     means = g(op.kind.partition("QLinear")[2], x, **attributes)

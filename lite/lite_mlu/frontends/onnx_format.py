@@ -66,7 +66,8 @@ def _network(proto: ModelProto, source: str, folder: Path | None) -> Network:
             f"{source} uses opset {opsets['']}, and the oldest that lite-mlu reads is "
             f"{OLDEST_OPSET}. Upgrade it with onnx.version_converter."
         )
-    constants, operators = dict(weights), []
+    constants = dict(weights)
+    operators = []
     names = [output.name for output in proto.graph.output]
     read = set(names) | {
         name for node in proto.graph.node for name in (*node.input, *captured(node))
@@ -111,7 +112,9 @@ def _input(info: onnx.ValueInfoProto, source: str, optional: bool) -> Input:
 
 def _files(skeleton: bytes, weights: Mapping[str, Array]) -> dict[str, bytes]:
     """With the weights in a file of their own, since a protobuf holds only 2 GB."""
-    proto, chunks, offset = ModelProto.FromString(skeleton), [], 0
+    proto = ModelProto.FromString(skeleton)
+    chunks = []
+    offset = 0
     for name, array in weights.items():
         tensor = onnx.numpy_helper.from_array(array, name)
         if data := tensor.raw_data:

@@ -62,7 +62,8 @@ def attribute_value(attribute: AttributeProto) -> Any:
 
 
 def read_operator(node: NodeProto, opsets: Mapping[str, int], read: set[str]) -> SourceOp:
-    domain, outputs = domain_of(node.domain), tuple(node.output)
+    domain = domain_of(node.domain)
+    outputs = tuple(node.output)
     if node.op_type in _OPTIONAL_SECOND_OUTPUT and read.isdisjoint(outputs[1:]):
         outputs = outputs[:1]
     attributes = {attribute.name: attribute_value(attribute) for attribute in node.attribute}

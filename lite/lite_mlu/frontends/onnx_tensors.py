@@ -21,7 +21,8 @@ def read_tensor(tensor: TensorProto, source: str, folder: Path | None) -> Array:
     where = {entry.key: entry.value for entry in tensor.external_data}
     if folder is None:
         raise Error(f"The tensor {tensor.name!r} is external data. Load the model by its path.")
-    location, start = Path(where.get("location", "")), int(where.get("offset", 0))
+    location = Path(where.get("location", ""))
+    start = int(where.get("offset", 0))
     path = folder / location
     if location.is_absolute() or not _belongs(path, Path(source)):
         raise Error(f"{source} names external data outside its folder: {location}.")

@@ -26,7 +26,8 @@ def prior_boxes(attributes: Attributes, grid: Shape, image: Shape) -> list[Array
     steps = np.array([attributes["step_w"], attributes["step_h"]])
     steps = steps if steps.all() else np.divide(image, grid)[::-1]
     cells = np.stack(np.meshgrid(np.arange(grid[1]), np.arange(grid[0])), -1)[:, :, None]
-    centres, halves = (cells + attributes["offset"]) * steps, np.array(sizes) / 2
+    centres = (cells + attributes["offset"]) * steps
+    halves = np.array(sizes) / 2
     boxes = np.concatenate([centres - halves, centres + halves], -1) / (image[::-1] * 2)
     boxes = np.clip(boxes, 0, 1) if attributes["clip"] else boxes
     return [
@@ -48,15 +49,19 @@ def _box_coder(
         coded = [((low + high) / 2 - centre) / size, np.log(np.abs((high - low + extra) / size))]
         return [np.concatenate(coded, -1) / variance]
     if attributes["axis"]:
-        size, centre, variance = size[:, None], centre[:, None], variance[:, None]
+        size = size[:, None]
+        centre = centre[:, None]
+        variance = variance[:, None]
     scaled = targets * variance
-    centre, half = scaled[..., :2] * size + centre, np.exp(scaled[..., 2:]) * size / 2
+    centre = scaled[..., :2] * size + centre
+    half = np.exp(scaled[..., 2:]) * size / 2
     return [np.concatenate([centre - half, centre + half - extra], -1)]
 
 
 def _yolo_box(attributes: Attributes, x: Array, image_sizes: Array) -> list[Array]:
     anchors = np.reshape(attributes["anchors"], (-1, 1, 1, 2))
-    (batch, _, height, width), count = x.shape, len(anchors)
+    (batch, _, height, width) = x.shape
+    count = len(anchors)
 
     def sigmoid(value: Array) -> Array:
         return np.asarray(1 / (1 + np.exp(-value)))
@@ -67,14 +72,17 @@ def _yolo_box(attributes: Attributes, x: Array, image_sizes: Array) -> list[Arra
     if overlap.size:
         share = attributes["iou_aware_factor"]
         confidence = confidence ** (1 - share) * sigmoid(overlap)[..., None] ** share
-    stretch, grid = attributes["scale_x_y"], np.array([width, height])
+    stretch = attributes["scale_x_y"]
+    grid = np.array([width, height])
     pixels = image_sizes[:, None, None, None, ::-1]
     cells = np.stack(np.meshgrid(np.arange(width), np.arange(height)), -1)
     centre = (cells + sigmoid(fields[..., :2]) * stretch - (stretch - 1) / 2) * pixels / grid
     half = np.exp(fields[..., 2:4]) * anchors * pixels / (grid * attributes["downsample_ratio"]) / 2
-    low, high = centre - half, centre + half
+    low = centre - half
+    high = centre + half
     if attributes["clip_bbox"]:
-        low, high = np.maximum(low, 0), np.minimum(high, pixels - 1)
+        low = np.maximum(low, 0)
+        high = np.minimum(high, pixels - 1)
     results = np.concatenate([low, high], -1), confidence * sigmoid(fields[..., 5:])
     kept = confidence >= attributes["conf_thresh"]
     return [
@@ -106,7 +114,9 @@ def _suppress(attributes: Attributes, boxes: Array, scores: Array) -> list[int]:
 
 def _multiclass_nms(attributes: Attributes, boxes: Array, scores: Array) -> list[Array]:
     """Rows of (label, score, corners), each row's box, and the number of rows for each image."""
-    rows, indices, counts = [], [], []
+    rows = []
+    indices = []
+    counts = []
     for image, (own_boxes, own_scores) in enumerate(zip(boxes, scores, strict=True)):
         found = [
             (label, index)

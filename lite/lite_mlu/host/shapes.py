@@ -51,7 +51,8 @@ def _described(
     node: HostNode, tensors: Sequence[Node], shapes: Sequence[Shape]
 ) -> tuple[dict[str, onnx.TypeProto], dict[str, onnx.TensorProto]]:
     """The type of each input, and the values of those that could be shapes."""
-    types, values = {}, {}
+    types = {}
+    values = {}
     for name, tensor, shape in zip(node.input_names, tensors, shapes, strict=True):
         element = helper.np_dtype_to_tensor_dtype(tensor.dtype)
         types[name] = helper.make_tensor_type_proto(element, shape)

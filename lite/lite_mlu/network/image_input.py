@@ -7,7 +7,8 @@ from lite_mlu.network.options import ImageInput
 from mlu_sim.dtypes import UINT8, is_float
 from mlu_sim.errors import Error
 
-_TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+_TO_NHWC = (0, 2, 3, 1)
+_TO_NCHW = (0, 3, 1, 2)
 
 
 def with_image_input(network: Network, image: ImageInput) -> Network:

@@ -89,7 +89,8 @@ def checked(network: Network) -> Network:
             if name in producers or name in given:
                 raise Error(f"In {network.source}, the value {name!r} is written twice.")
             producers[name] = position
-    needed, pending = set(), list(network.outputs.values())
+    needed = set()
+    pending = list(network.outputs.values())
     while pending:
         name = pending.pop()
         if name not in producers and name not in given:
@@ -109,13 +110,15 @@ def checked(network: Network) -> Network:
 
 def _in_order(network: Network, needed: Sequence[int], producers: dict[str, int]) -> list[SourceOp]:
     """The file's own order, as far as the data allows."""
-    missing, consumers = {}, defaultdict(list)
+    missing = {}
+    consumers = defaultdict(list)
     for position in needed:
         sources = {producers[n] for n in network.operators[position].reads if n in producers}
         missing[position] = len(sources)
         for source in sources:
             consumers[source].append(position)
-    ready, ordered = [position for position in needed if not missing[position]], []
+    ready = [position for position in needed if not missing[position]]
+    ordered = []
     while ready:
         position = heapq.heappop(ready)
         ordered.append(network.operators[position])
@@ -131,7 +134,9 @@ def _in_order(network: Network, needed: Sequence[int], producers: dict[str, int]
 def distinct(names: Iterable[str]) -> list[str]:
     """The names, with `#2`, `#3` and so on after the repeats."""
     wanted = list(names)
-    taken, repeats, result = set(wanted), dict[str, int](), []
+    taken = set(wanted)
+    repeats = dict[str, int]()
+    result = []
     for name in wanted:
         unique = name
         if name in repeats:

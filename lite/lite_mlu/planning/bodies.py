@@ -38,7 +38,8 @@ def macs_inside(node: HostNode, inputs: Values, count: Count) -> Macs:
         return least if len(counts) == 1 else least + UNCOUNTED
     varying = [(value.dtype, value.shape) if value and value.node else None for value in own]
     if node.kind == "Loop":
-        trip, trips = once("body", [(INT64, ()), (BOOL, ()), *varying[2:]]), _trips(node, own)
+        trip = once("body", [(INT64, ()), (BOOL, ()), *varying[2:]])
+        trips = _trips(node, own)
     elif node.kind == "Scan" and node.version >= 9:
         arguments, trips = _scanned(node, varying)
         trip = once("body", arguments)

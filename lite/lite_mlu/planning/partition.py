@@ -82,7 +82,8 @@ def _needed(
     operators: Sequence[Operator], calls: Sequence[HostCall], results: Iterable[Key]
 ) -> list[Operator | HostCall]:
     """In an order in which they can run, without what no result depends on."""
-    wanted, kept = set(results), []
+    wanted = set(results)
+    kept = []
     for item in reversed(_merged(operators, calls)):
         if not wanted.isdisjoint(_writes(item)):
             wanted.update(_reads(item))

@@ -34,7 +34,8 @@ def make_plan(
     strategy: Strategy,
     build: Callable[[Graph], Build],
 ) -> Plan:
-    least, too_small = strategy.min_subgraph_size, set[str]()
+    least = strategy.min_subgraph_size
+    too_small = set[str]()
 
     def held_back(op: SourceOp) -> str | None:
         small = f"Its subgraph would have fewer than {least} operators."
@@ -104,7 +105,8 @@ def _give_each_its_own_buffer(builder: Builder, results: dict[str, Value]) -> No
     for name, value in results.items() if computed else ():
         node = value.node
         if node and node.name not in computed and node.size and node.dtype in STORED.values():
-            builder.layer, builder.layer_type = name, "Identity"
+            builder.layer = name
+            builder.layer_type = "Identity"
             results[name] = Value(builder.apply(IDENTITY, [node], node.dtype))
         computed -= {node.name} if node else set()
 

@@ -38,12 +38,14 @@ class Planner:
     def run(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], list[Plan]]:
         """The results by the network's names for them, and the plans that gave them."""
         plans: list[Plan] = []
-        values, remainder = dict(feeds), None
+        values = dict(feeds)
+        remainder = None
         while not plans or remainder:
             fixed = remainder.needed_as_constants if remainder else ()
             known = {name: _known(value, name in fixed) for name, value in values.items()}
             plans.append(self._cached(remainder, known))
-            values, remainder = plans[-1].run(values), plans[-1].remainder
+            values = plans[-1].run(values)
+            remainder = plans[-1].remainder
             self._capacity = max(self._capacity, CACHED_SHAPES * len(plans))
         self._trim_host_memory(plans)
         return values, plans
@@ -69,7 +71,8 @@ class Planner:
             builds = dict.fromkeys(
                 b for plan in reversed(self._plans.values()) for b in plan.builds
             )
-        held, needed = 0, {build for plan in in_use for build in plan.builds}
+        held = 0
+        needed = {build for plan in in_use for build in plan.builds}
         for build in builds:
             held += 0 if build in needed else build.host_bytes
             if held > _HOST_BYTES and build not in needed:

@@ -36,7 +36,8 @@ class Walk:
     def __init__(
         self, operators: Iterable[SourceOp], known: Mapping[str, Known], strategy: Strategy
     ) -> None:
-        self.strategy, self.builder = strategy, Builder(strategy.chip, strategy.precision)
+        self.strategy = strategy
+        self.builder = Builder(strategy.chip, strategy.precision)
         self.values = {name: self._given(what) for name, what in known.items()}
         self.host_calls: list[HostCall] = []
         self.watched: dict[tuple[str, str], Value] = {}  # by layer and role

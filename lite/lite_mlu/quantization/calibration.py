@@ -34,7 +34,8 @@ def calibrate(
         raise Error(
             f"Calibration data is a path or an iterable of dicts, not {type(data).__name__}."
         )
-    reference, elements = model.host_twin(taps_watched=True), 0
+    reference = model.host_twin(taps_watched=True)
+    elements = 0
     histograms: dict[tuple[str, str], Histogram] = defaultdict(Histogram)
     for count, feeds in enumerate(data, 1):
         _log.info("Calibrating on batch %d", count)

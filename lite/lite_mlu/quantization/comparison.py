@@ -62,16 +62,16 @@ def distance(got: Array, want: Array) -> Distance:
     a, b = (array.astype(FLOAT64).ravel() for array in (got, want))
     # Equal infinities and NaNs are no error, and masks that are all but infinite are no signal.
     kept = ~(((a == b) & (np.abs(b) > 1e30)) | (np.isnan(a) & np.isnan(b)))
-    a, b = a[kept], b[kept]
+    a = a[kept]
+    b = b[kept]
     if (a == b).all():
         return Distance(EXACT_DB, 1.0)
     with np.errstate(all="ignore"):
         if not is_float(got.dtype) and is_float(want.dtype):  # codes: the zero point is no signal
-            a, b = a - b.mean(), b - b.mean()
-        sqnr, cosine = (
-            10 * np.log10(b @ b / ((a - b) @ (a - b))),
-            a @ b / np.sqrt((a @ a) * (b @ b)),
-        )
+            a = a - b.mean()
+            b = b - b.mean()
+        sqnr = 10 * np.log10(b @ b / ((a - b) @ (a - b)))
+        cosine = a @ b / np.sqrt((a @ a) * (b @ b))
     sqnr = np.clip(np.nan_to_num(sqnr, nan=-EXACT_DB), -EXACT_DB, EXACT_DB)
     return Distance(float(sqnr), float(cosine) if math.isfinite(cosine) else 0.0)
 
@@ -82,7 +82,8 @@ def _is_numeric(value: object) -> bool:
 
 def compare(model: Model, feeds: Mapping[str, Any]) -> Comparison:
     """The reference is the model on the host, with its quantizers' rounding taken out."""
-    arrays, network = conform(model.network.inputs, feeds), model.network
+    arrays = conform(model.network.inputs, feeds)
+    network = model.network
     taps = frozenset(name for op in network.operators for name in op.outputs if name)
     reference, _ = model.host_twin(taps=taps, overrides=UNROUNDED, taps_watched=True).run(arrays)
     actual, plans = Planner(network, replace(model.strategy, taps=taps)).run(arrays)
@@ -90,7 +91,9 @@ def compare(model: Model, feeds: Mapping[str, Any]) -> Comparison:
     constants |= {
         n: s for plan in plans for n, s in plan.results.items() if isinstance(s, Constant)
     }
-    watched, reference, actual = watched_values(reference), arrays | reference, arrays | actual
+    watched = watched_values(reference)
+    reference = arrays | reference
+    actual = arrays | actual
     layers = []
     for number, op in enumerate(network.operators, 1):
         computed = [
@@ -143,7 +146,8 @@ def _alone(
 
 
 def _saturated(model: Model, op: SourceOp, watched: Mapping[tuple[str, str], Array]) -> float:
-    precision, clipped = model.strategy.precision, watched.get((op.name, SATURATED))
+    precision = model.strategy.precision
+    clipped = watched.get((op.name, SATURATED))
     limits = precision.ranges.get((op.name, "x", precision.of(op.name)))
     if clipped is None and limits and (op.name, "x") in watched:
         clipped = (watched[op.name, "x"] < limits[0]) | (watched[op.name, "x"] > limits[1])

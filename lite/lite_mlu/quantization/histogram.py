@@ -25,10 +25,8 @@ class Histogram:
         values = values[values != 0].astype(np.float32)  # 0 is exact in every range
         if not values.size:
             return
-        self.low, self.high = (
-            min(self.low, float(values.min())),
-            max(self.high, float(values.max())),
-        )
+        self.low = min(self.low, float(values.min()))
+        self.high = max(self.high, float(values.max()))
         needed = math.frexp(max(self.high, -self.low))[1]
         if needed > self._exponent:
             merged = (
@@ -53,10 +51,8 @@ class Histogram:
     def percentiles(self, levels: int) -> Range:
         below = np.cumsum(self._counts)
         outliers = below[-1] * _OUTLYING_SHARE
-        first, last = (
-            np.searchsorted(below, outliers, "right"),
-            np.searchsorted(below, below[-1] - outliers),
-        )
+        first = np.searchsorted(below, outliers, "right")
+        last = np.searchsorted(below, below[-1] - outliers)
         low, high = self._centres[[min(first, _BINS - 1), last]] + [
             -self._width / 2,
             self._width / 2,
@@ -65,8 +61,11 @@ class Histogram:
 
     def least_squared_error(self, levels: int) -> Range:
         """Weighs the error of clipping against that of rounding, for a grid of both ends."""
-        shares, centres, counts = np.linspace(1, 0.1, _CANDIDATES), self._centres, self._counts
-        lows, highs = self.low * shares, self.high * shares
+        shares = np.linspace(1, 0.1, _CANDIDATES)
+        centres = self._centres
+        counts = self._counts
+        lows = self.low * shares
+        highs = self.high * shares
         below = np.maximum(lows[:, None] - np.maximum(centres, self.low), 0) ** 2 @ counts
         above = np.maximum(np.minimum(centres, self.high) - highs[:, None], 0) ** 2 @ counts
         rounding = counts.sum() * ((highs - lows[:, None]) / levels) ** 2 / 12

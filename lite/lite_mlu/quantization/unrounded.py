@@ -16,7 +16,9 @@ def _real(g: Emitter, value: Value) -> Value:
 
 def _lined_up(g: Emitter, op: Call, position: int) -> Value | float:
     """A scale or a zero point, ready to broadcast to the operator's input."""
-    x, given, axis = op[0], op.optional(position), op.get("axis", 1)
+    x = op[0]
+    given = op.optional(position)
+    axis = op.get("axis", 1)
     if given is None:
         return 0
     if given.tensor.size == 1:
@@ -36,7 +38,8 @@ def _quantize(g: Emitter, op: Call) -> Value:
     dtype = op[2].dtype if op.optional(2) else UINT8
     if dtype.kind not in "iu":
         return codes
-    (low, high), zero = value_range(dtype), op.optional(2)
+    (low, high) = value_range(dtype)
+    zero = op.optional(2)
     if low == 0 if zero is None else zero.constant and (g.read(zero) == low).all():
         codes = g("Max", codes, low)  # quantizers drop a relu that this clipping performs
     return _unclipped(g, codes, low, high)
@@ -64,9 +67,11 @@ def _dynamic_quantize(g: Emitter, op: Call) -> list[Value]:
 
 
 def _integer_product(g: Emitter, op: Call) -> Value:
-    is_conv, operands = op.kind == "ConvInteger", []
+    is_conv = op.kind == "ConvInteger"
+    operands = []
     for position, axes_after in ((0, 0 if is_conv else 1), (1, op[1].rank - 1 if is_conv else 0)):
-        operand, zero = _real(g, op[position]), op.optional(position + 2)
+        operand = _real(g, op[position])
+        zero = op.optional(position + 2)
         if zero:
             shape = [-1] + [1] * axes_after if zero.tensor.size > 1 else []
             operand = g("Sub", operand, g("Reshape", _real(g, zero), shape))

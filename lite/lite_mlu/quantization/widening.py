@@ -45,10 +45,8 @@ class Widening:
 
 class _Judge:
     def __init__(self, model: Model, batches: Iterable[Mapping[str, Any]]) -> None:
-        self.model, self.batches = (
-            model,
-            [conform(model.network.inputs, feeds) for feeds in batches],
-        )
+        self.model = model
+        self.batches = [conform(model.network.inputs, feeds) for feeds in batches]
         if not self.batches:
             raise Error("There is no data to measure the error on.")
         reference = model.host_twin()
@@ -77,7 +75,8 @@ def widen(model: Model, batches: Iterable[Mapping[str, Any]], max_error: float) 
     """The model with enough layers widened to keep each output within a relative L2 error."""
     if not max_error > 0:
         raise Error(f"The bound on the error is {max_error}; it must be positive.")
-    judge, options = _Judge(model, batches), model.options
+    judge = _Judge(model, batches)
+    options = model.options
     best = before = judge(options.layer_precision)
     narrow = [layer.name for layer in before.report.layers if layer.format == options.precision]
     free = [name for name in narrow if name not in options.layer_precision]
@@ -118,7 +117,9 @@ def _fewest(judge: _Judge, narrow: Trial, wide: Trial, free: Sequence[str], boun
         added = with_wide(other for other in free if other != name).error ** 2 - wide.error**2
         worth[name] = added / max(cycles[1].get(name, 0) - cycles[0].get(name, 0), 1)
     order = sorted(free, key=worth.__getitem__, reverse=True)
-    passing, too_few, enough = [wide], 0, len(order)
+    passing = [wide]
+    too_few = 0
+    enough = len(order)
     while enough - too_few > 1:
         count = (too_few + enough) // 2
         trial = with_wide(order[:count])

@@ -42,7 +42,8 @@ class Change(NamedTuple):
 
 def try_changes(report: Report, estimate: Callable[[Chip], Report]) -> list[Change]:
     """Compile again for the chip with one parameter improved at a time. The best comes first."""
-    settings, changes = report.chip.settings(), []
+    settings = report.chip.settings()
+    changes = []
     for key in (*_DOUBLED, *_HALVED) if report.cycles else ():
         _log.info("Trying another %s", key)
         verb, value = (

@@ -80,11 +80,13 @@ class Plot(NamedTuple):
 
 def roofline(report: Report) -> Plot | None:
     """The layers that multiply, under a roof for each format in use."""
-    layers, chip = [layer for layer in report.layers if layer.macs and layer.cycles], report.chip
+    layers = [layer for layer in report.layers if layer.macs and layer.cycles]
+    chip = report.chip
     if not layers:
         return None
     peaks = {name: chip.peak_macs_per_cycle[name] for name in report.macs}
-    slope, longest = chip.dram.bytes_per_cycle, max(layer.cycles for layer in layers)
+    slope = chip.dram.bytes_per_cycle
+    longest = max(layer.cycles for layer in layers)
     marks = [
         Mark(
             layer.macs / max(layer.dram_bytes, 1),

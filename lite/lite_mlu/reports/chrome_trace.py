@@ -32,7 +32,8 @@ def activities(report: Report) -> Iterator[Activity]:
 
 def _events(report: Report) -> Iterator[dict[str, Any]]:
     """A process for each core and a thread for each engine. Times are in microseconds."""
-    chip, tracks = report.chip, set()
+    chip = report.chip
+    tracks = set()
     microseconds = 1e6 / chip.clock_hz
     for activity in activities(report):
         thread = ENGINES.index(engine_of(activity))

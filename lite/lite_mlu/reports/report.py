@@ -141,7 +141,8 @@ def _layer(kernels: Sequence[KernelTiming], subgraph: int, chip: Chip) -> Layer:
     def total(name: str) -> int:
         return sum(getattr(kernel, name) for kernel in kernels)
 
-    macs, prices = sum((kernel.macs for kernel in kernels), Counter()), chip.energy
+    macs = sum((kernel.macs for kernel in kernels), Counter())
+    prices = chip.energy
     picojoules = (
         sum(count * getattr(prices.mac, name) for name, count in macs.items())
         + total("vector_steps") * prices.vector_step

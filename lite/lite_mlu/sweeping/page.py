@@ -26,10 +26,8 @@ def sweep_page(sweep: Sweep) -> str:
             for row in sorted(built, key=lambda row: row.pareto)
         ]
         title, unit = costs[key]
-        x, y = (
-            Scale.around(title, (m.x for m in marks), unit),
-            Scale.around("time per item", (m.y for m in marks), "s"),
-        )
+        x = Scale.around(title, (m.x for m in marks), unit)
+        y = Scale.around("time per item", (m.y for m in marks), "s")
         plots.append(Plot(x, y, marks))
     fastest = min(
         (row for row in built if row.pareto),

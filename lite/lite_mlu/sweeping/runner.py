@@ -82,7 +82,8 @@ def sweep(
     Finished points go to `journal`, from which an interrupted sweep resumes. `csv_file` is written
     at the end. An interrupted sweep writes its finished points there only if it is a new file.
     """
-    points, model = grid(vary), _prepared(model, vary, shapes)
+    points = grid(vary)
+    model = _prepared(model, vary, shapes)
     if csv_file:
         check_not_a_source(Path(csv_file))
     with tempfile.TemporaryDirectory() as folder:
@@ -124,7 +125,8 @@ def _prepared(
     model: Model, vary: Mapping[str, Sequence[object]], shapes: Mapping[str, Sequence[int]] | None
 ) -> Model:
     """With its shapes fixed, and with scales. Random data will do: a sweep computes no values."""
-    complete, options = model.shapes(shapes), model.options
+    complete = model.shapes(shapes)
+    options = model.options
     if not options.scales and {"int8", "int16"} & set(vary.get("precision", ())):
         options = options.changed(
             scales=calibrate(model, [random_feeds(model.network.inputs, complete)])

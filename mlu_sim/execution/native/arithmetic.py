@@ -92,7 +92,8 @@ class Arithmetic:
 
     def narrow(self, value: Value, dtype: DType) -> Value:
         """From any register to memory, as a cast."""
-        code, element = self.code, stored_element(dtype)
+        code = self.code
+        element = stored_element(dtype)
         if dtype == BOOL:
             return code.zext(self.promote(value, BOOL), element)
         if is_float(dtype):
@@ -105,7 +106,8 @@ class Arithmetic:
         return (code.zext if element_of(value) == I1 else code.sext)(value, element)
 
     def promote(self, value: Value, register: DType) -> Value:
-        code, element = self.code, REGISTERS[register]
+        code = self.code
+        element = REGISTERS[register]
         if element_of(value) == element:
             return value
         if register == BOOL:
@@ -178,7 +180,8 @@ class Arithmetic:
         if dtype in (BOOL, FLOAT32):
             return self.promote(value, dtype)
         if is_float(dtype):
-            value, top = self.promote(value, FLOAT32), float(ml_dtypes.finfo(dtype).max)
+            value = self.promote(value, FLOAT32)
+            top = float(ml_dtypes.finfo(dtype).max)
             size = code.intrinsic("fabs", value)
             beyond = code.and_(code.compare(size, ">", top), code.compare(size, "<", np.inf))
             if dtype == FLOAT16:

@@ -13,8 +13,11 @@ Type: TypeAlias = Any
 # LLVM splits a vector of this many lanes into the registers that the host has.
 LANES = 16
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
-HALF, FLOAT, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
-POINTER, VOID = ir.PointerType(), ir.VoidType()
+HALF = ir.HalfType()
+FLOAT = ir.FloatType()
+DOUBLE = ir.DoubleType()
+POINTER = ir.PointerType()
+VOID = ir.VoidType()
 WORD_BYTES = 8
 _ATTRIBUTES = ("nounwind", "noinline", '"min-legal-vector-width"="512"')
 

@@ -57,7 +57,8 @@ def _generator_digest() -> bytes:
 def _compile(source: str) -> bytes:
     machine, _ = _compiler()
     parsed = llvm.parse_assembly(source)
-    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.triple = machine.triple
+    parsed.data_layout = str(machine.target_data)
     parsed.verify()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
     builder.getModulePassManager().run(parsed, builder)
@@ -82,7 +83,8 @@ def address_of(specification: Specification) -> int:
     with _LOCK:
         if specification not in _addresses:
             digest = hashlib.sha256(_generator_digest() + repr(specification).encode())
-            name, (_, engine) = f"routine_{digest.hexdigest()[:32]}", _compiler()
+            name = f"routine_{digest.hexdigest()[:32]}"
+            (_, engine) = _compiler()
             engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(specification, name)))
             engine.finalize_object()
             _addresses[specification] = engine.get_function_address(name)

@@ -45,7 +45,7 @@ class Fault(enum.IntEnum):
     BAD_INDEX = 1
 
 
-class Operand(NamedTuple):
+class LaneAccess(NamedTuple):
     dtype: DType
     along_vector: Literal["dense", "same", "strided"]
 
@@ -53,7 +53,7 @@ class Operand(NamedTuple):
 @dataclass(frozen=True)
 class LoopNest:
     formula: Formula  # of the inputs, then the literals
-    operands: tuple[Operand, ...]
+    operands: tuple[LaneAccess, ...]
     literals: tuple[DType, ...]
     outer_loops: int
     reduction: Reduction | None = None
@@ -108,7 +108,8 @@ class _Writer:
         return code.broadcast(code.trunc(word, REGISTERS[register]))
 
     def _note(self, fault: Fault, lanes: Value) -> None:
-        code, slot = self.code, self.faults[fault]
+        code = self.code
+        slot = self.faults[fault]
         lanes = code.and_(lanes, self.mask)
         code.write(code.or_(code.read(lanes.type, slot), lanes), slot)
 
@@ -116,7 +117,8 @@ class _Writer:
         self._note(Fault.FLOAT16_OVERFLOW, lanes)
 
     def _moved(self, pointers: Sequence[Value], axis: int, index: Value) -> list[Value]:
-        code, moved = self.code, []
+        code = self.code
+        moved = []
         for pointer, strides, operand in zip(
             pointers, self.strides, self.nest.operands, strict=True
         ):
@@ -131,7 +133,8 @@ class _Writer:
             yield self._moved(pointers, axis, index)
 
     def _each_vector(self, pointers: list[Value], body: Callable[[list[Value]], None]) -> None:
-        code, length = self.code, self.extents[-1]
+        code = self.code
+        length = self.extents[-1]
         whole, rest = code.and_(length, -LANES), code.and_(length, LANES - 1)
         with code.loop(whole, LANES) as index:
             body(self._moved(pointers, -1, index))
@@ -144,7 +147,8 @@ class _Writer:
     def _each_reduced(
         self, pointers: list[Value], body: Callable[[list[Value]], None], depth: int = 0
     ) -> None:
-        axis, loops = self.nest.outer_loops + depth, self.nest.reduced_loops
+        axis = self.nest.outer_loops + depth
+        loops = self.nest.reduced_loops
         if depth == len(loops):
             body(pointers)
         elif extent := loops[depth]:
@@ -163,7 +167,8 @@ class _Writer:
 
     def _reduce_across(self, pointers: list[Value]) -> None:
         assert self.nest.reduction
-        code, total = self.code, self.code.variable(self._neutral)
+        code = self.code
+        total = self.code.variable(self._neutral)
         self._each_reduced(
             pointers, lambda row: self._each_vector(row, lambda at: self._accumulate(total, at))
         )
@@ -184,7 +189,8 @@ class _Writer:
 
     def _accumulate(self, total: Value, pointers: list[Value]) -> None:
         assert self.nest.reduction
-        code, element = self.code, self._element(pointers)
+        code = self.code
+        element = self._element(pointers)
         if self.nest.across_lanes:
             element = code.select(self.mask, element, self._neutral)
         so_far = code.read(element.type, total)
@@ -198,7 +204,8 @@ class _Writer:
         return self.math.evaluate(self.nest.formula, [*inputs, *self.literals])
 
     def _gather(self, pointers: list[Value]) -> Value:
-        code, count = self.code, self.code.broadcast(self.index_count)
+        code = self.code
+        count = self.code.broadcast(self.index_count)
         index = code.sext(self._load(2, pointers[2]), I64)
         index = code.select(code.compare(index, "<", 0), code.add(index, count), index)
         bad = code.not_(code.below(index, count))
@@ -215,7 +222,8 @@ class _Writer:
         return self.code.mul(sequence(I64, range(LANES)), stride)
 
     def _load(self, position: int, pointer: Value) -> Value:
-        code, (dtype, along_vector) = self.code, self.nest.operands[position]
+        code = self.code
+        (dtype, along_vector) = self.nest.operands[position]
         element = stored_element(dtype)
         if not is_vector(pointer) and along_vector == "strided":
             pointer = code.offset(pointer, self._lane_offsets(position))
@@ -229,7 +237,8 @@ class _Writer:
         return self.math.widen(raw, dtype)
 
     def _store(self, value: Value, pointer: Value) -> None:
-        code, (dtype, along_vector) = self.code, self.nest.operands[0]
+        code = self.code
+        (dtype, along_vector) = self.nest.operands[0]
         raw = self.math.narrow(value, dtype)
         if along_vector == "same":
             code.write(code.first_lane(raw), pointer)

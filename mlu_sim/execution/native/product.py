@@ -42,7 +42,7 @@ _LANE = {FLOAT32: FLOAT, FLOAT64: DOUBLE, INT16: I32}
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductRoutine:
     dtype: DType
     batch_axes: int
     row_axes: int
@@ -68,9 +68,12 @@ class Product:
     def _whole(self, code: Routine, blocks: dict[tuple[int, int], Code]) -> None:
         rank = self.batch_axes + self.row_axes + self.tap_axes + 1
         *extents, columns = code.take(rank + 1)
-        x, x_strides = code.take_pointer(), code.take(rank)
-        w, w_strides = code.take_pointer(), code.take(rank)
-        out, out_strides = code.take_pointer(), code.take(rank)
+        x = code.take_pointer()
+        x_strides = code.take(rank)
+        w = code.take_pointer()
+        w_strides = code.take(rank)
+        out = code.take_pointer()
+        out_strides = code.take(rank)
         rows = slice(self.batch_axes, self.batch_axes + self.row_axes)
         taps = slice(rows.stop, -1)
         row_table = code.take_pointer()
@@ -112,7 +115,8 @@ class Product:
         sums = [[code.variable(splat(lane, 0)) for _ in columns] for _ in x_rows]
         with code.loop(taps) as tap:
             entry = code.offset(tap_table, code.mul(tap, TABLE_ENTRY_BYTES))
-            x_tap, w_tap = code.word(entry, I64(0)), code.offset(w, code.word(entry, I64(1)))
+            x_tap = code.word(entry, I64(0))
+            w_tap = code.offset(w, code.word(entry, I64(1)))
             with code.loop(depth) as k:
                 along = code.add(x_tap, code.mul(k, x_step))
                 w_row = code.offset(w_tap, code.mul(k, w_step))

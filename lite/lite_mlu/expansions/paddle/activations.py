@@ -94,7 +94,8 @@ def rounded(g: Emitter, op: PaddleCall, x: Value) -> Value:
 
 @imports("round")
 def round_(g: Emitter, op: PaddleCall) -> Value:
-    x, decimals = op["X"], op.get("decimals", 0)
+    x = op["X"]
+    decimals = op.get("decimals", 0)
     if not is_float(x.dtype):
         return x
     if not decimals:
@@ -138,7 +139,8 @@ def power(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("softmax", "log_softmax")
 def softmax(g: Emitter, op: PaddleCall) -> Value:
-    x, kind = op["X"], "Softmax" if op.type == "softmax" else "LogSoftmax"
+    x = op["X"]
+    kind = "Softmax" if op.type == "softmax" else "LogSoftmax"
     op.ignore("data_format")  # a hint for cuDNN
     return g("Reshape", g(kind, with_an_axis(g, x), axis=op.get("axis", -1)), x.shape, allowzero=1)
 

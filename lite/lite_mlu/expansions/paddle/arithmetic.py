@@ -20,7 +20,8 @@ _LOGIC = ("and", "or", "xor", "not")
 
 def _lined_up(g: Emitter, op: PaddleCall) -> list[Value]:
     """The operand with fewer axes starts at `axis`, unless that is -1."""
-    operands, axis = [op["X"], op["Y"]], op.get("axis", -1)
+    operands = [op["X"], op["Y"]]
+    axis = op.get("axis", -1)
     rank = max(operand.rank for operand in operands)
     if axis == -1:
         return operands
@@ -87,13 +88,16 @@ def where(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("scale")
 def scale(g: Emitter, op: PaddleCall) -> Value:
-    x, bias = op["X"], op.get("bias", 0.0)
+    x = op["X"]
+    bias = op.get("bias", 0.0)
     given = op.optional("ScaleTensor") or op.optional("scale")
     if not op.get("bias_after_scale", True):
-        x, bias = g("Add", x, bias), 0
+        x = g("Add", x, bias)
+        bias = 0
     if given and not given.constant:
         op.ignore("scale")
-        x, factor = g("Mul", x, g("Reshape", g("Cast", given, to=x.dtype), [])), 1.0
+        x = g("Mul", x, g("Reshape", g("Cast", given, to=x.dtype), []))
+        factor = 1.0
     else:
         factor = op.number("scale", 1.0, "ScaleTensor")
     if bias and is_float(x.dtype):

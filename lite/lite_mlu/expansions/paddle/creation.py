@@ -72,7 +72,8 @@ def arange(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("linspace")
 def linspace(g: Emitter, op: PaddleCall) -> Value:
-    dtype, count = op.dtype("dtype"), op.number("", 0, "Num")
+    dtype = op.dtype("dtype")
+    count = op.number("", 0, "Num")
     start, stop = (g.read(op[slot]).astype(dtype).item() for slot in ("Start", "Stop"))
     limits.check_tensor("The result", [count], INT64.itemsize)
     return g.const(np.linspace(start, stop, count).astype(dtype))

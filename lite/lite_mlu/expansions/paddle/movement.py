@@ -63,7 +63,8 @@ def unsqueeze(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("transpose", "transpose2")
 def transpose(g: Emitter, op: PaddleCall) -> Value:
-    x, order = op["X"], op.ints("axis")
+    x = op["X"]
+    order = op.ints("axis")
     op.ignore("data_format")  # a hint for oneDNN
     return g("Transpose", x, perm=[axis % x.rank for axis in order]) if order else x
 
@@ -81,7 +82,9 @@ def stack(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("split")
 def split(g: Emitter, op: PaddleCall) -> dict[str, list[Value]]:
-    x, axis, count = op["X"], op.number("axis", 0, "AxisTensor"), op.wiring.outputs.get("Out", 0)
+    x = op["X"]
+    axis = op.number("axis", 0, "AxisTensor")
+    count = op.wiring.outputs.get("Out", 0)
     op.ignore("num")  # as many as it has results
     sizes = op.ints("sections", "SectionsTensorList") or [x.shape[axis] // count] * count
     sizes = [x.shape[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
@@ -90,7 +93,8 @@ def split(g: Emitter, op: PaddleCall) -> dict[str, list[Value]]:
 
 @imports("unstack", "unbind")
 def unstack(g: Emitter, op: PaddleCall) -> dict[str, list[Value]]:
-    x, axis = op["X"], op.get("axis", 0)
+    x = op["X"]
+    axis = op.get("axis", 0)
     op.ignore("num")
     parts = [g("Gather", x, np.array(i), axis=axis) for i in range(x.shape[axis])]
     return {"Y": parts, "Out": parts}
@@ -103,7 +107,8 @@ def take_along_axis(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("flip")
 def flip(g: Emitter, op: PaddleCall) -> Value:
-    x, given = op["X"], op.ints("axis")
+    x = op["X"]
+    given = op.ints("axis")
     axes = sorted({axis % x.rank for axis in given}) if x.rank else []
     if not axes:
         return x
@@ -122,7 +127,8 @@ def roll(g: Emitter, op: PaddleCall) -> Value:
     axes = op.ints("axis")
     x = op["X"] if axes else g("Reshape", op["X"], [-1])
     for axis, shift in zip(axes or [0], op.ints("shifts", "ShiftsTensor"), strict=True):
-        cut, length = -shift % x.shape[axis], x.shape[axis]
+        cut = -shift % x.shape[axis]
+        length = x.shape[axis]
         x = g(
             "Concat",
             g("Slice", x, [cut], [length], [axis]),
@@ -141,7 +147,8 @@ def expand(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("expand_as_v2")
 def expand_as(g: Emitter, op: PaddleCall) -> Value:
-    like, shape = op.optional("Y"), op.ints("target_shape")
+    like = op.optional("Y")
+    shape = op.ints("target_shape")
     return g("Expand", op["X"], like.shape if like else shape)
 
 
@@ -179,7 +186,8 @@ def embedding(g: Emitter, op: PaddleCall) -> Value:
     ids = g("Squeeze", op["Ids"], [-1]) if op.type == "lookup_table" else op["Ids"]
     op.ignore("sparse", "is_sparse", "is_distributed", "remote_prefetch")  # how it is trained
     op.ignore("entry", "entry_config", "table_class", "trainer_id", "slot")
-    rows, blank = g("Gather", op["W"], ids), op.get("padding_idx", -1)
+    rows = g("Gather", op["W"], ids)
+    blank = op.get("padding_idx", -1)
     if blank == -1:
         return rows
     return g("Where", g("Unsqueeze", g("Equal", ids, blank), [-1]), np.zeros((), rows.dtype), rows)

@@ -18,7 +18,8 @@ def _affine(op: PaddleCall, x: Value, size: int) -> list[Any]:
 def batch_norm(g: Emitter, op: PaddleCall) -> dict[str, Value]:
     x = op.channels_first(op["X"])
     statistics = {"MeanOut": op["Mean"], "VarianceOut": op["Variance"]}
-    affine, epsilon = _affine(op, x, x.shape[1]), op.get("epsilon", 1e-5)
+    affine = _affine(op, x, x.shape[1])
+    epsilon = op.get("epsilon", 1e-5)
     if _uses_stored_statistics(op):
         out = g("BatchNormalization", x, *affine, *statistics.values(), epsilon=epsilon)
         return {"Y": op.own_layout(out), **statistics}
@@ -38,7 +39,8 @@ def _uses_stored_statistics(op: PaddleCall) -> bool:
 
 @imports("instance_norm", "group_norm")
 def instance_norm(g: Emitter, op: PaddleCall) -> Value:
-    x, epsilon = op.channels_first(op["X"]), op.get("epsilon", 1e-5)
+    x = op.channels_first(op["X"])
+    epsilon = op.get("epsilon", 1e-5)
     parameters = _affine(op, x, x.shape[1])
     if op.type == "instance_norm":
         return op.own_layout(g("InstanceNormalization", x, *parameters, epsilon=epsilon))
@@ -49,7 +51,8 @@ def instance_norm(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("layer_norm")
 def layer_norm(g: Emitter, op: PaddleCall) -> Value:
-    x, axis = op["X"], op.get("begin_norm_axis", 1)
+    x = op["X"]
+    axis = op.get("begin_norm_axis", 1)
     shape = x.shape[axis:]
     parameters = (g("Reshape", vector, shape) for vector in _affine(op, x, int(np.prod(shape))))
     return g("LayerNormalization", x, *parameters, axis=axis, epsilon=op.get("epsilon", 1e-5))
@@ -83,9 +86,11 @@ def l2_normalize(g: Emitter, op: PaddleCall) -> dict[str, Value]:
 
 @imports("p_norm")
 def p_norm(g: Emitter, op: PaddleCall) -> Value:
-    x, order = g("Abs", op["X"]), op.get("porder", 2.0)
+    x = g("Abs", op["X"])
+    order = op.get("porder", 2.0)
     op.ignore("epsilon")  # of the gradient
-    axis, keeps = op.get("axis", -1), int(op.get("keepdim", False))
+    axis = op.get("axis", -1)
+    keeps = int(op.get("keepdim", False))
     axes = None if op.get("asvector", False) or not x.rank else [axis]
     if np.isinf(order):
         return g("ReduceMax" if order > 0 else "ReduceMin", x, axes, keepdims=keeps)

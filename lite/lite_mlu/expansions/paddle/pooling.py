@@ -40,7 +40,8 @@ class _Windows:
 
 @imports("pool2d", "max_pool2d_with_index")
 def pool2d(g: Emitter, op: PaddleCall) -> Value:
-    x, sizes = op.channels_first(op["X"]), op.ints("ksize")
+    x = op.channels_first(op["X"])
+    sizes = op.ints("ksize")
     kind = "Max" if op.choice("pooling_type", "max", "avg") == "max" else "Average"
     adaptive, exclusive = op.get("adaptive", False), op.get("exclusive", True)
     whole = op.get("global_pooling", False) or (adaptive and sizes == [1, 1])
@@ -61,7 +62,8 @@ def pool2d(g: Emitter, op: PaddleCall) -> Value:
 
 def _windows(op: PaddleCall, pixels: Shape, taps: list[int]) -> list[_Windows]:
     strides = op.ints("strides") or [1, 1]
-    pads, rounds_up = padding(op, pixels, taps, strides), op.get("ceil_mode", False)
+    pads = padding(op, pixels, taps, strides)
+    rounds_up = op.get("ceil_mode", False)
     if op.ints("dilations") not in ([], [1, 1]):
         raise Error("lite-mlu does not implement a pool with dilations.")
     axes = []
@@ -84,7 +86,8 @@ def _pooled(
         x = g("Slice", x, [max(first, 0) for first in firsts], x.shape[2:], [2, 3])
     pads = [max(-first, 0) for first in firsts]
     pads += [max(end - axis.size, 0) for axis, end in zip(axes, ends, strict=True)]
-    taps, strides = [axis.taps for axis in axes], [axis.stride for axis in axes]
+    taps = [axis.taps for axis in axes]
+    strides = [axis.stride for axis in axes]
     out = g(kind, x, kernel_shape=taps, strides=strides, pads=pads, **attributes)
     before = [int(own[0]) for own in filled]
     after = [a.count - n - have for a, n, have in zip(axes, before, out.shape[2:], strict=True)]
@@ -109,10 +112,8 @@ def _adaptive(g: Emitter, x: Value, axis: int, count: int, kind: str) -> Value:
     if length % count == 0:
         window = [length // count if i == axis else 1 for i in (2, 3)]
         return g(f"{kind}Pool", x, kernel_shape=window, strides=window)
-    starts, ends = (
-        np.arange(count) * length // count,
-        ceil_div(np.arange(1, count + 1) * length, count),
-    )
+    starts = np.arange(count) * length // count
+    ends = ceil_div(np.arange(1, count + 1) * length, count)
     positions = starts[:, None] + np.arange((ends - starts).max())
     windows = g("Gather", x, np.minimum(positions, ends[:, None] - 1), axis=axis)
     if kind == "Max":

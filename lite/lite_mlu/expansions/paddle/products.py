@@ -47,7 +47,9 @@ def _product(
     compute: Callable[[Value, Value], Value],
 ) -> Value:
     """Call `compute` on real operands. Paddle-Lite's int8 kernels take and may give codes."""
-    x, w, kernel = op[slots[0]], op.weight(slots[1], channel_axis), op.get(KERNEL, "")
+    x = op[slots[0]]
+    w = op.weight(slots[1], channel_axis)
+    kernel = op.get(KERNEL, "")
     if not (op.get("enable_int8", False) and w.dtype == INT8):
         return compute(x, w)
 
@@ -89,7 +91,8 @@ def _fused_activation(g: Emitter, op: PaddleCall, x: Value) -> Value:
 
 def _window(op: PaddleCall, x: Value, w: Value) -> dict[str, Any]:
     """SAME padding, also that of a transposed convolution, is for the input and has no dilation."""
-    strides, dilations = op.ints("strides") or [1, 1], op.ints("dilations") or [1, 1]
+    strides = op.ints("strides") or [1, 1]
+    dilations = op.ints("dilations") or [1, 1]
     return {
         "strides": strides,
         "dilations": [1, 1] if op.get("padding_algorithm", "") == "SAME" else dilations,
@@ -101,7 +104,8 @@ def _window(op: PaddleCall, x: Value, w: Value) -> dict[str, Any]:
 @imports("conv2d", "depthwise_conv2d")
 def conv2d(g: Emitter, op: PaddleCall) -> Value:
     def compute(x: Value, w: Value) -> Value:
-        x, bias = op.channels_first(x), op.optional("Bias") and g("Reshape", op["Bias"], [-1])
+        x = op.channels_first(x)
+        bias = op.optional("Bias") and g("Reshape", op["Bias"], [-1])
         out = op.own_layout(g("Conv", x, w, bias, **_window(op, x, w)))
         if residual := op.optional("ResidualData"):
             op.ignore("fuse_residual_connection")
@@ -116,7 +120,8 @@ def conv2d_transpose(g: Emitter, op: PaddleCall) -> Value:
     def compute(x: Value, w: Value) -> Value:
         x = op.channels_first(x)
         window = _window(op, x, w)
-        extra, pads = op.ints("output_padding") or [0, 0], window["pads"]
+        extra = op.ints("output_padding") or [0, 0]
+        pads = window["pads"]
         for i, size in enumerate(op.ints("output_size")):
             reach = window_span(
                 x.shape[2 + i], w.shape[2 + i], window["strides"][i], window["dilations"][i]
@@ -172,7 +177,8 @@ def matmul(g: Emitter, op: PaddleCall) -> Value:
             else v
             for v, swap in zip(operands, swaps, strict=True)
         )
-        out, alpha = g("MatMul", x, y), op.get("alpha", 1.0)
+        out = g("MatMul", x, y)
+        alpha = op.get("alpha", 1.0)
         return out if alpha == 1 else g("Mul", out, alpha)
 
     return _product(g, op, ("X", "Y"), -2 if swaps[1] else -1, compute)

@@ -20,12 +20,14 @@ def _quantize(
     g: Emitter, op: PaddleCall, x: Value, peaks: Array, axis: int, default_rounding: int
 ) -> Value:
     """Codes for magnitudes up to `peaks`: one for all, or one for each position along `axis`."""
-    top, away = _top_code(op), op.choice("round_type", default_rounding, 0, 1) == 1
+    top = _top_code(op)
+    away = op.choice("round_type", default_rounding, 0, 1) == 1
     peaks = peaks.astype(FLOAT32)
     gains = top * (1 / np.where(peaks <= 1e-30, peaks + 1e-6, peaks))
     if gains.size > 1:
         x = g("Mul", x, along(gains, axis % x.rank, x.rank))
-    alpha, dtype = 1.0 if gains.size > 1 else gains.item(), INT8 if top < 128 else INT16
+    alpha = 1.0 if gains.size > 1 else gains.item()
+    dtype = INT8 if top < 128 else INT16
     return g("lite.Convert", x, to=dtype, alpha=alpha, away=away, low=-top - (not away), high=top)
 
 
@@ -44,10 +46,12 @@ def fake_quantize_dequantize(g: Emitter, op: PaddleCall) -> dict[str, Value]:
 
 @imports("fake_quantize_dequantize_abs_max", "fake_channel_wise_quantize_dequantize_abs_max")
 def fake_quantize_by_peak(g: Emitter, op: PaddleCall) -> dict[str, Value]:
-    x, axis = op["X"], op.get("quant_axis", 0)
+    x = op["X"]
+    axis = op.get("quant_axis", 0)
     others = [i for i in range(x.rank) if i != axis or "channel" not in op.type]
     if x.constant is None:  # an activation, whose peak the chip finds on each run
-        peak, top = g("ReduceMax", g("Abs", x), others), _top_code(op)
+        peak = g("ReduceMax", g("Abs", x), others)
+        top = _top_code(op)
         gain = g("Mul", g("Reciprocal", g("Max", peak, 1e-30)), top)
         codes = _quantize(g, op, g("Mul", x, gain), np.array(top), 0, default_rounding=1)
         out = g("Div", g("Mul", g("Cast", codes, to=x.dtype), peak), top)
@@ -67,7 +71,8 @@ def fake_dequantize(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("fake_channel_wise_dequantize_max_abs")
 def fake_dequantize_channels(g: Emitter, op: PaddleCall) -> Value:
-    x, (peaks, *rest) = op["X"], map(g.read, op.all("Scales"))
+    x = op["X"]
+    (peaks, *rest) = map(g.read, op.all("Scales"))
     # With a second scale, x is a product's result, whose channels follow its leading axes.
     split, own_axis = op.get("x_num_col_dims", 1), op.get("quant_axis", 0)
     axis = split if rest else own_axis
@@ -119,7 +124,8 @@ def lite_quantize(g: Emitter, x: Value, step: float) -> Value:
 
 @imports("calib", "calib_once")
 def calib(g: Emitter, op: PaddleCall) -> Value:
-    x, kernel = op["Input"], op.get(KERNEL, "")
+    x = op["Input"]
+    kernel = op.get(KERNEL, "")
     if x.dtype == INT8 or "int8_to" in kernel:
         return dequantize(g, x, op.required("scale"))
     if "to_int8" in kernel or not kernel:
@@ -138,7 +144,8 @@ def calib(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("quantize")
 def onednn_quantize(g: Emitter, op: PaddleCall) -> Value:
-    scale, shift = _onednn_scale(op, "Scale"), _onednn_shift(op, "Shift")
+    scale = _onednn_scale(op, "Scale")
+    shift = _onednn_shift(op, "Shift")
     op.ignore("output_format")  # of oneDNN's memory, not of the tensor
     signed = op.get("is_negative_input", False)
     if op.get("bfloat16", False):
@@ -149,17 +156,17 @@ def onednn_quantize(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("dequantize")
 def onednn_dequantize(g: Emitter, op: PaddleCall) -> Value:
-    scale, shift = _onednn_scale(op, "Scale"), _onednn_shift(op, "Shift")
+    scale = _onednn_scale(op, "Scale")
+    shift = _onednn_shift(op, "Shift")
     return g("lite.Convert", op["Input"], to=FLOAT32, alpha=scale, divide=True, in_zero=int(shift))
 
 
 @imports("requantize")
 def onednn_requantize(g: Emitter, op: PaddleCall) -> Value:
-    x, gain = (
-        op["Input"],
-        np.float32(_onednn_scale(op, "Scale_out")) / np.float32(_onednn_scale(op, "Scale_in")),
-    )
-    zero, shift = int(_onednn_shift(op, "Shift_in")), _onednn_shift(op, "Shift_out")
+    x = op["Input"]
+    gain = np.float32(_onednn_scale(op, "Scale_out")) / np.float32(_onednn_scale(op, "Scale_in"))
+    zero = int(_onednn_shift(op, "Shift_in"))
+    shift = _onednn_shift(op, "Shift_out")
     return g("lite.Convert", x, to=x.dtype, alpha=float(gain), in_zero=zero, shift=shift)
 
 

@@ -15,11 +15,9 @@ _GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}
 def rnn(g: Emitter, op: PaddleCall) -> dict[str, Value | list[Value]]:
     kind, _, activation = op.choice("mode", "LSTM", "GRU", "RNN_TANH", "RNN_RELU").partition("_")
     op.ignore("input_size", "dropout_prob")
-    directions, layers, hidden = (
-        1 + op.get("is_bidirec", False),
-        op.get("num_layers", 1),
-        op.get("hidden_size", 0),
-    )
+    directions = 1 + op.get("is_bidirec", False)
+    layers = op.get("num_layers", 1)
+    hidden = op.get("hidden_size", 0)
     settings: dict[str, Any] = {
         "hidden_size": hidden,
         "direction": "bidirectional" if directions == 2 else "forward",
@@ -33,12 +31,15 @@ def rnn(g: Emitter, op: PaddleCall) -> dict[str, Value | list[Value]]:
         ordered = g("Gather", g("Concat", *gates, axis=0), _GATES[kind], axis=1)
         return g("Reshape", ordered, [directions, *parts[0].shape])
 
-    x, parameters, half = op["Input"], op.all("WeightList"), 2 * layers * directions
+    x = op["Input"]
+    parameters = op.all("WeightList")
+    half = 2 * layers * directions
     lengths = op.optional("SequenceLength") and g("Cast", op["SequenceLength"], to=INT32)
     finals = []
     for layer in range(layers):
         own = slice(2 * layer * directions, 2 * (layer + 1) * directions)
-        weights, biases = parameters[:half][own], parameters[half:][own]
+        weights = parameters[:half][own]
+        biases = parameters[half:][own]
         bias = g("Concat", stacked(biases[::2]), stacked(biases[1::2]), axis=1) if biases else None
         states = [
             g("Slice", s, [layer * directions], [(layer + 1) * directions])

@@ -15,7 +15,8 @@ _REDUCTIONS = {
 
 @imports(*_REDUCTIONS)
 def reduce(g: Emitter, op: PaddleCall) -> Value:
-    x, axes = op["X"], op.ints("dim", "AxisTensorList", "AxisTensor")
+    x = op["X"]
+    axes = op.ints("dim", "AxisTensorList", "AxisTensor")
     if op.get("reduce_all", False) or not x.rank:
         axes = []
     op.ignore("in_dtype")
@@ -23,7 +24,8 @@ def reduce(g: Emitter, op: PaddleCall) -> Value:
         x = g("Cast", x, to=BOOL)
     widens = op.type == "reduce_sum" and x.dtype in (BOOL, INT32)
     dtype = op.dtype("out_dtype", INT64 if widens else x.dtype)
-    x, keeps = g("Cast", x, to=dtype), int(op.get("keep_dim", False))
+    x = g("Cast", x, to=dtype)
+    keeps = int(op.get("keep_dim", False))
     if dtype.kind in "iu" and dtype.itemsize < INT32.itemsize:  # ONNX does not sum these
         x = g("Cast", x, to=INT32)
     return g("Cast", g(f"Reduce{_REDUCTIONS[op.type]}", x, axes or None, keepdims=keeps), to=dtype)
@@ -31,7 +33,9 @@ def reduce(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("arg_max", "arg_min")
 def arg_extreme(g: Emitter, op: PaddleCall) -> Value:
-    x, axis, keeps = op["X"], op.number("axis", -1), int(op.get("keepdims", False))
+    x = op["X"]
+    axis = op.number("axis", -1)
+    keeps = int(op.get("keepdims", False))
     kind = "ArgMax" if op.type == "arg_max" else "ArgMin"
     if op.get("flatten", False):
         found = g("Reshape", g(kind, g("Reshape", x, [-1]), keepdims=0), [1] * x.rank * keeps)
@@ -42,7 +46,8 @@ def arg_extreme(g: Emitter, op: PaddleCall) -> Value:
 
 def _ranked(g: Emitter, op: PaddleCall, k: int | None, largest: bool) -> dict[str, Value]:
     """The best k along the axis, or all. Equal elements keep their order."""
-    x, axis = with_an_axis(g, op["X"]), op.get("axis", -1)
+    x = with_an_axis(g, op["X"])
+    axis = op.get("axis", -1)
     count = x.shape[axis] if k is None else k
     found = g.many(2, "TopK", x, [count], axis=axis, largest=int(largest))
     if not op["X"].rank:
@@ -64,7 +69,8 @@ def argsort(g: Emitter, op: PaddleCall) -> dict[str, Value]:
 
 @imports("cumsum", on_host=True)
 def cumsum(g: Emitter, op: PaddleCall) -> Value:
-    x, flattens = op["X"], op.get("flatten", False)
+    x = op["X"]
+    flattens = op.get("flatten", False)
     flags = {name: int(op.get(name, False)) for name in ("exclusive", "reverse")}
     rows = g("Reshape", x, [-1]) if flattens else with_an_axis(g, x)
     sums = g("CumSum", rows, g("Reshape", [op.number("axis", -1)], []), **flags)

@@ -12,14 +12,14 @@ from mlu_sim.errors import Error
 
 @imports(*(f"{name}_interp{v}" for name in ("nearest", "bilinear", "bicubic") for v in ("", "_v2")))
 def interpolate(g: Emitter, op: PaddleCall) -> Value:
-    x, method = op.channels_first(op["X"]), op.type.partition("_")[0]
+    x = op.channels_first(op["X"])
+    method = op.type.partition("_")[0]
     op.ignore("interp_method")  # the type says it too
-    sizes, scales = (
-        op.ints("", "SizeTensor", "OutSize"),
-        (op.numbers("scale", "Scale") * 3)[: x.rank - 2],
-    )
+    sizes = op.ints("", "SizeTensor", "OutSize")
+    scales = (op.numbers("scale", "Scale") * 3)[: x.rank - 2]
     stated = [op.get(name, -1) for name in ("out_d", "out_h", "out_w")][2 - x.rank :]
-    corners, centred = op.get("align_corners", True), op.choice("align_mode", 1, 0) == 0
+    corners = op.get("align_corners", True)
+    centred = op.choice("align_mode", 1, 0) == 0
     scaled = not sizes and bool(scales) and min(scales) > 0
     if scaled:
         sizes = [int(n * np.float32(s)) for n, s in zip(x.shape[2:], scales, strict=True)]
@@ -80,11 +80,14 @@ def shuffle_channel(g: Emitter, op: PaddleCall) -> Value:
 
 @imports("grid_sampler", on_host=True)
 def grid_sampler(g: Emitter, op: PaddleCall) -> Value:
-    x, grid, corners = op["X"], op["Grid"], op.get("align_corners", True)
+    x = op["X"]
+    grid = op["Grid"]
+    corners = op.get("align_corners", True)
     mode = op.choice("mode", "bilinear", "nearest").removeprefix("bi")
     edges = op.choice("padding_mode", "zeros", "border", "reflection")
     if mode == "nearest":
-        grid, corners = _on_pixels(g, op, x.shape[:1:-1], corners, edges), False
+        grid = _on_pixels(g, op, x.shape[:1:-1], corners, edges)
+        corners = False
     return g("GridSample", x, grid, mode=mode, padding_mode=edges, align_corners=int(corners))
 
 
@@ -104,7 +107,8 @@ def _on_pixels(g: Emitter, op: PaddleCall, pixels: Shape, corners: bool, edges: 
 
 @imports("pad", "pad2d", "pad3d")
 def pad(g: Emitter, op: PaddleCall) -> Value:
-    x, pads = op["X"], op.ints("paddings", "Paddings")
+    x = op["X"]
+    pads = op.ints("paddings", "Paddings")
     pairs = list(zip(pads[::2], pads[1::2], strict=True))
     if op.type != "pad":
         pixels = pairs[::-1] if op.type == "pad3d" else pairs

@@ -62,7 +62,8 @@ def set_value(g: Emitter, op: PaddleCall) -> Value:
         seen.insert(axis - sum(other < axis - added for other in dropped), 1)
     if 0 in shape:
         return x
-    value, chosen = g("Reshape", g("Expand", value, seen), shape), np.array(True)
+    value = g("Reshape", g("Expand", value, seen), shape)
+    chosen = np.array(True)
     for axis, positions in picks.items():
         sources = np.full(x.shape[axis], -1)
         sources[list(positions)] = np.arange(len(positions))

@@ -76,10 +76,12 @@ def _parameters_beside(program: Path) -> Path:
 
 
 def read_paddle(program_file: Path, parameter_file: Path) -> Network:
-    is_pir, data = program_file.suffix.lower() == ".json", read_bytes(program_file)
+    is_pir = program_file.suffix.lower() == ".json"
+    data = read_bytes(program_file)
     with reading(program_file, "a Paddle inference program", *_DAMAGE):
         program = parse_pir(data) if is_pir else parse_program_desc(data)
-        names, folder = sorted(set(program.parameters)), program_file.parent
+        names = sorted(set(program.parameters))
+        folder = program_file.parent
         parameters: dict[str, Array] = {}
         separate = [
             folder / name

@@ -46,7 +46,8 @@ def _pool() -> Any:
             label = field_kind.LABEL_OPTIONAL if kind == declared else field_kind.LABEL_REPEATED
             field = message.field.add(name=name, number=int(number), label=label)
             if kind in _MESSAGES:
-                field.type, field.type_name = field_kind.TYPE_MESSAGE, kind
+                field.type = field_kind.TYPE_MESSAGE
+                field.type_name = kind
             else:
                 field.type = getattr(field_kind, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()

@@ -38,7 +38,8 @@ class _Cursor:
         description = message_class("Tensor").FromString(bytes(self.take(self.number("<i"))))
         if description.data_type not in DATA_TYPES:
             raise ValueError(f"a tensor has the unknown data type {description.data_type}.")
-        dtype, shape = DATA_TYPES[description.data_type], tuple(description.dims)
+        dtype = DATA_TYPES[description.data_type]
+        shape = tuple(description.dims)
         data = self.take(math.prod(shape) * dtype.itemsize)
         return np.frombuffer(data, dtype).reshape(shape).copy()
 

@@ -22,7 +22,8 @@ _ELEMENTS: dict[str, DType] = {
 
 
 def parse_pir(data: bytes) -> PaddleProgram:
-    program, fetches = PaddleProgram(Dialect.PIR), []
+    program = PaddleProgram(Dialect.PIR)
+    fetches = []
     # By id: the variables behind a value, which are several if it is a list.
     values: dict[int, list[str]] = {0: []}
     for op in json.loads(data)["program"]["regions"][0]["blocks"][0]["ops"]:

@@ -71,7 +71,8 @@ def to_network(
     files: Callable[[], dict[str, bytes]],
 ) -> Network:
     """A variable can be written many times. Each write becomes a value of its own."""
-    weights, operators = dict(parameters), []
+    weights = dict(parameters)
+    operators = []
     writes = Counter([*weights, *(spec.name for spec in program.inputs)])
     dequantized = {
         n for op in program.ops if op.kind in _FAKE_DEQUANTIZERS for n in op.inputs.get("X", ())
@@ -138,7 +139,8 @@ def _weight_steps(op: PaddleOp, weights: dict[str, Array], dequantized: bool) ->
         if given := op.attributes.get(_steps_attribute(names[0])):
             steps[slot] = np.ravel(given).astype(float).tolist()
         elif dequantized and slot in ("Filter", "Y", "W") and holds_int8(array):
-            weights[names[0]], steps[slot] = array.astype(INT8), [1.0]
+            weights[names[0]] = array.astype(INT8)
+            steps[slot] = [1.0]
     return steps
 
 

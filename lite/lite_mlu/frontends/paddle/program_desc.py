@@ -20,7 +20,8 @@ def parse_program_desc(data: bytes) -> PaddleProgram:
     if not message.blocks:
         raise ValueError("it has no block.")
     dialect = Dialect.DESC_3 if message.version.number >= _PADDLE_3 else Dialect.DESC
-    block, program = message.blocks[0], PaddleProgram(dialect)
+    block = message.blocks[0]
+    program = PaddleProgram(dialect)
     variables = {var.name: var for var in block.vars}
     program.parameters = [
         v.name for v in block.vars if v.persistable and v.type.kind == _TENSOR_KIND
