@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +17,7 @@ from mlu_sim.errors import Error
 from mlu_sim.isa import QUEUES, Barrier, Instruction, Signal, Sync, Wait, Work, queue_of
 from mlu_sim.isa.index import CORE, Index, Ints, evaluate, greatest, least, round_up
 from mlu_sim.isa.operands import Tile
-from mlu_sim.isa.program import Kernel, Let, Loop, Statement
+from mlu_sim.isa.program import Kernel, Let, Loop, Statement, instructions_in
 
 # What a step waits for, where that is not the step of a signal.
 NOTHING = -1
@@ -117,6 +118,7 @@ class Site:
     instruction: Instruction
     scope: Scope
     position: int  # its step within an iteration of the scope
+    number: int  # among the kernel's instructions, in the order of the text
 
     @property
     def steps(self) -> Array:
@@ -136,11 +138,24 @@ class Trace:
 
     def __init__(self, kernel: Kernel, chip: Chip) -> None:
         self.kernel, self.chip = kernel, chip
+        self.model = self  # the first trace of the same form
         self.sites: list[Site] = []
+        self._passed = 0
         root = Scope(None, np.ones(kernel.cores, bool), {CORE.name: np.arange(kernel.cores)})
         self._unfold(kernel.body, root)
         self.length = root.length
-        self.work = [site for site in self.sites if not isinstance(site.instruction, Sync)]
+
+    @property
+    def work(self) -> list[Site]:
+        return [site for site in self.sites if not isinstance(site.instruction, Sync)]
+
+    def of_same_form(self, kernel: Kernel) -> Trace:
+        """The trace of a kernel with the same loops and tiles. It shares the arrays."""
+        twin = copy.copy(self)
+        instructions = list(instructions_in(kernel.body))
+        twin.kernel = kernel
+        twin.sites = [replace(site, instruction=instructions[site.number]) for site in self.sites]
+        return twin
 
     def _unfold(self, body: Sequence[Statement], scope: Scope) -> None:
         for statement in body:
@@ -150,8 +165,11 @@ class Trace:
                 if inner := _enter(statement, scope):
                     self._unfold(statement.body, inner)
                     scope.length += inner.length * len(inner.active)
+                else:
+                    self._passed += len(list(instructions_in(statement.body)))
             else:
-                self.sites.append(Site(statement, scope, scope.length))
+                self.sites.append(Site(statement, scope, scope.length, self._passed))
+                self._passed += 1
                 scope.length += 1
             check_issued(scope.length * scope.active.size)
 

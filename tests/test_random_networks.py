@@ -1,6 +1,5 @@
 """Random networks on random small chips, against three independent oracles."""
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -48,8 +47,7 @@ def test_values_are_those_of_one_instruction_at_a_time(seed):
 @pytest.mark.parametrize("seed", range(200, 225))
 def test_cycles_are_those_of_one_cycle_at_a_time(seed):
     for build in built(seed, 3):
-        ends = itertools.accumulate(kernel.cycles for kernel in build.timing.kernels)
-        assert list(ends) == PlainClock(build.program).run()
+        assert build.timing.ends == PlainClock(build.program).run()
 
 
 @pytest.mark.parametrize("seed", range(300, 315))

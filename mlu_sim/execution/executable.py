@@ -15,6 +15,7 @@ from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE
 from mlu_sim.execution.host_kernel import HostKernel
 from mlu_sim.execution.memories import Memories, aligned_zeros
 from mlu_sim.execution.native.loop_nest import Fault
+from mlu_sim.isa.index import evaluate, variables_of
 from mlu_sim.isa.operands import SCRATCH_MEMORIES
 from mlu_sim.verifier import Verified
 
@@ -82,12 +83,20 @@ class _Room:
             table[self._memories.numbers[memory]] = array.ctypes.data
         return [table.ctypes.data for table in self._tables[:threads]]
 
+    def move_views(self, variables: Mapping[str, int]) -> None:
+        """For a turn of some repeats."""
+        for (memory, offset), own in self._memories.moving.items():
+            if variables_of(offset) <= variables.keys():
+                for table in self._tables:
+                    table[own] = table[memory] + evaluate(offset, variables)
+
 
 class Executable:
     def __init__(self, verified: Verified) -> None:
         self.program = verified.program
         self._memories = Memories(verified)
         self._kernels = [HostKernel(trace, self._memories) for trace in verified.traces]
+        self._runs = verified.runs
         self._spare_rooms: list[_Room] = []
 
     @property
@@ -111,7 +120,12 @@ class Executable:
         except IndexError:
             room = _Room(self._memories, program.memory_sizes)
         addresses = room.addresses(arrays, min(threads or host_threads(), program.chip.clusters))
-        for kernel in self._kernels:
+        turn: Mapping[str, int] = {}
+        for number, variables in self._runs:
+            if variables is not turn and variables:
+                room.move_views(variables)
+            turn = variables
+            kernel = self._kernels[number]
             _run_kernel(kernel, addresses)
             if any(room.flags):
                 raise Error(_FAULTS[Fault(room.flags.index(1))].format(kernel.layer))

@@ -10,8 +10,18 @@ import numpy as np
 from mlu_sim import isa
 from mlu_sim.dtypes import UINT8, Array, DType
 from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE, Strided
-from mlu_sim.isa.index import Ints, greatest, least, round_up
-from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, SRAM, WRAM, Box, Place, Tile, dense_strides
+from mlu_sim.isa.index import Index, Ints, greatest, least, round_up
+from mlu_sim.isa.operands import (
+    LOCAL_MEMORIES,
+    NRAM,
+    SRAM,
+    WRAM,
+    Box,
+    Place,
+    Tile,
+    View,
+    dense_strides,
+)
 from mlu_sim.trace import Region, Scope, covered
 from mlu_sim.verifier import Verified
 
@@ -49,6 +59,8 @@ class Memories:
             for name, get in program.data.items()
         }
         self.count = FLAGS + 1 + len(self.numbers)
+        # A view that moves with a repeat is a memory of its own, whose address each run sets.
+        self.moving: dict[tuple[int, Index], int] = {}
         self._cluster_size = program.chip.cores_per_cluster
         sites = (site for trace in verified.traces for site in trace.work)
         used = {site.scope.hull(tile) for site in sites for tile in isa.tiles_of(site.work)}
@@ -67,8 +79,9 @@ class Memories:
             view = place.view
             origin = scope.values(place.origin)
             strides = _in_bytes(view.strides, view.shape, size)
-            offset = view.offset + sum(i * step for i, step in zip(origin, strides, strict=True))
-            return Strided(self.numbers[view.memory], offset, tile.dtype, shape, strides)
+            memory, start = self._start_of(view)
+            offset = start + sum(i * step for i, step in zip(origin, strides, strict=True))
+            return Strided(memory, offset, tile.dtype, shape, strides)
         offset = self._starts[place.memory] + self._parts[place.memory].find(
             scope.value(place.offset)
         )
@@ -76,6 +89,15 @@ class Memories:
             offset = offset + scope.instances[1] % self._cluster_size * self._core_bytes
         strides = _in_bytes(place.strides, list(map(greatest, shape)), size)
         return Strided(LOCAL, offset, tile.dtype, shape, strides)
+
+    def _start_of(self, view: View) -> tuple[int, int]:
+        memory = self.numbers[view.memory]
+        if isinstance(view.offset, int):
+            return memory, view.offset
+        if (memory, view.offset) not in self.moving:
+            self.moving[memory, view.offset] = self.count
+            self.count += 1
+        return self.moving[memory, view.offset], 0
 
     def packed(self, key: Hashable, size: int, fill: Callable[[Array], None]) -> int:
         """The number of a new constant memory, which `fill` writes unless it exists already."""

@@ -28,7 +28,7 @@ class View:
     """A whole tensor in a memory that every core reaches: an input, output, constant or scratch."""
 
     memory: str
-    offset: int
+    offset: Index  # of the variables of repeats
     dtype: DType
     shape: Shape
     strides: Shape
@@ -36,6 +36,7 @@ class View:
     @property
     def span(self) -> tuple[int, int]:
         """The first byte that it touches, and the one after the last."""
+        assert isinstance(self.offset, int)
         reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
         below, above = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
         size = self.dtype.itemsize

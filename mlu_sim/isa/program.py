@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array, DType, Shape
@@ -36,12 +36,64 @@ Statement: TypeAlias = Instruction | Let | Loop
 
 @dataclass(frozen=True)
 class Kernel:
-    """One body for cores 0 to `cores` - 1. Tiles do not outlive it."""
+    """One body for cores 0 to `cores` - 1.
+
+    `useful_macs` is how many of its MACs the model asks for, if it also recomputes or pads.
+    """
 
     layer: str
     ops: tuple[str, ...]
     cores: int
     body: tuple[Statement, ...]
+    useful_macs: int | None = None
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Run kernels again and again. The offsets of their views may grow with `variable`."""
+
+    variable: str
+    count: int
+    body: tuple[Kernel | Repeat, ...]
+
+
+class Run(NamedTuple):
+    """One turn of a kernel."""
+
+    number: int  # of the kernel, in the order of the text
+    variables: Mapping[str, int]  # of the repeats around it
+
+
+def kernels_in(
+    body: Sequence[Kernel | Repeat], around: tuple[Repeat, ...] = ()
+) -> Iterator[tuple[Kernel, tuple[Repeat, ...]]]:
+    """Each kernel once, with the repeats around it."""
+    for part in body:
+        if isinstance(part, Repeat):
+            yield from kernels_in(part.body, (*around, part))
+        else:
+            yield part, around
+
+
+def runs_of(
+    body: Sequence[Kernel | Repeat], number: int = 0, variables: Mapping[str, int] = {}
+) -> Iterator[Run]:
+    """In the order of time."""
+    for part in body:
+        if isinstance(part, Repeat):
+            for turn in range(part.count):
+                yield from runs_of(part.body, number, {**variables, part.variable: turn})
+        else:
+            yield Run(number, variables)
+        number += len(list(kernels_in([part])))
+
+
+def instructions_in(body: Sequence[Statement]) -> Iterator[Instruction]:
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from instructions_in(statement.body)
+        elif not isinstance(statement, Let):
+            yield statement
 
 
 @dataclass(frozen=True)
@@ -66,9 +118,13 @@ class Program:
     constants: tuple[Buffer, ...]
     dram_bytes: int
     gsram_bytes: int
-    kernels: tuple[Kernel, ...]
+    body: tuple[Kernel | Repeat, ...]
     # The constants' values by memory. Timing needs none, so they are computed on demand.
     data: Mapping[str, Callable[[], Array]] = field(default_factory=dict, compare=False)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for kernel, _ in kernels_in(self.body)]
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -25,7 +25,7 @@ from mlu_sim.isa.notation import (
     spell,
     spell_fields,
 )
-from mlu_sim.isa.program import Buffer, Kernel, Let, Loop, Program, Statement
+from mlu_sim.isa.program import Buffer, Kernel, Let, Loop, Program, Repeat, Statement
 
 FORMAT_VERSION = 1
 _INSTRUCTIONS: dict[str, type[isa.Instruction]] = {
@@ -71,10 +71,20 @@ def disassemble(program: Program) -> str:
         for buffer in getattr(program, f"{role}s"):
             lines.append(f"{role} {buffer.memory}, {', '.join(spell_fields(buffer)[1:])}")
     lines.append(f"scratch dram={program.dram_bytes}, gsram={program.gsram_bytes}")
-    for kernel in program.kernels:
-        lines += ["", f"kernel {spell(kernel.layer)}, {spell(kernel.ops)}, cores={kernel.cores}"]
-        lines += [*_spell_block(kernel.body, "  "), "end"]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *_spell_kernels(program.body, "")]) + "\n"
+
+
+def _spell_kernels(body: Sequence[Kernel | Repeat], indent: str) -> Iterator[str]:
+    for part in body:
+        yield ""
+        if isinstance(part, Repeat):
+            yield f"{indent}repeat {part.variable}, {part.count}"
+            yield from _spell_kernels(part.body, indent + "  ")
+        else:
+            layer, ops, cores, *rest = spell_fields(part, skip=("body",))
+            yield f"{indent}kernel {', '.join([layer, ops, f'cores={cores}', *rest])}"
+            yield from _spell_block(part.body, indent + "  ")
+        yield f"{indent}end"
 
 
 def _spell_block(body: Sequence[Statement], indent: str) -> Iterator[str]:
@@ -103,14 +113,18 @@ class _Reader:
         default_factory=lambda: {"input": [], "output": [], "constant": []}
     )
     scratch: _Scratch = field(default_factory=_Scratch)
-    kernels: list[Kernel] = field(default_factory=list)
-    open_blocks: list[tuple[Kernel | Loop, list[Statement]]] = field(default_factory=list)
+    body: list[Kernel | Repeat] = field(default_factory=list)
+    open_blocks: list[tuple[Any, list[Any]]] = field(default_factory=list)
 
     def read(self, line: str) -> None:
         token, arguments = _parser()(line).children
         word = str(token)
-        if self.open_blocks:
+        if word == "end" and self.open_blocks:
+            self._close()
+        elif self.open_blocks and not isinstance(self.open_blocks[-1][0], Repeat):
             self._read_statement(word, arguments)
+        elif word in ("kernel", "repeat"):
+            self._open(Kernel if word == "kernel" else Repeat, arguments)
         elif word == "version":
             if (number := construct(_Version, arguments).number) != FORMAT_VERSION:
                 raise Error(f"This lite-mlu reads assembly version {FORMAT_VERSION}, not {number}.")
@@ -119,25 +133,25 @@ class _Reader:
             self.settings[setting.key] = setting.value
         elif word == "scratch":
             self.scratch = construct(_Scratch, arguments)
-        elif word == "kernel":
-            self.open_blocks.append((construct(Kernel, arguments, body=()), []))
         elif word in self.buffers:
             self.buffers[word].append(construct(Buffer, arguments))
         else:
             raise Error(f"{word!r} cannot stand outside a kernel.")
 
+    def _open(self, kind: type[Repeat | Kernel | Loop], arguments: Arguments) -> None:
+        if len(self.open_blocks) > limits.NESTING:
+            raise Error(f"Loops nest more than {limits.NESTING} deep, which is the limit.")
+        self.open_blocks.append((construct(kind, arguments, body=()), []))
+
+    def _close(self) -> None:
+        block, body = self.open_blocks.pop()
+        outer: list[Any] = self.open_blocks[-1][1] if self.open_blocks else self.body
+        outer.append(replace(block, body=tuple(body)))
+
     def _read_statement(self, word: str, arguments: Arguments) -> None:
         body = self.open_blocks[-1][1]
-        if word == "end":
-            block = replace(self.open_blocks.pop()[0], body=tuple(body))
-            if isinstance(block, Kernel):
-                self.kernels.append(block)
-            else:
-                self.open_blocks[-1][1].append(block)
-        elif word == "loop":
-            if len(self.open_blocks) > limits.NESTING:
-                raise Error(f"Loops nest more than {limits.NESTING} deep, which is the limit.")
-            self.open_blocks.append((construct(Loop, arguments, body=()), []))
+        if word == "loop":
+            self._open(Loop, arguments)
         elif word == "let":
             body.append(construct(Let, arguments))
         elif word in NAMED_FUNCTIONS:
@@ -165,7 +179,7 @@ def _parse(text: str, source: str) -> Program:
     chip: Chip = load_chip(DEFAULT_CHIP, reader.settings)
     inputs, outputs, constants = map(tuple, reader.buffers.values())
     scratch = reader.scratch
-    kernels = tuple(reader.kernels)
+    kernels = tuple(reader.body)
     return Program(chip, inputs, outputs, constants, scratch.dram, scratch.gsram, kernels)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.isa.program import Kernel, Program
-from mlu_sim.reference.unrolling import Variables, issues_of
+from mlu_sim.reference.unrolling import Variables, issues_of, kernels_in_turn
 from mlu_sim.timing.costs import channel_bandwidth
 from mlu_sim.timing.demands import demand_of
 from mlu_sim.trace import Scope
@@ -89,7 +89,7 @@ class PlainClock:
         self._chip = program.chip
         self._now = 0
         self._waiting: dict[_Lane, deque[_Ticket]] = defaultdict(deque)
-        for number, kernel in enumerate(program.kernels):
+        for number, (kernel, _) in enumerate(kernels_in_turn(program)):
             _enqueue(number, kernel, program.chip, self._waiting)
         self._started = {lane: deque[_Ticket]() for lane in self._waiting}
         self._channels: dict[str | None, deque[_Ticket]] = defaultdict(deque)

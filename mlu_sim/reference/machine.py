@@ -15,7 +15,7 @@ from mlu_sim.isa.index import CORE, Index, evaluate
 from mlu_sim.isa.operands import NRAM, SRAM, WRAM, Box, Tile, View
 from mlu_sim.isa.program import Program
 from mlu_sim.reference.formulas import cast, compute, widened
-from mlu_sim.reference.unrolling import Variables, issues_of
+from mlu_sim.reference.unrolling import Variables, issues_of, kernels_in_turn
 
 _UNWRITTEN = 0xAB  # so that reading it shows
 _COMBINE: dict[isa.Reduction, np.ufunc] = {
@@ -33,13 +33,13 @@ def run_plainly(program: Program, inputs: Mapping[str, Array]) -> dict[str, Arra
     given |= {memory: values() for memory, values in program.data.items()}
     shared |= {memory: np.frombuffer(array.tobytes(), UINT8) for memory, array in given.items()}
     local: dict[tuple[str, int], Array] = {}
-    for kernel in program.kernels:
+    for kernel, repeats in kernels_in_turn(program):
         for instruction, cores in issues_of(kernel):
             if isinstance(instruction, isa.Sync):
                 continue
             for variables in filter(None, cores):
                 with np.errstate(all="ignore"):
-                    _Core(program.chip, shared, local, variables).execute(instruction)
+                    _Core(program.chip, shared, local, variables, repeats).execute(instruction)
     return {
         buffer.name: shared[buffer.memory].view(buffer.dtype).reshape(buffer.shape)
         for buffer in program.outputs
@@ -52,6 +52,7 @@ class _Core:
     shared: Mapping[str, Array]
     local: dict[tuple[str, int], Array]  # by memory, and core or cluster
     variables: Variables
+    repeats: Mapping[str, int]
 
     def execute(self, work: isa.Work) -> None:
         match work:
@@ -143,7 +144,8 @@ class _Core:
         return np.ndarray(shape, operand.dtype, memory, offset, strides)
 
     def _view(self, view: View) -> Array:
-        return self._elements(self.shared[view.memory], view)
+        offset = evaluate(view.offset, self.repeats)
+        return self._elements(self.shared[view.memory], replace(view, offset=offset))
 
     def _tile(self, tile: Tile) -> Array:
         chip = self.chip

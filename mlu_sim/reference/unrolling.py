@@ -1,11 +1,11 @@
 """The instructions of a kernel, in the order in which its cores issue them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from mlu_sim import isa
 from mlu_sim.isa.index import CORE, evaluate
-from mlu_sim.isa.program import Kernel, Let, Loop, Statement
+from mlu_sim.isa.program import Kernel, Let, Loop, Program, Statement, runs_of
 
 Variables: TypeAlias = dict[str, int]
 
@@ -17,6 +17,12 @@ class Issue(NamedTuple):
 
 def issues_of(kernel: Kernel) -> Iterator[Issue]:
     return _unrolled(kernel.body, [{CORE.name: core} for core in range(kernel.cores)])
+
+
+def kernels_in_turn(program: Program) -> Iterator[tuple[Kernel, Mapping[str, int]]]:
+    """Each with the values of the repeats around it."""
+    kernels = program.kernels
+    return ((kernels[number], variables) for number, variables in runs_of(program.body))
 
 
 def _unrolled(body: Sequence[Statement], cores: Sequence[Variables | None]) -> Iterator[Issue]:

@@ -30,7 +30,7 @@ class Stream(NamedTuple):
     channel: Array
     latency: Array
     first_cell: Array
-    # By cell.
+    first_price: Array  # the same, in the next two arrays, which the runs of one form share
     busy: Array
     service: Array  # cycles of the channel
     # By kernel.
@@ -90,8 +90,9 @@ def _retire(stream: Stream, state: _State, lane: int, start: int, released: int)
     row = state.row[lane]
     cell = stream.first_cell[row] + lane // _LANES_PER_CORE
     kernel = stream.kernel[row]
-    state.free[lane] = max(start + stream.busy[cell], released)
-    latency = stream.latency[row] if stream.busy[cell] else 0
+    busy = stream.busy[stream.first_price[row] + lane // _LANES_PER_CORE]
+    state.free[lane] = max(start + busy, released)
+    latency = stream.latency[row] if busy else 0
     state.done[lane] = max(state.done[lane], state.free[lane] + latency)
     state.start[cell] = start
     state.end[cell] = state.done[lane]
@@ -122,7 +123,7 @@ def _advance(stream: Stream, state: _State, cluster: int, requests: list[tuple[i
                 start = _ready_time(stream, state, lane)
                 if start == UNKNOWN:
                     break
-                if stream.service[stream.first_cell[row] + core]:
+                if stream.service[stream.first_price[row] + core]:
                     state.queued[lane] = True
                     heapq.heappush(requests, (start, lane))
                 else:
@@ -146,7 +147,7 @@ def _run(stream: Stream, state: _State, clusters: int) -> None:
         row = state.row[lane]
         core = lane // _LANES_PER_CORE
         channel = stream.channel[row]
-        service = stream.service[stream.first_cell[row] + core]
+        service = stream.service[stream.first_price[row] + core]
         channel_free[channel] = max(channel_free[channel], start) + service
         state.queued[lane] = False
         _retire(stream, state, lane, start, channel_free[channel])
@@ -157,6 +158,7 @@ def play(stream: Stream, clusters: int) -> tuple[Array, Array, Array]:
     """The start and the end of each cell, and the end of each kernel."""
     rows = np.tile(stream.first_row, (clusters, stream.cluster_size, 1))
     rows[:, 1:, _FETCH] = len(stream.kernel)  # a cluster has one such queue
+    cells = stream.first_cell[-1] + stream.cores[-1]
     state = _State(
         row=rows.ravel(),
         free=np.zeros(rows.size, np.int64),
@@ -165,8 +167,8 @@ def play(stream: Stream, clusters: int) -> tuple[Array, Array, Array]:
         pending=stream.cells.copy(),
         finish=np.zeros(len(stream.cores), np.int64),
         finished=np.zeros(1, np.int64),
-        start=np.zeros(len(stream.busy), np.int64),
-        end=np.full(len(stream.busy), UNKNOWN, np.int64),
+        start=np.zeros(cells, np.int64),
+        end=np.full(cells, UNKNOWN, np.int64),
     )
     _run(stream, state, clusters)
     assert not state.pending.any(), "a verified program cannot deadlock"

@@ -1,6 +1,7 @@
 """Every operand stays inside its memory."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,9 @@ import numpy as np
 from mlu_sim import isa, limits
 from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
-from mlu_sim.isa.index import ceil_div, greatest, least
+from mlu_sim.isa.index import Index, Operation, ceil_div, evaluate, greatest, least
 from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, SCRATCH_MEMORIES, SRAM, WRAM, Box, Tile, View
-from mlu_sim.isa.program import Program
+from mlu_sim.isa.program import Kernel, Program, Repeat
 from mlu_sim.trace import Scope, Site
 from mlu_sim.verifier.signatures import expect
 
@@ -26,6 +27,7 @@ def check_declarations(program: Program) -> None:
     names.update(LOCAL_MEMORIES + SCRATCH_MEMORIES)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise Error(f"The program has two memories called {repeated[0]!r}.")
+    _check_repeats(program.body, frozenset())
     for buffer in program.buffers:
         limits.check_tensor(f"The tensor {buffer.name!r}", buffer.shape, buffer.dtype.itemsize)
     expect(min(program.dram_bytes, program.gsram_bytes) >= 0, "Scratch sizes are not negative.")
@@ -39,23 +41,52 @@ def check_declarations(program: Program) -> None:
     )
 
 
+def _check_repeats(body: Sequence[Kernel | Repeat], defined: frozenset[str]) -> None:
+    for repeat in (part for part in body if isinstance(part, Repeat)):
+        expect(repeat.count >= 1 and repeat.body, "A repeat runs a kernel at least once.")
+        expect(repeat.variable not in defined, f"{repeat.variable!r} is defined twice.")
+        _check_repeats(repeat.body, defined | {repeat.variable})
+
+
 def lies_inside(box: Box, tile: Tile, scope: Scope) -> bool:
     """Whether a copy between the two never needs padding."""
     axes = zip(scope.values(box.origin), scope.values(tile.shape), box.view.shape, strict=True)
     return all(least(start) >= 0 and greatest(start + n) <= size for start, n, size in axes)
 
 
-def view_reached(work: isa.Load | isa.Gather | isa.Store) -> View:
-    """All that a copy may touch outside the core."""
-    if isinstance(work, isa.Store):
-        return work.out.view
-    view = work.source.view
+def view_reached(work: isa.Work, repeats: Sequence[Repeat]) -> View | None:
+    """All that a copy may touch outside the core, in any turn of the repeats."""
+    if not isinstance(work, isa.Load | isa.Gather | isa.Store):
+        return None
+    view = work.out.view if isinstance(work, isa.Store) else work.source.view
     if isinstance(work, isa.Gather):
-        return replace(view, shape=(*view.shape, work.count), strides=(*view.strides, work.stride))
-    return view
+        view = _with_axis(view, work.count, work.stride)
+    if isinstance(view.offset, int):
+        return view
+    names = [repeat.variable for repeat in repeats]
+    expect(_is_affine(view.offset), "A view's offset grows evenly with each repeat.")
+    start = evaluate(view.offset, dict.fromkeys(names, 0))
+    for repeat in repeats:
+        step = evaluate(view.offset, dict.fromkeys(names, 0) | {repeat.variable: 1}) - start
+        expect(step % view.dtype.itemsize == 0, "A view's offset grows by whole elements.")
+        view = _with_axis(view, repeat.count, step // view.dtype.itemsize)
+    return replace(view, offset=start)
 
 
-def check_bounds(site: Site, program: Program, sizes: dict[str, int]) -> None:
+def _with_axis(view: View, size: int, stride: int) -> View:
+    return replace(view, shape=(*view.shape, size), strides=(*view.strides, stride))
+
+
+def _is_affine(index: Index) -> bool:
+    match index:
+        case Operation("+" | "-", left, right):
+            return _is_affine(left) and _is_affine(right)
+        case Operation("*", int(), other) | Operation("*", other, int()):
+            return _is_affine(other)
+    return not isinstance(index, Operation)
+
+
+def check_tile_bounds(site: Site, program: Program) -> None:
     work, scope = site.work, site.scope
     room = capacities(program.chip, program.gsram_bytes)
     for tile in isa.tiles_of(work):
@@ -69,12 +100,8 @@ def check_bounds(site: Site, program: Program, sizes: dict[str, int]) -> None:
                 f"Overflow: a tile takes bytes {hull.start:,} to {hull.end:,} of {tile.memory}, "
                 f"which holds {room[tile.memory]:,}."
             )
-    if isinstance(work, isa.Load | isa.Gather | isa.Store):
-        _check_view(view_reached(work), sizes)
     match work:
         case isa.Store(box, tile):
-            writable = SCRATCH_MEMORIES + tuple(buffer.memory for buffer in program.outputs)
-            expect(box.view.memory in writable, "Inputs and constants are read-only.")
             expect(lies_inside(box, tile, scope), "A store stays inside its view.")
         case isa.Gather(tile, box):
             expect(lies_inside(box, tile, scope), "A gather stays inside its view.")
@@ -82,9 +109,12 @@ def check_bounds(site: Site, program: Program, sizes: dict[str, int]) -> None:
             _check_cluster_agrees(scope, tile, box, program.chip.cores_per_cluster)
 
 
-def _check_view(view: View, sizes: dict[str, int]) -> None:
+def check_view(work: isa.Work, view: View, program: Program, sizes: dict[str, int]) -> None:
     if view.memory not in sizes:
         raise Error(f"No input, output, constant or scratch memory is called {view.memory!r}.")
+    if isinstance(work, isa.Store):
+        writable = SCRATCH_MEMORIES + tuple(buffer.memory for buffer in program.outputs)
+        expect(view.memory in writable, "Inputs and constants are read-only.")
     expect(min(view.shape, default=1) >= 1, "A view's extents are positive.")
     start, end = view.span
     if start < 0 or end > sizes[view.memory]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,7 +15,6 @@ from mlu_sim.isa.index import Ints, greatest
 from mlu_sim.isa.operands import LOCAL_MEMORIES, Tile, View
 from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import EARLIER_KERNELS, Region, Scope, Site, Trace
-from mlu_sim.verifier.bounds import view_reached
 
 _QUEUE_COUNT = len(isa.QUEUES)
 _FAR = 1 << 60
@@ -25,39 +24,56 @@ class Access(NamedTuple):
     site: Site
     region: Region
     writes: bool
-    view: View | None = None
+    fenced: bool  # whether it follows a barrier
+    view: View | None
 
 
 Footprint: TypeAlias = list[Access]
 
 
-def check_races(trace: Trace, previous: Footprint) -> Footprint:
-    """Check a kernel, which may overlap in time with the previous one. Return what it touches."""
+def check_tile_races(trace: Trace) -> None:
+    _check_tiles(trace, _tiles_used(trace), _clocks(trace.queues, trace.awaited))
+    for site in trace.work:
+        if isinstance(site.work, isa.Store) and not _stores_once(site.work, site.scope):
+            memory = site.work.out.view.memory
+            instruction = spell_instruction(site.work)
+            raise Error(f"Race on {memory}: this stores to some bytes twice: {instruction}")
+
+
+def check_shared(trace: Trace, views: Mapping[Site, View]) -> Footprint:
+    """Nothing orders the cores within a kernel, so what one stores no other may touch."""
     clocks = _clocks(trace.queues, trace.awaited)
-    tiles = [(site, *use) for site in trace.work for use in _tiles_used(site.work)]
-    _check_tiles(trace, tiles, clocks)
-    shared = [_shared_access(site) for site in trace.work]
-    accesses = [access for access in shared if access]
-    _check_shared(accesses)
-    accesses += [Access(site, site.scope.hull(tile), writes) for site, tile, writes in tiles]
-    for access in accesses:
-        if not clocks[access.site.steps[0], _QUEUE_COUNT]:
-            for other in previous:
-                if _conflict(access, other):
-                    raise _race(other.site, access.site, access.region.memory, "no barrier")
-    return accesses
+
+    def access(site: Site, region: Region, writes: bool, view: View | None = None) -> Access:
+        fenced = bool(clocks[site.steps[0], _QUEUE_COUNT])
+        return Access(site, region, writes, fenced, view)
+
+    shared = [
+        access(site, Region(view.memory, *view.span), isinstance(site.work, isa.Store), view)
+        for site, view in views.items()
+    ]
+    for a, b in itertools.combinations(shared, 2):
+        if _conflict(a, b):
+            raise _race(a.site, b.site, a.region.memory, "within a kernel nothing")
+    uses = _tiles_used(trace)
+    return shared + [access(site, site.scope.hull(tile), writes) for site, tile, writes in uses]
 
 
-def _tiles_used(work: isa.Work) -> list[tuple[Tile, bool]]:
-    written = isa.tile_written(work)
-    return [(tile, False) for tile in isa.tiles_read(work)] + ([(written, True)] if written else [])
+def check_overlap(earlier: Footprint, later: Footprint) -> None:
+    """What a kernel does ahead of its barriers happens while the one before still runs."""
+    for access in (access for access in later if not access.fenced):
+        for other in earlier:
+            if _conflict(access, other):
+                raise _race(other.site, access.site, access.region.memory, "no barrier")
 
 
-def _shared_access(site: Site) -> Access | None:
-    if not isinstance(site.work, isa.Load | isa.Gather | isa.Store):
-        return None
-    view = view_reached(site.work)
-    return Access(site, Region(view.memory, *view.span), isinstance(site.work, isa.Store), view)
+def _tiles_used(trace: Trace) -> list[tuple[Site, Tile, bool]]:
+    uses = []
+    for site in trace.work:
+        uses += [(site, tile, False) for tile in isa.tiles_read(site.work)]
+        if written := isa.tile_written(site.work):
+            uses.append((site, written, True))
+    return uses
 
 
 def _conflict(a: Access, b: Access) -> bool:
@@ -93,17 +109,6 @@ def _race(first: Site, second: Site, memory: str, lacking: str) -> Error:
         for site in (first, second)
     )
     return Error(f"Race on {memory}: {lacking} orders these two instructions.{''.join(lines)}")
-
-
-def _check_shared(accesses: Sequence[Access]) -> None:
-    """Nothing orders the cores within a kernel, so what one stores no other may touch."""
-    for a, b in itertools.combinations(accesses, 2):
-        if _conflict(a, b):
-            raise _race(a.site, b.site, a.region.memory, "within a kernel nothing")
-    for site, region, *_ in accesses:
-        if isinstance(site.work, isa.Store) and not _stores_once(site.work, site.scope):
-            instruction = spell_instruction(site.work)
-            raise Error(f"Race on {region.memory}: this stores to some bytes twice: {instruction}")
 
 
 def _stores_once(store: isa.Store, scope: Scope) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mlu_bridges.kernel.ir import Kernel
+from mlu_sim.isa.index import Index
 from mlu_sim.isa.notation import Name
 
 
@@ -12,7 +13,7 @@ class Address(NamedTuple):
     """Until memory is allocated, `memory` is the graph's node that owns it."""
 
     memory: str
-    offset: int  # in bytes
+    offset: Index  # in bytes
 
 
 @dataclass(frozen=True)

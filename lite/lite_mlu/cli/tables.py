@@ -17,6 +17,7 @@ from rich.text import Text
 
 from lite_mlu.cli.progress import clear, note, printable
 from lite_mlu.reports.units import decibels, scaled
+from lite_mlu.support import Verdict
 from mlu_sim.chip import PRESETS, load_chip
 from mlu_sim.dtypes import is_float
 from mlu_sim.files import read_text, write_text
@@ -26,9 +27,8 @@ if TYPE_CHECKING:
     from lite_mlu.quantization.comparison import Comparison
     from lite_mlu.quantization.widening import Widening
     from lite_mlu.reports.report import Report
-    from lite_mlu.support import Support
+    from lite_mlu.support import Support, Verdict
     from lite_mlu.sweeping.runner import Sweep
-    from mlu_bridges.schedule.placement import Placement
 
 _LAYERS_SHOWN = 12
 _WIDTH_OF_A_FILE = 160
@@ -112,7 +112,7 @@ def show_report(report: Report) -> None:
         else "nothing on the host"
     )
     macs = ", ".join(f"{count:,} {name}" for name, count in report.macs.items()) or "no"
-    _say(f"Placement    {_count(len(report.timings), 'subgraph')} on {report.chip.name}, {host}")
+    _say(f"Verdict    {_count(len(report.timings), 'subgraph')} on {report.chip.name}, {host}")
     for kind, name in report.users_converters.items():
         _say(f"Converter    {name}, for {kind}")
     time = scaled(report.seconds, "s") + ", without the host" * bool(reasons)
@@ -152,7 +152,7 @@ def show_supported(rows: Sequence[Support]) -> None:
     )
 
 
-def show_placements(rows: Sequence[Placement]) -> None:
+def show_placements(rows: Sequence[Verdict]) -> None:
     _table(["Operator", "Type", "Place", "Why"], rows)
     places = Counter(
         "on the chip" if row.place.startswith("subgraph") else row.place for row in rows

@@ -139,19 +139,21 @@ def _subgraph(timing: Timing) -> dict[str, Any]:
 
 def _layer(kernels: Sequence[KernelTiming], subgraph: int, chip: Chip) -> Layer:
     def total(name: str) -> int:
-        return sum(getattr(kernel, name) for kernel in kernels)
+        return sum(kernel.runs * getattr(kernel.usage, name) for kernel in kernels)
 
+    cycles = sum(kernel.cycles for kernel in kernels)
+    issued = ((name, k.runs * count) for k in kernels for name, count in k.usage.macs.items())
     macs = sum((kernel.macs for kernel in kernels), Counter())
     prices = chip.energy
     picojoules = (
-        sum(count * getattr(prices.mac, name) for name, count in macs.items())
+        sum(count * getattr(prices.mac, name) for name, count in issued)
         + total("vector_steps") * prices.vector_step
         + total("dram_bytes") * prices.dram_byte
         + total("gsram_bytes") * prices.sram_byte
         + total("local_bytes") * prices.local_byte
     )
     busy = {
-        "latency": total("cycles") * _BOUNDING_SHARE,
+        "latency": cycles * _BOUNDING_SHARE,
         "matrix": total("matrix_cycles"),
         "vector": total("vector_cycles"),
         "dram": total("dram_bytes") / chip.dram.bytes_per_cycle,
@@ -160,7 +162,7 @@ def _layer(kernels: Sequence[KernelTiming], subgraph: int, chip: Chip) -> Layer:
         name=kernels[0].layer,
         subgraph=subgraph,
         ops=list(dict.fromkeys(op for kernel in kernels for op in kernel.ops)),
-        cycles=total("cycles"),
+        cycles=cycles,
         matrix_cycles=total("matrix_cycles"),
         vector_cycles=total("vector_cycles"),
         macs=macs.total(),

@@ -1,0 +1,85 @@
+"""What each step of a kernel costs on each core, and the sums."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mlu_sim import isa
+from mlu_sim.dtypes import Array
+from mlu_sim.isa.index import Ints
+from mlu_sim.isa.operands import DRAM, GSRAM, LOCAL_MEMORIES, SCRATCH_MEMORIES
+from mlu_sim.timing import costs
+from mlu_sim.timing.demands import demand_of
+from mlu_sim.trace import Site, Trace, covered
+
+
+@dataclass
+class Usage:
+    """What one run of a kernel takes of the chip."""
+
+    matrix_cycles: int = 0  # of the busiest core, as is the next
+    vector_cycles: int = 0
+    macs: Counter[str] = field(default_factory=Counter)
+    vector_steps: int = 0
+    dram_bytes: int = 0
+    gsram_bytes: int = 0
+    local_bytes: int = 0
+
+
+class Prices:
+    def __init__(self, trace: Trace) -> None:
+        self.usage = Usage()
+        self.channel = np.zeros(trace.length, np.int64)
+        self.latency = np.zeros(trace.length, np.int64)
+        self.busy = np.zeros((trace.length, trace.kernel.cores), np.int64)
+        self.service = np.zeros_like(self.busy)
+        self._matrix = np.zeros(trace.kernel.cores, np.int64)
+        self._vector = np.zeros(trace.kernel.cores, np.int64)
+        for site in trace.work:
+            self._enter(site, trace)
+        self.usage.matrix_cycles = int(self._matrix.max())
+        self.usage.vector_cycles = int(self._vector.max())
+
+    def _enter(self, site: Site, trace: Trace) -> None:
+        usage = self.usage
+        demand = demand_of(site.work, site.scope, trace.chip)
+        steps, cores = performers(trace, site)
+        chosen = trace.performed(site)
+
+        def each(values: Ints) -> Ints:
+            return values if chosen is True or np.ndim(values) == 0 else values[chosen]
+
+        def total(values: Ints) -> int:
+            return int(values) * len(cores) if np.ndim(values) == 0 else int(each(values).sum())
+
+        self.busy[steps, cores] = each(demand.busy)
+        self.latency[steps] = demand.latency
+        usage.local_bytes += total(demand.local_bytes)
+        if demand.channel:
+            bandwidth = costs.channel_bandwidth(trace.chip, demand.channel)
+            self.channel[steps] = SCRATCH_MEMORIES.index(demand.channel)
+            self.service[steps, cores] = costs.cycles_at(each(demand.channel_bytes), bandwidth)
+            usage.dram_bytes += total(demand.channel_bytes) * (demand.channel == DRAM)
+            usage.gsram_bytes += total(demand.channel_bytes) * (demand.channel == GSRAM)
+        else:
+            np.add.at(self._matrix, cores, demand.matrix_cycles)
+            np.add.at(self._vector, cores, demand.vector_cycles)
+            usage.vector_steps += total(demand.vector_steps)
+        if demand.number_format:
+            usage.macs[demand.number_format] += total(demand.macs)
+
+
+def performers(trace: Trace, site: Site) -> tuple[Array, Array]:
+    """The step and the core of each instance that does the work."""
+    first_steps, cores = site.scope.instances
+    chosen = trace.performed(site)
+    if chosen is True:
+        return first_steps + site.position, cores
+    return first_steps[chosen] + site.position, cores[chosen]
+
+
+def memory_used(trace: Trace) -> dict[str, int]:
+    """The bytes that the kernel's tiles cover in each memory."""
+    hulls = [site.scope.hull(out) for site in trace.work if (out := isa.tile_written(site.work))]
+    return {m: sum(r.end - r.start for r in covered(hulls, m)) for m in LOCAL_MEMORIES}
