@@ -15,7 +15,7 @@ from mlu_sim.reference.machine import run_plainly
 from mlu_sim.timing import measure
 from mlu_sim.verifier import verify
 from support.graphs import assert_close, onnxruntime_outputs
-from support.random_graphs import RandomNet, random_chip
+from support.random_graphs import RandomNet, chip_that_groups, random_chip
 
 
 def built(seed, length):
@@ -34,14 +34,18 @@ def test_values_are_onnxruntimes(seed):
         assert_close(got, want, 1e-4)
 
 
+def check_against_the_reference_machine(build, seed):
+    random = np.random.default_rng(seed)
+    inputs = {b.name: random.random(b.shape).astype(b.dtype) for b in build.program.inputs}
+    expected = run_plainly(build.program, inputs)
+    for name, got in Executable(build.timing.verified).run(inputs).items():
+        assert_close(got, expected[name], 1e-4)
+
+
 @pytest.mark.parametrize("seed", range(100, 120))
 def test_values_are_those_of_one_instruction_at_a_time(seed):
-    random = np.random.default_rng(seed)
     for build in built(seed, 4):
-        inputs = {b.name: random.random(b.shape).astype(b.dtype) for b in build.program.inputs}
-        expected, executable = run_plainly(build.program, inputs), Executable(build.timing.verified)
-        for name, got in executable.run(inputs).items():
-            assert_close(got, expected[name], 1e-4)
+        check_against_the_reference_machine(build, seed)
 
 
 @pytest.mark.parametrize("seed", range(200, 225))
@@ -61,3 +65,24 @@ def test_graphs_kernels_and_programs_parse_back(seed):
         again = assemble(disassemble(build.program), constants)
         assert again == build.program
         assert measure(verify(again)).cycles == build.timing.cycles
+
+
+def check_grouped(seed):
+    """Whether any layer ran in chunks."""
+    grown = RandomNet(seed)
+    proto, feeds = grown.net.model(*grown.outputs), grown.net.feeds
+    model = lite_mlu.load(proto, overrides=chip_that_groups(seed))
+    result = model.run(feeds)
+    for got, want in zip(result.outputs.values(), onnxruntime_outputs(proto, feeds), strict=True):
+        assert_close(got, want, 1e-4)
+    shapes = {name: x.shape for name, x in feeds.items()}
+    assert result.report.macs == model.with_options(grouping=False).estimate(shapes).macs
+    grouped = [b for b in model.plan(shapes).builds if any(own.repeats for own in b.launches)]
+    for build in grouped:
+        check_against_the_reference_machine(build, seed)
+    return bool(grouped)
+
+
+@pytest.mark.parametrize("first", range(400, 460, 15))
+def test_grouped_schedules(first):
+    assert sum(map(check_grouped, range(first, first + 15))) >= 3

@@ -43,6 +43,7 @@ def load(
     partition_config: PathLike | None = None,
     min_subgraph_size: int | None = None,
     image_input: ImageInput | None = None,
+    grouping: bool | None = None,
 ) -> Model:
     """Read a model for a chip. docs/api.md describes the options.
 
@@ -58,6 +59,7 @@ def load(
         "host_rules": read_host_rules(partition_config) or None,
         "min_subgraph_size": min_subgraph_size,
         "image_input": image_input,
+        "grouping": grouping,
     }
     options = saved.changed(**{key: value for key, value in chosen.items() if value is not None})
     loaded = from_network(network, options, shapes)

@@ -52,6 +52,7 @@ class Model:
             options.for_bridges(),
             partial(reason_to_hold, options.host_rules),
             options.min_subgraph_size,
+            grouping=options.grouping,
         )
         self._planner = Planner(self.network, self.strategy)
 

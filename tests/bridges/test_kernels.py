@@ -136,7 +136,7 @@ def test_synchronize_hands_each_bank_from_queue_to_queue():
 def run(kernel, inputs, **arguments):
     addresses = {tensor.name: Address(tensor.name, 0) for tensor in kernel.tensors}
     chip = load_chip("mlu370")
-    kernels = tuple(lower([Launch(kernel, addresses, "k", (), arguments)], chip))
+    kernels = lower([Launch(kernel, addresses, "k", (), arguments)], chip)
     buffers = {t.name: Buffer(t.name, t.name, t.dtype, t.shape) for t in kernel.tensors}
     result = buffers.pop("y")
     program = Program(chip, tuple(buffers.values()), (result,), (), 0, 0, kernels)

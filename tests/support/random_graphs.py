@@ -32,6 +32,13 @@ def random_chip(seed):
     }
 
 
+def chip_that_groups(seed):
+    """Its DRAM is so slow, and its SRAM so small, that almost any group pays."""
+    chip = random_chip(seed)
+    sram_bytes = [1300, 2000, 4000][seed % 3] // chip["clusters"]
+    return chip | {"sram_bytes": sram_bytes, "dram.bytes_per_cycle": 0.25, "dram.granule_bytes": 1}
+
+
 class RandomNet:
     """Grows a network of tensors with four axes, one random operator at a time."""
 

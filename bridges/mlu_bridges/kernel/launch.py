@@ -16,6 +16,13 @@ class Address(NamedTuple):
     offset: Index  # in bytes
 
 
+class Turns(NamedTuple):
+    """Neighbouring launches that name the same turns run together, so many times over."""
+
+    variable: str
+    times: int
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
@@ -23,3 +30,10 @@ class Launch:
     layer: str
     ops: tuple[str, ...]
     arguments: Mapping[Name, int] = field(default_factory=dict)  # for its parameters
+
+    repeats: tuple[Turns, ...] = ()  # the outer first; addresses may grow with their variables
+    useful_macs: int | None = None  # if it also pads or recomputes
+
+    @property
+    def owners(self) -> list[str]:
+        return list(dict.fromkeys(address.memory for address in self.addresses.values()))

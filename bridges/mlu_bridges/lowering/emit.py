@@ -27,7 +27,7 @@ def emit(launch: Launch, layout: Layout) -> program.Kernel:
     for parameter in kernel.parameters:
         assert parameter.low <= launch.arguments[parameter.name] <= parameter.high
     body = _Emitter(launch, layout).block(kernel.body, Position.outside(kernel))
-    return program.Kernel(launch.layer, launch.ops, kernel.cores, tuple(body))
+    return program.Kernel(launch.layer, launch.ops, kernel.cores, tuple(body), launch.useful_macs)
 
 
 class _Emitter:
@@ -135,7 +135,7 @@ class _Emitter:
     def _tile(self, name: Name, at: Position) -> Tile:
         """With the buffer's own axes."""
         buffer = self.kernel.operand[name]
-        region = self.layout.regions[name]
+        region = self.layout[name]
         assert isinstance(buffer, ir.Buffer)
         bank_bytes = (region.end - region.start) // buffer.banks
         offset = region.start + self.turns.get(name, 0) % buffer.banks * bank_bytes

@@ -1,7 +1,7 @@
 """Where a kernel's buffers lie in NRAM, WRAM and SRAM."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from typing import TypeAlias
 
 from mlu_bridges.kernel import ir
 from mlu_sim.chip import Chip
@@ -10,11 +10,8 @@ from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, SRAM, WRAM
 from mlu_sim.trace import Region
 
-
-@dataclass(frozen=True)
-class Layout:
-    regions: Mapping[Name, Region]  # each holds all the banks of a buffer
-    early: frozenset[Name]  # buffers that can be filled while the kernel before still runs
+# Each region holds all the banks of a buffer.
+Layout: TypeAlias = Mapping[Name, Region]
 
 
 def alignment(chip: Chip) -> int:
@@ -27,7 +24,7 @@ def capacity(chip: Chip) -> dict[str, int]:
     return {memory: size - size % alignment(chip) for memory, size in sizes.items()}
 
 
-def lay_out(kernel: ir.Kernel, before: Sequence[Region], chip: Chip) -> Layout:
+def lay_out(kernel: ir.Kernel, before: Layout, chip: Chip) -> Layout:
     """Constants go where the kernel `before` has nothing, if there is room, and the rest low."""
     constants = _constant_buffers(kernel)
     sizes = {
@@ -47,9 +44,15 @@ def lay_out(kernel: ir.Kernel, before: Sequence[Region], chip: Chip) -> Layout:
         low = stack([name for name in names if name not in constants], memory, 0)
         held = [name for name in names if name in constants]
         room = Region(memory, low, capacity(chip)[memory])
-        stack(held, memory, _clear_start(room, sum(sizes[name] for name in held), before))
-    early = (name for name in constants if not any(map(regions[name].overlaps, before)))
-    return Layout(regions, frozenset(early))
+        size = sum(sizes[name] for name in held)
+        stack(held, memory, _clear_start(room, size, list(before.values())))
+    return regions
+
+
+def early_buffers(kernel: ir.Kernel, layout: Layout, before: Sequence[Layout]) -> set[Name]:
+    """Those that can be filled while any of the kernels `before` still runs."""
+    taken = [region for other in before for region in other.values()]
+    return {n for n in _constant_buffers(kernel) if not any(map(layout[n].overlaps, taken))}
 
 
 def _constant_buffers(kernel: ir.Kernel) -> Collection[Name]:

@@ -1,31 +1,64 @@
 """Gives each intermediate tensor an address: in gsram while there is room, or else in DRAM."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from mlu_bridges.graph import Node
 from mlu_bridges.kernel.launch import Address, Launch
 from mlu_bridges.lowering.layout import capacity
 from mlu_sim.chip import Chip
 from mlu_sim.isa.index import round_up
+from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import DRAM, GSRAM, SRAM
 
+_ALIGNMENT = 64
 
-@dataclass
+
+class Life(NamedTuple):
+    owner: str
+    size: int
+    turns: range  # of the launches during which its bytes are taken
+    urgent: bool = False  # whether a group counts on its being in gsram
+
+
+class Scratch:
+    """The tensors that pass between launches, by their owners."""
+
+    def __init__(
+        self, launches: Sequence[Launch], nodes: Mapping[Name, Node], declared: set[str]
+    ) -> None:
+        """The `declared` ones have a memory of their own."""
+        self.elements = {str(name): node.size for name, node in nodes.items()}
+        self.sizes = {str(name): node.size * node.dtype.itemsize for name, node in nodes.items()}
+        self.turns: dict[str, range] = {}
+        for turn, launch in enumerate(launches):
+            for owner in set(launch.owners) - declared:
+                first = self.turns[owner].start if owner in self.turns else turn
+                self.turns[owner] = range(first, turn + 1)
+
+    def lives(self) -> list[Life]:
+        return [Life(owner, self.sizes[owner], turns) for owner, turns in self.turns.items()]
+
+
 class _Arena:
-    capacity: float
-    blocks: dict[str, tuple[int, int]] = field(default_factory=dict)
-    high_water: int = 0
+    def __init__(self, capacity: float) -> None:
+        self.capacity = capacity
+        self.high_water = 0
+        self._taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by turn
 
-    def allocate(self, owner: str, size: int) -> int | None:
-        """The start of the first gap that is large enough."""
+    def allocate(self, size: int, turns: range) -> int | None:
+        """The start of the first gap that is large enough in all the turns."""
         start = 0
-        for taken, end in sorted(self.blocks.values()):
+        for taken, end in sorted({block for turn in turns for block in self._taken[turn]}):
             if taken - start >= size:
                 break
-            start = end
+            start = max(start, end)
         if start + size > self.capacity:
             return None
-        self.blocks[owner] = start, start + size
+        for turn in turns:
+            self._taken[turn].append((start, start + size))
         self.high_water = max(self.high_water, start + size)
         return start
 
@@ -37,23 +70,20 @@ class Allocation:
     gsram_bytes: int
 
 
-def allocate(launches: Sequence[Launch], sizes: Mapping[str, int], chip: Chip) -> Allocation:
-    """A tensor's bytes are free again after the last kernel that uses it."""
-    used = [
-        [address.memory for address in launch.addresses.values() if address.memory in sizes]
-        for launch in launches
-    ]
-    last_use = {owner: turn for turn, names in enumerate(used) for owner in names}
-    on_chip = (chip.sram_bytes - capacity(chip)[SRAM]) * chip.clusters
-    arenas = {GSRAM: _Arena(on_chip), DRAM: _Arena(float("inf"))}
+def gsram_capacity(chip: Chip) -> int:
+    return (chip.sram_bytes - capacity(chip)[SRAM]) * chip.clusters
+
+
+def allocate(lives: Iterable[Life], chip: Chip) -> Allocation:
+    """The large ones go first, which leaves the fewest gaps."""
+    arenas = {GSRAM: _Arena(gsram_capacity(chip)), DRAM: _Arena(float("inf"))}
     addresses: dict[str, Address] = {}
-    for turn, names in enumerate(used):
-        for owner in names:
-            for memory, arena in arenas.items():
-                size = round_up(sizes[owner], 64)
-                if owner not in addresses and (start := arena.allocate(owner, size)) is not None:
-                    addresses[owner] = Address(memory, start)
-        for owner in set(names):
-            if last_use[owner] == turn:
-                del arenas[addresses[owner].memory].blocks[owner]
+    for life in sorted(
+        lives, key=lambda own: (not own.urgent, -own.size, own.turns.start, own.owner)
+    ):
+        for memory, arena in arenas.items():
+            start = arena.allocate(round_up(life.size, _ALIGNMENT), life.turns)
+            if start is not None:
+                addresses[life.owner] = Address(memory, start)
+                break
     return Allocation(addresses, arenas[DRAM].high_water, arenas[GSRAM].high_water)

@@ -11,7 +11,9 @@ from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Address, Launch
 from mlu_bridges.kernel.spec import fault_in
 from mlu_bridges.lowering.program import lower
-from mlu_bridges.schedule.allocate import Allocation, allocate
+from mlu_bridges.schedule.allocate import Allocation, Life, Scratch, allocate
+from mlu_bridges.schedule.chunks import Chunked
+from mlu_bridges.schedule.groups import groups_of
 from mlu_bridges.schedule.kernels import kernels_of
 from mlu_bridges.schedule.placement import place
 from mlu_bridges.schedule.search import best_choice, scheduled
@@ -27,7 +29,7 @@ class Schedule(NamedTuple):
     program: Program
 
 
-def schedule(graph: Graph, chip: Chip) -> Schedule:
+def schedule(graph: Graph, chip: Chip, grouping: bool = True) -> Schedule:
     placement = place(graph)
     nodes = graph.nodes
     launches = list(kernels_of(placement, chip))
@@ -42,18 +44,32 @@ def schedule(graph: Graph, chip: Chip) -> Schedule:
         Buffer(node.name, node.kind, node.dtype, tuple(node.shape[axis] for axis in node.layout))
         for node in constants
     )
-    named = {buffer.memory for buffer in inputs + outputs + stored}
-    sizes = {
-        str(n): node.size * node.dtype.itemsize
-        for n, node in placement.nodes.items()
-        if n not in named
-    }
-    allocation = allocate(launches, sizes, chip)
+    declared = {buffer.memory for buffer in inputs + outputs + stored}
+    scratch = Scratch(launches, placement.nodes, declared)
+    lives = scratch.lives()
+    if grouping:
+        launches, lives = _in_chunks(launches, scratch, chip)
+    allocation = allocate(lives, chip)
     launches = [_tiled(_placed(launch, allocation), chip) for launch in launches]
-    scratch = allocation.dram_bytes, allocation.gsram_bytes
+    sizes = allocation.dram_bytes, allocation.gsram_bytes
     data = {str(node.name): _bound(node) for node in constants}
-    kernels = tuple(lower(launches, chip))
-    return Schedule(launches, Program(chip, inputs, outputs, stored, *scratch, kernels, data))
+    program = Program(chip, inputs, outputs, stored, *sizes, lower(launches, chip), data)
+    return Schedule(launches, program)
+
+
+def _in_chunks(
+    launches: Sequence[Launch], scratch: Scratch, chip: Chip
+) -> tuple[list[Launch], list[Life]]:
+    parts: list[Launch] = []
+    lives = scratch.lives()
+    for group in groups_of(launches, scratch, chip):
+        if not group.cuts:
+            parts.append(launches[group.turns.start])
+            continue
+        chunked = Chunked(group, scratch)
+        parts += chunked.launches()
+        lives = list(map(chunked.life, lives))
+    return parts, lives
 
 
 def _placed(launch: Launch, allocation: Allocation) -> Launch:

@@ -17,6 +17,7 @@ from mlu_bridges.schedule.estimate import Estimate
 from mlu_bridges.schedule.tile import Tiling, tile
 from mlu_sim.chip import Chip
 from mlu_sim.isa.index import ceil_div
+from mlu_sim.isa.program import Kernel
 from mlu_sim.timing import cycles_alone
 from mlu_sim.trace import Trace
 
@@ -56,6 +57,7 @@ def _timed(kernel: ir.Kernel, tiling: Tiling, chip: Chip) -> int:
     addresses = {tensor.name: Address(tensor.memory, 0) for tensor in kernel.tensors}
     arguments = {parameter.name: parameter.high for parameter in kernel.parameters}
     (lowered,) = lower([Launch(scheduled(kernel, tiling), addresses, "", (), arguments)], chip)
+    assert isinstance(lowered, Kernel)
     return cycles_alone(Trace(lowered, chip))
 
 

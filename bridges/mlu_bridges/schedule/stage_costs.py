@@ -51,3 +51,10 @@ def _product_cycles(
     gemm = gemm_of(stage, kernel, tile)
     spilled = costs.vector_cycles(chip, gemm.outputs, costs.spilled_passes(chip, stage.epilogue))
     return np.maximum(costs.matrix_cycles(chip, number_format, gemm), spilled)
+
+
+def macs_of(kernel: ir.Kernel) -> int:
+    """Of a kernel that is not tiled yet."""
+    products = (stage for stage in kernel.stages if isinstance(stage, ir.Product))
+    gemms = (gemm_of(stage, kernel, kernel.tile) for stage in products)
+    return sum(gemm.outputs * gemm.k for gemm in gemms)

@@ -70,6 +70,9 @@ class CompileFlags:
     partition_config: Annotated[
         Path | None, _chip("--partition-config", "FILE", "Operators to keep on the host.")
     ] = None
+    no_grouping: Annotated[
+        bool, _chip("--no-grouping", None, "Schedule each layer alone, to see what groups give.")
+    ] = False
     min_subgraph_size: Annotated[
         int | None, _chip("--min-subgraph-size", "N", "Leave smaller subgraphs to the host.", min=1)
     ] = None

@@ -67,6 +67,7 @@ class Options(_Record):
     host_rules: tuple[HostRule, ...] = ()
     min_subgraph_size: int = Field(default=1, ge=1)
     image_input: ImageInput | None = None
+    grouping: bool = True
 
     @property
     def needs_scales(self) -> bool:

@@ -81,7 +81,7 @@ class Planner:
     def _build(self, graph: Graph) -> Build:
         build = self._builds.get(graph)
         if build is None:
-            build = self._builds[graph] = Build(graph, self.strategy.chip)
+            build = self._builds[graph] = Build(graph, self.strategy.chip, self.strategy.grouping)
             self.builds += 1
         return build
 

@@ -27,6 +27,7 @@ class Strategy:
     precision: Precision = field(default_factory=Precision)
     held_back: Callable[[SourceOp], str | None] = lambda op: None  # why it must be on the host
     min_subgraph_size: int = 1
+    grouping: bool = field(default=True, kw_only=True)
     overrides: Mapping[str, Expansion] = field(default_factory=dict)
     taps: frozenset[str] = frozenset()
     taps_watched: bool = False
