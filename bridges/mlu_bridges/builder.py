@@ -120,7 +120,11 @@ class Builder:
         return self.add(ops.Map, dtype, broadcast(inputs), tuple(inputs), function)
 
     def cast(self, x: Node, dtype: DType) -> Node:
-        return x if x.dtype == dtype else self.apply(IDENTITY, [x], dtype)
+        if x.dtype == dtype:
+            return x
+        if scalar(x) == 0:  # so that a formula sees it as a number
+            return self.const(np.zeros(x.shape, dtype))
+        return self.apply(IDENTITY, [x], dtype)
 
     def where(self, condition: Node, yes: Node, no: Node) -> Node:
         return self.map(functools.partial(apply, "select"), condition, yes, no, dtype=yes.dtype)

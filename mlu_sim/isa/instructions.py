@@ -63,7 +63,8 @@ class Map:
 
     @property
     def formula(self) -> Formula:
-        return as_formula(self.function, self.inputs[0].dtype, self.out.dtype)
+        source = self.inputs[0] if self.inputs else self.out
+        return as_formula(self.function, source.dtype, self.out.dtype)
 
 
 @dataclass(frozen=True)

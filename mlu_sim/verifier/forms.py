@@ -25,7 +25,7 @@ def _blank(statement: Statement) -> Statement:
             return replace(statement, source=_anywhere(statement.source))
         case isa.Store():
             return replace(statement, out=_anywhere(statement.out))
-        case isa.Map() if statement.inputs:
+        case isa.Map():
             return replace(statement, function=statement.formula.outline)
         case isa.Reduce(formula=formula, epilogue=epilogue):
             return replace(statement, formula=formula.outline, epilogue=epilogue.outline)

@@ -10,13 +10,14 @@ import pytest
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.graph.spec import fault_in
 from mlu_bridges.graph.text import parse_graph, print_graph
-from mlu_bridges.passes import Pass, optimize
+from mlu_bridges.passes import Pass, optimize, pipeline_for
 from mlu_bridges.passes.affine import fold_affine
 from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.repeats import merge_repeats
 from mlu_bridges.passes.scales import propagate_scales
+from mlu_sim.chip import load_chip
 
 
 def after(rewrite, text, starting=("a =", "b =", "c =", "y =", "z =")):
@@ -107,7 +108,7 @@ def test_a_pass_that_breaks_the_graph_is_named():
     lines = ["tensor x: int8[4]", "tensor a: int8[4]", "tensor y: int8[4]", 'input "x" = x']
     graph = parse_graph("\n".join([*lines, "a = convert [x]", "y = convert [a]", 'output "y" = y']))
     backwards = Pass("reverse", lambda graph: replace(graph, operators=graph.operators[::-1]))
-    assert len(optimize(graph).operators) == 1
+    assert len(optimize(graph, pipeline_for(load_chip("mlu370"))).operators) == 1
     with pytest.raises(AssertionError, match=r"pass reverse .* y reads a before"):
         optimize(graph, [backwards])
 

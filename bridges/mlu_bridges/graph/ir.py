@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias, TypedDict
@@ -166,6 +167,24 @@ class Conv(Product):
 
 
 @dataclass(frozen=True)
+class Attention(Operator):
+    """q[..., M, D], k[..., S, D] and v[..., E, S], with a softmax along S that is never stored.
+
+    out = finish(exp(s) by v, the sum of exp(s), *extras), where s = scores(q by k, *masks) less
+    its greatest. Query i gives no weight to a key after i + `lookahead`.
+    """
+
+    q: Name
+    k: Name
+    v: Name
+    scores: Formula
+    masks: tuple[Name, ...]
+    finish: Formula
+    extras: tuple[Name, ...]
+    lookahead: int | None = None
+
+
+@dataclass(frozen=True)
 class Gather(Operator):
     """As numpy.take, or with `along` as numpy.take_along_axis."""
 
@@ -232,6 +251,7 @@ OPERATORS = (
     Pool,
     MatMul,
     Conv,
+    Attention,
     Gather,
     Pad,
     Concat,
@@ -253,6 +273,16 @@ class Graph:
 
     def __hash__(self) -> int:
         return hash((tuple(self.nodes.values()), self.operators))
+
+    def users(self) -> defaultdict[Name, set[Name | None]]:
+        """For each node, the results of the operators that read it, and None if it is an output."""
+        found: defaultdict[Name, set[Name | None]] = defaultdict(set)
+        for operator in self.operators:
+            for name in operator.reads:
+                found[name].add(operator.out)
+        for name in self.outputs.values():
+            found[name].add(None)
+        return found
 
     def sum_type(self, operator: Operator) -> DType:
         """The type in which an operator accumulates."""

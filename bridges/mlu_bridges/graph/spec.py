@@ -163,6 +163,23 @@ def _conv(op: ir.Conv, out: Node, graph: Graph) -> Clauses:
     yield from _factors(op, out, graph)
 
 
+@_rule(ir.Attention)
+def _attention(op: ir.Attention, out: Node, graph: Graph) -> Clauses:
+    q, k, v = (graph.nodes[name] for name in (op.q, op.k, op.v))
+    yield q.rank == k.rank == v.rank == out.rank >= 2, "The operands must have one rank."
+    yield all(is_float(own.dtype) for own in (q, k, v)), "The operands must be floats."
+    *batch, queries, width = out.shape
+    keys, depth = k.shape[-2:]
+    sizes = q.shape[-2:], v.shape[-2:]
+    yield sizes == ((queries, depth), (width, keys)), "They must be [M, D], [S, D] and [E, S]."
+    yield all(_stretches(n.shape[:-2], tuple(batch)) for n in (q, k, v)), "Batches must broadcast."
+    yield op.scores.arity == 1 + len(op.masks), "The scores must take the sums and the masks."
+    yield _fit(graph, op.masks, (*batch, queries, keys)), "The masks must broadcast to the scores."
+    yield op.finish.arity == 2 + len(op.extras), "The finish must take both sums and the extras."
+    yield _fit(graph, op.extras, out.shape), "The extras must broadcast to the result."
+    yield (op.lookahead or 0) >= 0, "Each query must see a key."
+
+
 @_rule(ir.Gather)
 def _gather(op: ir.Gather, out: Node, graph: Graph) -> Clauses:
     x, indices = graph.nodes[op.x], graph.nodes[op.indices]

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.dims import Dim
-from mlu_sim.isa.index import variables_of
 from mlu_sim.isa.notation import Name
 
 Operand = TypeVar("Operand", ir.Tensor, ir.Buffer)
@@ -37,10 +36,7 @@ def _overhangs(tensor: ir.Tensor, kernel: ir.Kernel) -> bool:
 def _named_axes(kernel: ir.Kernel) -> set[str]:
     products = (stage for stage in kernel.stages if isinstance(stage, ir.Product))
     named: set[str] = {name for stage in products for name in (stage.columns, stage.depth)}
-    for axis in kernel.axes:
-        if axis.stop is not None:
-            named |= {axis.name, *variables_of(axis.stop)}
-    return named
+    return named | kernel.stops_by | {axis.name for axis in kernel.axes if axis.stop is not None}
 
 
 def _are_one_run(kernel: ir.Kernel, outer: Name, inner: Name) -> bool:

@@ -18,7 +18,7 @@ from mlu_sim import isa
 from mlu_sim.conversion import Function
 from mlu_sim.dtypes import DType, Shape
 from mlu_sim.formula import IDENTITY, Formula
-from mlu_sim.isa.index import Index, Ints, ceil_div
+from mlu_sim.isa.index import Index, Ints, ceil_div, variables_of
 from mlu_sim.isa.notation import Name
 
 # Tiles of rows and of columns are dealt to the cores, and those of a sum follow one another on one
@@ -261,6 +261,12 @@ class Kernel:
     def tile(self) -> dict[Name, int]:
         """The extent of a full tile along each axis."""
         return {axis.name: axis.extent for axis in self.axes}
+
+    @cached_property
+    def stops_by(self) -> set[str]:
+        """The axes and parameters that decide where a sum ends."""
+        stops = (axis.stop for axis in self.axes if axis.stop is not None)
+        return set().union(*map(variables_of, stops))
 
     @property
     def cores(self) -> int:

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from mlu_bridges.graph import Graph
 from mlu_bridges.graph.spec import fault_in
 from mlu_bridges.passes.affine import fold_affine
+from mlu_bridges.passes.attention import fuse_attention
 from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.repeats import merge_repeats
 from mlu_bridges.passes.scales import propagate_scales
+from mlu_sim.chip import Chip
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,18 @@ BEFORE_PARTITION = (
     Pass("propagate-scales", propagate_scales),
     Pass("fold-affine", fold_affine),
 )
-PIPELINE = (
-    Pass("merge-repeats", merge_repeats),
-    Pass("fuse", fuse),
-    Pass("find-axpy", find_axpy),
-    Pass("assign-layouts", assign_layouts),
-)
+
+
+def pipeline_for(chip: Chip, grouping: bool = True) -> list[Pass]:
+    """For one subgraph."""
+    attention = [Pass("fuse-attention", partial(fuse_attention, chip=chip))] if grouping else []
+    return [
+        Pass("merge-repeats", merge_repeats),
+        Pass("fuse", fuse),
+        *attention,
+        Pass("find-axpy", find_axpy),
+        Pass("assign-layouts", assign_layouts),
+    ]
 
 
 def simplify(graph: Graph) -> Graph:
@@ -37,7 +46,7 @@ def simplify(graph: Graph) -> Graph:
     return optimize(graph, BEFORE_PARTITION)
 
 
-def optimize(graph: Graph, pipeline: Sequence[Pass] = PIPELINE) -> Graph:
+def optimize(graph: Graph, pipeline: Sequence[Pass]) -> Graph:
     """Each pass takes a legal graph and has to give one."""
     for step in pipeline:
         graph = step.apply(graph)

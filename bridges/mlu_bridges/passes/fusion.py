@@ -4,7 +4,6 @@ A rule looks at a producer and one consumer, and returns the operator that repla
 or None. Fusion never changes a value: the rounding to the producer's type stays as a step.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -77,12 +76,7 @@ RULES: tuple[Callable[[Edge], Operator | None], ...] = (
 
 def fuse(graph: Graph) -> Graph:
     # An operator is known by its result, which it keeps while others are fused into it.
-    users: dict[Name, set[Name | None]] = defaultdict(set)
-    for operator in graph.operators:
-        for name in operator.reads:
-            users[name].add(operator.out)
-    for name in graph.outputs.values():
-        users[name].add(None)
+    users = graph.users()
     turn = {operator.out: i for i, operator in enumerate(graph.operators)}
     done: dict[Name, Operator] = {}
 

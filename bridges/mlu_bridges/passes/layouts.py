@@ -65,7 +65,7 @@ def _natural(operator: Operator, nodes: dict[Name, Node]) -> Layout:
     match operator:
         case ops.Conv() | ops.Pool():
             return channels_last(out.rank)
-        case ops.MatMul():
+        case ops.MatMul() | ops.Attention():
             return row_major(out.rank)
         case ops.Transpose(order=order):
             return tuple(map(order.index, inputs[0].layout))

@@ -14,7 +14,7 @@ import numpy as np
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.dims import Dim
 from mlu_bridges.kernel.launch import Launch
-from mlu_sim.isa.index import Ints, ceil_div, variables_of
+from mlu_sim.isa.index import Ints, ceil_div
 from mlu_sim.isa.notation import Name
 
 
@@ -188,7 +188,5 @@ class Direction:
 
 def cuttable_axes(kernel: ir.Kernel) -> list[Name]:
     """Axes of rows, unless a stage depends on where along one it stands."""
-    stops = (axis.stop for axis in kernel.axes if axis.stop is not None)
-    counted = {name for stop in stops for name in variables_of(stop)}
     rows = (axis for axis in kernel.axes_with("rows") if axis.size > 1)
-    return [axis.name for axis in rows if axis.name not in counted]
+    return [axis.name for axis in rows if axis.name not in kernel.stops_by]

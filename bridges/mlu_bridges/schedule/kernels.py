@@ -8,6 +8,7 @@ from typing import TypeAlias
 from mlu_bridges import graph as ops
 from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.schedule.attention_kernel import attention_kernel
 from mlu_bridges.schedule.matrix_kernels import conv_kernel, matmul_kernel
 from mlu_bridges.schedule.placement import Placement
 from mlu_bridges.schedule.search import best_choice
@@ -46,6 +47,8 @@ def _alone(op: ops.Operator, placement: Placement) -> Launch:
             return conv_kernel(op, placement)
         case ops.MatMul():
             return matmul_kernel(op, placement)
+        case ops.Attention():
+            return attention_kernel(op, placement)
         case ops.Pool():
             return pool_kernel(op, placement)
         case ops.Pad():

@@ -57,7 +57,8 @@ def _dealing_loops(kernel: ir.Kernel, grid: Grid) -> list[ir.Loop]:
     """The outer one first."""
 
     def loop(side: Side, sharers: int, spacing: int) -> ir.Loop:
-        axes = kernel.axes_with(side)
+        # Where the length of the sum depends on an axis, each core gets tiles from all along it.
+        axes = sorted(kernel.axes_with(side), key=lambda axis: axis.name not in kernel.stops_by)
         offered = grid.row_cores if side == "rows" else grid.column_cores
         # Whole clusters, so that each agrees on what it fetches.
         cores = round_up(cores_used(math.prod(axis.tiles for axis in axes), offered), sharers)

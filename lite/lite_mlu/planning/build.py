@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 
 from mlu_bridges.graph import Graph
-from mlu_bridges.passes import optimize
+from mlu_bridges.passes import optimize, pipeline_for
 from mlu_bridges.schedule import schedule
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
@@ -17,7 +17,7 @@ class Build:
     """Timing is done at once. Weights are bound, and host code prepared, for the first run."""
 
     def __init__(self, graph: Graph, chip: Chip, grouping: bool = True) -> None:
-        self.graph = optimize(graph)
+        self.graph = optimize(graph, pipeline_for(chip, grouping))
         self.launches, self.program = schedule(self.graph, chip, grouping)
         self.timing = measure(verify(self.program))
         self._executable: Executable | None = None

@@ -1,0 +1,90 @@
+"""Finds attention among fused operators, however it was written, and makes it one operator."""
+
+from collections.abc import Mapping, Sequence
+
+from mlu_bridges.graph import Attention, Graph, MatMul, Operator, Reshape, Transpose
+from mlu_bridges.passes.attention.batches import Batch, Framed, unexpanded
+from mlu_bridges.passes.attention.masks import without_stored_masks
+from mlu_bridges.passes.attention.pattern import Pattern, pattern_ending_in
+from mlu_bridges.passes.rewriting import Rewriter, rewrite
+from mlu_sim.chip import Chip
+from mlu_sim.formula import Formula, Term
+from mlu_sim.isa.notation import Name
+
+# Of rows as long as a head: what a core must have room for, in either of its memories.
+_LEAST_ROWS = 16
+
+
+def fuse_attention(graph: Graph, chip: Chip) -> Graph:
+    users = graph.users()
+
+    def rule(rewriter: Rewriter, op: Operator) -> Sequence[Operator] | None:
+        found = pattern_ending_in(op, rewriter) if isinstance(op, MatMul) else None
+        if found and _is_private(found, users) and _fits(found, rewriter, chip):
+            return _fused(found, rewriter)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _is_private(found: Pattern, users: Mapping[Name, set[Name | None]]) -> bool:
+    """Whether nothing else needs the scores or the weights."""
+    members = {op.out for op in found.operators}
+    return all(users[name] <= members for name in members - {found.mix.out})
+
+
+def _fits(found: Pattern, graph: Rewriter, chip: Chip) -> bool:
+    k, v = graph.nodes[found.match.w], graph.nodes[found.mix.w]
+    row_bytes = k.shape[-1] * k.dtype.itemsize + v.shape[-2] * v.dtype.itemsize
+    small_buffers = 64 * (len(found.masks) + len(found.extras))
+    return _LEAST_ROWS * row_bytes + small_buffers <= min(chip.nram_bytes - 512, chip.wram_bytes)
+
+
+def _fused(found: Pattern, graph: Rewriter) -> list[Operator] | None:
+    match, mix = found.match, found.mix
+    matched, mixed = (graph.nodes[op.out].shape[:-2] for op in (match, mix))
+    q = unexpanded(Framed(match.x, matched), graph, may_scale=True)
+    k = unexpanded(Framed(match.w, matched), graph, may_scale=True)
+    v = unexpanded(Framed(mix.w, mixed), graph, may_scale=False)
+    frames = [graph.nodes[op.out].shape[:-2] for op in found.operators]
+    batch = Batch.common_to([*frames, *(own.tensor.frame for own in (q, k, v))])
+    if batch is None:
+        return None
+    scale = q.scale * k.scale
+
+    def scaled(sums: Term, *masks: Term) -> Term:
+        return found.scores(sums if scale == 1 else sums * scale, *masks)
+
+    out = graph.nodes[mix.out]
+    size = out.shape[-2], graph.nodes[match.w].shape[-2]
+    masked = without_stored_masks(Formula.of(scaled, found.scores.arity), found.masks, size, graph)
+    aliases: list[Operator] = []
+
+    def lined_up(operand: Framed, swapped: bool = False) -> Name:
+        node = graph.nodes[operand.name]
+        shape = batch.refined(node.shape, operand.frame)
+        name = node.name
+        if shape != node.shape:
+            aliases.append(
+                Reshape(name := graph.tensor(node.dtype, shape), node.name, **mix.origin)
+            )
+        if swapped:
+            order = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
+            turned = graph.tensor(node.dtype, tuple(shape[axis] for axis in order))
+            aliases.append(Transpose(turned, name, order, **mix.origin))
+        return aliases[-1].out if swapped else name
+
+    attention = Attention(
+        graph.tensor(out.dtype, batch.refined(out.shape, mixed)),
+        q=lined_up(q.tensor, q.swapped),
+        k=lined_up(k.tensor, k.swapped),
+        v=lined_up(v.tensor, v.swapped),
+        scores=masked.scores,
+        masks=tuple(map(lined_up, masked.masks)),
+        finish=found.finish,
+        extras=tuple(map(lined_up, found.extras)),
+        lookahead=masked.lookahead,
+        layer=match.layer,
+        ops=tuple(dict.fromkeys(type_ for op in found.operators for type_ in op.ops)),
+    )
+    return [*aliases, attention, Reshape(mix.out, attention.out, **attention.origin)]

@@ -1,0 +1,140 @@
+"""Attention is found however it is written, and its scores are never stored."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import lite_mlu
+from mlu_bridges.graph import Attention
+from support.graphs import TINY_CHIP, Net, check, floats
+
+LOWEST = np.finfo(np.float32).min
+TOKENS = 37
+CAUSAL = np.tri(TOKENS, dtype=bool)
+
+
+def operands(net, heads=4, shared_heads=4, queries=TOKENS, dtype=np.float32):
+    shapes = (2, heads, queries, 4), (2, shared_heads, TOKENS, 4), (2, shared_heads, TOKENS, 3)
+    return [net.input(floats(*shape, seed=i).astype(dtype)) for i, shape in enumerate(shapes)]
+
+
+def scores_of(net, q, k):
+    return net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))
+
+
+def fused(net, *outputs, **options):
+    model = lite_mlu.load(net.model(*outputs), overrides=TINY_CHIP, **options)
+    (build,) = model.plan({name: x.shape for name, x in net.feeds.items()}).builds
+    found = [op for op in build.graph.operators if isinstance(op, Attention)]
+    return found[0] if len(build.launches) == len(found) == 1 else None
+
+
+def padding(net):
+    """The second item is all padding."""
+    return net.input(np.float32([np.arange(TOKENS) > 29, np.ones(TOKENS)])[:, None, None] * LOWEST)
+
+
+MASKS = {
+    "none": (lambda net, s: net.Div(s, 2.0), None),
+    "added": (lambda net, s: net.Add(s, np.float32(np.where(CAUSAL, 0, -np.inf))), 0),
+    "selected": (lambda net, s: net.Where(CAUSAL, net.Mul(s, 0.5), LOWEST), 0),
+    "ahead": (lambda net, s: net.Where(~np.tri(TOKENS, k=5, dtype=bool), -np.inf, s), 5),
+    "too mild to hide": (lambda net, s: net.Add(s, np.float32(~CAUSAL) * -3), None),
+    "reversed": (lambda net, s: net.Where(CAUSAL, np.float32(-1e9), s), None),
+    "window": (
+        lambda net, s: net.Where(CAUSAL ^ np.tri(TOKENS, k=-9, dtype=bool), s, -np.inf),
+        None,
+    ),
+    "padded": (lambda net, s: net.Add(s, padding(net)), None),
+    "causal and padded": (lambda net, s: net.Add(net.Where(CAUSAL, s, -np.inf), padding(net)), 0),
+    "finite and padded": (lambda net, s: net.Add(net.Where(CAUSAL, s, -1e9), padding(net)), None),
+    "biased and capped": (lambda net, s: net.Tanh(net.Add(floats(4, TOKENS, TOKENS), s)), None),
+}
+
+
+@pytest.mark.parametrize(("mask", "lookahead"), MASKS.values(), ids=MASKS)
+def test_written_out_with_a_mask(mask, lookahead):
+    net = Net()
+    q, k, v = operands(net)
+    net.MatMul(net.Softmax(mask(net, scores_of(net, q, k))), v)
+    check(net)
+    assert fused(net).lookahead == lookahead
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize(("shared_heads", "queries"), [(4, TOKENS), (2, TOKENS), (1, 5), (2, 1)])
+def test_onnxs_operator_reads_shared_heads_where_they_lie(causal, shared_heads, queries):
+    net = Net(opset=23)
+    net.Attention(*operands(net, 4, shared_heads, queries), is_causal=causal)
+    check(net)
+    assert fused(net)
+
+
+def test_heads_that_are_joined_with_the_batch_and_split_again():
+    net = Net()
+    q, k, v = (net.Reshape(x, [8, TOKENS, -1]) for x in operands(net))
+    scores = net.Reshape(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])), [2, 4, TOKENS, TOKENS])
+    weights = net.Softmax(net.Reshape(net.Add(scores, padding(net)), [8, TOKENS, TOKENS]))
+    net.MatMul(weights, v)
+    check(net)
+    assert fused(net)
+
+
+def test_half_precision_with_the_softmax_spelled_out_in_float32():
+    net = Net()
+    q, k, v = operands(net, dtype=np.float16)
+    scores = net.Cast(scores_of(net, q, k), to=TensorProto.FLOAT)
+    powers = net.Exp(net.Sub(scores, net.ReduceMax(scores, [-1])))
+    net.MatMul(net.Cast(net.Div(powers, net.ReduceSum(powers, [-1])), to=TensorProto.FLOAT16), v)
+    check(net, tolerance=3e-3)
+    assert fused(net)
+
+
+def test_rows_that_see_nothing_become_zero_where_the_model_says_so():
+    net = Net()
+    q, k, v = operands(net)
+    seen = net.input(np.tri(TOKENS, k=-3, dtype=bool))
+    weights = net.Softmax(net.Where(seen, scores_of(net, q, k), -np.inf))
+    net.MatMul(net.Where(net.IsNaN(weights), 0.0, weights), v)
+    check(net)
+    assert fused(net)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net, w: net.Mul(w, w),
+        lambda net, w: net.Add(w, 0.5),
+        lambda net, w: net.Mul(w, floats(TOKENS)),
+        lambda net, w: net.Max(w, 0.02),
+    ],
+)
+def test_weights_that_are_changed_after_the_softmax_are_left_alone(change):
+    net = Net()
+    q, k, v = operands(net)
+    net.MatMul(change(net, net.Softmax(scores_of(net, q, k))), v)
+    check(net)
+    assert not fused(net)
+
+
+def test_weights_that_are_an_output_are_stored():
+    net = Net()
+    q, k, v = operands(net)
+    weights = net.Softmax(scores_of(net, q, k))
+    out = net.MatMul(weights, v)
+    check(net, out, weights)
+    assert fused(net, out) and not fused(net, out, weights) and not fused(net, out, grouping=False)
+
+
+def test_a_causal_mask_halves_the_work():
+    reports = []
+    for causal in (0, 1):
+        net = Net(opset=23)
+        net.Attention(
+            *(net.input(np.zeros((1, 8, 2048, 64), np.float16)) for _ in "qkv"), is_causal=causal
+        )
+        shapes = {name: x.shape for name, x in net.feeds.items()}
+        reports.append(lite_mlu.load(net.model()).estimate(shapes))
+    full, half = reports
+    assert half.macs == {"float16": 8 * 2 * 64 * 2048 * 2049 // 2}
+    assert half.cycles < 0.7 * full.cycles
