@@ -51,10 +51,14 @@ def route_of(
     own = ir.Buffer(Name(f"{tensor.name}_tile"), tensor.dtype, tensor.dims)
     if any(product.w == tensor.name for product in products):
         own = replace(own, memory="wram")
-    is_factor = any(tensor.name in (product.x, product.w) for product in products)
-    if shared is None or not is_factor or kernel.follows(tensor.name, shared):
+    if shared is None or not is_factor(tensor, kernel) or kernel.follows(tensor.name, shared):
         return [own]
     return [replace(own, name=Name(f"{tensor.name}_shared"), memory="sram"), own]
+
+
+def is_factor(tensor: ir.Tensor, kernel: ir.Kernel) -> bool:
+    products = (stage for stage in kernel.stages if isinstance(stage, ir.Product))
+    return any(tensor.name in (product.x, product.w) for product in products)
 
 
 def _changes(name: Name, loop: ir.Loop, kernel: ir.Kernel) -> bool:

@@ -1,6 +1,6 @@
 """Gives a second bank to each buffer that is filled more than once, so copies overlap the work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from mlu_bridges.kernel import ir
@@ -9,10 +9,26 @@ from mlu_sim.isa.notation import Name
 BANKS = 2  # one is filled while the other is used
 
 
-def pipeline(kernel: ir.Kernel) -> ir.Kernel:
-    fills = dict(_fills(kernel.body, kernel, 1))
-    buffers = (replace(own, banks=min(fills.get(own.name, 1), BANKS)) for own in kernel.buffers)
+def pipeline(kernel: ir.Kernel, single: Collection[Name] = ()) -> ir.Kernel:
+    """The buffers of the tensors in `single` keep to one bank."""
+    doubled = {name for name in refilled(kernel) if tensor_behind(name, kernel) not in single}
+    buffers = (replace(own, banks=BANKS) if own.name in doubled else own for own in kernel.buffers)
     return replace(kernel, buffers=tuple(buffers))
+
+
+def refilled(kernel: ir.Kernel) -> set[Name]:
+    """The ends of the copies that run more than once."""
+    return {name for name, count in _fills(kernel.body, kernel, 1) if count > 1}
+
+
+def tensor_behind(name: Name, kernel: ir.Kernel) -> Name:
+    """That of which a buffer holds tiles."""
+    for copy in (stage for stage in kernel.stages if isinstance(stage, ir.Copy)):
+        if name == copy.source and isinstance(kernel.operand[copy.out], ir.Tensor):
+            return copy.out
+        if name == copy.out and isinstance(kernel.operand[name], ir.Buffer):
+            return tensor_behind(copy.source, kernel)
+    return name
 
 
 def _fills(

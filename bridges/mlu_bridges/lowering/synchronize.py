@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from mlu_bridges.kernel import ir
+from mlu_bridges.lowering.pipeline import refilled
 from mlu_sim import isa
 from mlu_sim.isa.notation import Name
 
@@ -31,6 +32,7 @@ def queue_of(stage: ir.Stage, kernel: ir.Kernel) -> isa.Queue:
 class _Synchronizer:
     def __init__(self, kernel: ir.Kernel, early: Collection[Name]) -> None:
         self.kernel, self.early = kernel, early
+        self.refilled = refilled(kernel)
         self.fenced: set[isa.Queue] = set()
         work = [stage for stage in kernel.stages if not isinstance(stage, ir.Copy)]
         self.worker = queue_of(work[0], kernel)
@@ -54,18 +56,16 @@ class _Synchronizer:
         fills = [copy for copy in copies if copy not in stores]
         for copy in sorted(fills, key=lambda copy: not self._arrives_early(copy.out)):
             yield from self._fill(copy)
-        results = [own.out for own in body if isinstance(own, ir.Stage) and own.out in self.stored]
-        for name in results:
-            yield from self._await_room(name, self.worker)
         for statement in body:
             if isinstance(statement, ir.Loop):
                 yield replace(statement, body=tuple(self._block(statement.body)))
             elif isinstance(statement, ir.Stage) and statement not in copies:
+                if statement.out in self.stored:
+                    yield from self._await_room(statement.out, self.worker)
                 yield statement
         for copy in stores:
             yield from self._hand_over(copy.source, self.worker, "store")
-        yield from stores
-        for copy in stores:
+            yield copy
             yield from self._release(copy.source, "store")
         for copy in fills:
             if copy.out not in self.onward:
@@ -93,7 +93,7 @@ class _Synchronizer:
         return buffer.banks
 
     def _await_room(self, name: Name, writer: isa.Queue) -> Iterator[isa.Sync]:
-        if self._banks(name) > 1:
+        if name in self.refilled:
             yield isa.Wait(writer, f"{name}_free", self._banks(name))
 
     def _hand_over(self, name: Name, writer: isa.Queue, reader: isa.Queue) -> Iterator[isa.Sync]:
@@ -101,5 +101,5 @@ class _Synchronizer:
         yield isa.Wait(reader, f"{name}_full")
 
     def _release(self, name: Name, reader: isa.Queue) -> Iterator[isa.Sync]:
-        if self._banks(name) > 1:
+        if name in self.refilled:
             yield isa.Signal(reader, f"{name}_free")

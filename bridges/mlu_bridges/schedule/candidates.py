@@ -1,7 +1,7 @@
 """The tilings that a kernel could have on a chip."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -12,16 +12,19 @@ from mlu_bridges.lowering.layout import alignment, capacity
 from mlu_bridges.lowering.pipeline import BANKS
 from mlu_bridges.schedule.tile import Grid, Side, running_sums
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import Array
+from mlu_sim.dtypes import Array, Shape
 from mlu_sim.isa.index import Ints, ceil_div, round_up
 from mlu_sim.isa.notation import Name
-from mlu_sim.isa.operands import NRAM, WRAM
+from mlu_sim.isa.operands import NRAM, SRAM, WRAM
 
 # The extent along each axis, with an entry for each candidate.
 Tiles: TypeAlias = dict[Name, Array]
 CUT_ROLES: tuple[ir.Role, ...] = ("rows", "columns", "sum")
 _CUTS_OF_A_SUM = 4  # the coarsest that fit
 _VECTOR_GRANULE = 16
+_HEIGHTS = (4, 8, 16, 32, 64)
+_LONG_ROW = 64
+_SHORTEST_ROW = 16
 
 
 def granules(kernel: ir.Kernel, chip: Chip) -> dict[Name, int]:
@@ -47,7 +50,9 @@ def _cuts(axis: ir.Axis, granule: int, chip: Chip, fine: bool) -> list[int]:
     return sorted(coarse | sizes if fine else coarse, reverse=True)
 
 
-def _ladder(axes: Sequence[ir.Axis], grains: dict[Name, int], chip: Chip, fine: bool) -> Array:
+def _ladder(
+    axes: Sequence[ir.Axis], grains: Mapping[Name, int], chip: Chip, fine: bool
+) -> list[Shape]:
     """Tiles that cut one axis, take the inner ones whole and the outer ones one at a time."""
     sizes = [axis.size for axis in axes]
     rungs = [tuple(sizes)]
@@ -56,39 +61,90 @@ def _ladder(axes: Sequence[ir.Axis], grains: dict[Name, int], chip: Chip, fine: 
         rungs += [(*[1] * i, cut, *sizes[i + 1 :]) for cut in _cuts(axis, granule, chip, fine)]
         if granule > 1 and axis.size > 1 and not fine:
             break
-    unique = list(dict.fromkeys(rungs))
-    return np.array(unique, np.int64).reshape(len(unique), len(axes))
+    return list(dict.fromkeys(rungs))
+
+
+def _thick_axes(kernel: ir.Kernel) -> set[Name]:
+    """One at a time would be slow along these: windows overlap, or a tensor's neighbours part."""
+    found = set()
+    for tensor in kernel.tensors:
+        found |= {dim.axis for dim in tensor.dims if dim.tap and kernel.axis[dim.tap].size > 1}
+        dense = (
+            dim for dim, stride in zip(tensor.dims, tensor.strides, strict=True) if stride == 1
+        )
+        found |= {dim.axis for dim in dense}
+    return found
+
+
+def _blocks(
+    axes: Sequence[ir.Axis], kernel: ir.Kernel, grains: Mapping[Name, int], chip: Chip
+) -> list[Shape]:
+    """Tiles that cut two axes: one that should be thick, and a long one inside it."""
+    blocks: list[Shape] = []
+    for i, axis in enumerate(axes):
+        inner = axes[i + 1 :]
+        if axis.name in _thick_axes(kernel) and math.prod(own.size for own in inner) > _LONG_ROW:
+            heights = {ceil_div(axis.size, ceil_div(axis.size, most)) for most in _HEIGHTS}
+            heights |= {most for most in _HEIGHTS[-2:] if most < axis.size}  # whole granules
+            rows = _ladder(inner, grains, chip, fine=False)[1:]
+            rows = [row for row in rows if math.prod(row) >= _SHORTEST_ROW]
+            blocks += [(*[1] * i, height, *row) for height in sorted(heights) for row in rows]
+    return blocks
+
+
+class Footprint:
+    """The room that tiles take in a core's memories."""
+
+    def __init__(
+        self, kernel: ir.Kernel, chip: Chip, tile: Mapping[Name, Ints], sum_is_cut: Array
+    ) -> None:
+        def size(buffer: ir.Buffer) -> Ints:
+            return round_up(buffer.tile_bytes(tile), alignment(chip))
+
+        self._room: dict[str, Ints] = capacity(chip)
+        for buffer in kernel.buffers:
+            self._room[buffer.memory] = self._room[buffer.memory] - size(buffer)
+        if sums := running_sums(kernel):
+            self._room[NRAM] = self._room[NRAM] - sum_is_cut * size(sums)
+        routes = ((tensor.name, route_of(tensor, kernel)) for tensor in kernel.tensors)
+        self._tiles = [(name, own.memory, size(own)) for name, route in routes for own in route]
+
+    def fits(self, banks: Mapping[Name, Ints], shared: Collection[Name] = ()) -> Ints:
+        """With so many banks for each tensor. The `shared` ones take as much of the SRAM."""
+        room = dict(self._room)
+        for name, memory, size in self._tiles:
+            for own in (memory, SRAM) if name in shared else (memory,):
+                room[own] = room[own] - banks[name] * size
+        return (room[NRAM] >= 0) & (room[WRAM] >= 0) & (room[SRAM] >= 0)
 
 
 def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int]:
-    """The tiles that fit in NRAM and WRAM, and how many. `fine` ones ignore the granules."""
+    """The tiles that may fit in NRAM and WRAM, and how many. `fine` ones ignore the granules."""
     # The candidates form a cube, with a side for each role.
     tile: dict[Name, Ints] = dict(kernel.tile)
+    grains = granules(kernel, chip)
     sides = []
     for side, role in enumerate(CUT_ROLES):
         axes = kernel.axes_with(role)
-        ladder = _ladder(axes, granules(kernel, chip), chip, fine)
-        sides.append(len(ladder))
-        for axis, extents in zip(axes, ladder.T, strict=True):
+        rungs = _ladder(axes, grains, chip, fine)
+        if role == "rows":
+            rungs += _blocks(axes, kernel, grains, chip)
+        sides.append(len(rungs))
+        for axis, extents in zip(axes, np.transpose(rungs), strict=True):
             tile[axis.name] = extents.reshape([-1 if i == side else 1 for i in range(3)])
-
-    def size(buffer: ir.Buffer) -> Ints:
-        return round_up(buffer.tile_bytes(tile), alignment(chip))
-
-    used = {NRAM: np.zeros(sides, np.int64), WRAM: np.zeros(sides, np.int64)}
-    for tensor in kernel.tensors:
-        for buffer in route_of(tensor, kernel):
-            used[buffer.memory] += BANKS * size(buffer)
-    for buffer in kernel.buffers:
-        used[buffer.memory] += size(buffer)
-    if sums := running_sums(kernel):
-        used[NRAM][..., 1:] += size(sums)
-    fits = (used[NRAM] <= capacity(chip)[NRAM]) & (used[WRAM] <= capacity(chip)[WRAM])
+    sum_is_cut = np.arange(sides[-1]) > 0
+    summed = [axis.name for axis in kernel.axes_with("sum")]
+    fewest_banks = {
+        own.name: 1 + sum_is_cut * kernel.follows(own.name, summed) for own in kernel.tensors
+    }
+    footprint = Footprint(kernel, chip, tile, sum_is_cut)
+    fits = np.broadcast_to(footprint.fits(fewest_banks), sides).copy()
+    surely_fits = np.broadcast_to(footprint.fits(dict.fromkeys(fewest_banks, BANKS)), sides)
     for stage in kernel.stages:
         if isinstance(stage, ir.Product) and stage.most_terms:
             terms = math.prod(tile[axis.name] for axis in kernel.axes_with("sum"))
             fits &= terms <= stage.most_terms
-    fits &= fits.cumsum(-1) <= _CUTS_OF_A_SUM
+    fits &= (fits & surely_fits).cumsum(-1) <= _CUTS_OF_A_SUM
     return {name: np.broadcast_to(tile[name], sides)[fits] for name in tile}, int(fits.sum())
 
 

@@ -3,22 +3,23 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from mlu_bridges.kernel import ir
-from mlu_bridges.lowering.buffer import route_of
-from mlu_bridges.lowering.layout import alignment, capacity
+from mlu_bridges.lowering.buffer import is_factor, route_of
 from mlu_bridges.lowering.pipeline import BANKS
-from mlu_bridges.schedule.candidates import CUT_ROLES, Tiles
+from mlu_bridges.schedule.candidates import CUT_ROLES, Footprint, Tiles
 from mlu_bridges.schedule.stage_costs import stage_cycles
-from mlu_bridges.schedule.tile import Grid, Side, cores_used, other
+from mlu_bridges.schedule.tile import Grid, Side, cores_used, other, summing_stages
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
-from mlu_sim.isa.index import Ints, ceil_div, round_up
-from mlu_sim.isa.operands import DRAM, GSRAM, SRAM, dense_strides
+from mlu_sim.isa.index import Ints, ceil_div, evaluate
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import DRAM, GSRAM, dense_strides
 from mlu_sim.timing import costs
 
 # Among nearly equal tilings, prefer the one with fewer steps and less traffic.
@@ -60,11 +61,10 @@ class _Deal:
         neighbours = self.cores[grids[0].fast]
         self.sharers = neighbours / ceil_div(neighbours, grids[0].sharers)
 
-    def copies(self, follows: frozenset[ir.Role]) -> _Count:
+    def copies(self, follows: frozenset[ir.Role], innermost: Ints) -> _Count:
         """How often a tile of an input is copied."""
         inner = other(self.outer)
         steps = self.tiles["sum"] if "sum" in follows else 1
-        innermost = (steps > 1) | (inner in follows)
         hoisted = _Count(1, self.busy_cores)
         if self.outer in follows:
             hoisted = _Count(self.turns[self.outer], self.tiles[self.outer] * self.cores[inner])
@@ -74,6 +74,31 @@ class _Deal:
         )
 
 
+class Outlook(NamedTuple):
+    """By grid and tile."""
+
+    cycles: Array  # infinite where the tiles do not fit
+    single: Mapping[Name, Array]  # whether a tensor has to do with one bank
+
+
+@dataclass
+class _Traffic:
+    """The busy time of each queue and channel: in all, and before the first step can start."""
+
+    total: defaultdict[str, Ints] = field(default_factory=lambda: defaultdict(int))
+    first: defaultdict[str, Ints] = field(default_factory=lambda: defaultdict(int))
+    latency: int = 0
+    tail: Ints = 0  # after the last step
+    banks: dict[Name, Ints] = field(default_factory=dict)
+    shared: set[Name] = field(default_factory=set)
+    # For each factor that stays while other tiles change: the wait if it had only one bank.
+    stalls: dict[Name, Ints] = field(default_factory=dict)
+
+    def add(self, resource: str, total: Ints, first: Ints = 0) -> None:
+        self.total[resource] = self.total[resource] + total
+        self.first[resource] = self.first[resource] + first
+
+
 class Estimate:
     """A pipeline of three stages: copy in, compute, copy out."""
 
@@ -81,15 +106,40 @@ class Estimate:
         self.kernel, self.chip, self.tile = kernel, chip, tile
         self.tiles = {
             role: math.prod(
-                (ceil_div(axis.size, tile[axis.name]) for axis in kernel.axes_with(role)),
-                start=np.ones(count, np.int64),
+                map(self._tiles_along, kernel.axes_with(role)), start=np.ones(count, int)
             )
             for role in CUT_ROLES
         }
-        self.compute = sum(stage_cycles(stage, kernel, tile, chip) for stage in kernel.stages)
+        summed = kernel.axes_with("sum")
+        self.sum_is_cut = np.any(
+            [np.zeros(count), *(tile[own.name] < own.size for own in summed)], 0
+        )
+        self.sum_is_a_loop = self.sum_is_cut | bool(kernel.stops_by)
+        self.footprint = Footprint(kernel, chip, tile, self.sum_is_cut)
+        cycles = [stage_cycles(stage, kernel, tile, chip) for stage in kernel.stages]
+        self.step_cycles = sum(cycles[i] for i in summing_stages(kernel) or range(len(cycles)))
+        self.result_cycles = sum(cycles) - self.step_cycles  # outside the sum
         copies = list(map(self._copy, kernel.tensors))
         self.inputs = [copy for copy in copies if copy.tensor.name not in kernel.written]
         self.outputs = [copy for copy in copies if copy.tensor.name in kernel.written]
+
+    def _tiles_along(self, axis: ir.Axis) -> Ints:
+        """For a sum that stops early, on average on the core that gets the latest rows."""
+        if axis.stop is not None:
+            tile = self.tile
+            across = math.prod(
+                ceil_div(own.size, tile[own.name])
+                for own in self.kernel.axes_with("rows")
+                if own.name not in self.kernel.stops_by
+            )
+            at_once = ceil_div(self.chip.cores, across)
+            known = {
+                own.name: (own.size + at_once * tile[own.name]) // 2 for own in self.kernel.axes
+            }
+            known |= {own.name: own.high for own in self.kernel.parameters}
+            stop = evaluate(axis.stop, dict(known.items()))
+            return np.minimum(stop / tile[axis.name] + 0.5, ceil_div(axis.size, tile[axis.name]))
+        return ceil_div(axis.size, self.tile[axis.name])
 
     def _copy(self, tensor: ir.Tensor) -> _Copy:
         kernel = self.kernel
@@ -111,42 +161,65 @@ class Estimate:
             channel_cycles=costs.cycles_at(moved, costs.channel_bandwidth(chip, tensor.memory)),
         )
 
-    def cycles(self, grids: Sequence[Grid]) -> Array:
-        """By grid and tile. Infinite where the shared operands do not fit in SRAM."""
-        chip = self.chip
+    def judge(self, grids: Sequence[Grid]) -> Outlook:
         deal = _Deal(grids, self.tiles)
-        fast = [axis.name for axis in self.kernel.axes_with(grids[0].fast)]
-        # The busy time of each queue and channel: in all, and before the first step can start.
-        total, first = defaultdict[str, Ints](int), defaultdict[str, Ints](int)
-        latency, sram_bytes, tail = 0, 0, 0
-        for tensor, follows, port, channel in self.inputs:
-            shared = len(route_of(tensor, self.kernel, fast if grids[0].sharers > 1 else None)) > 1
-            queue, sharers = ("move", deal.sharers) if shared else ("load", 1)
-            copies = deal.copies(follows)
-            total[queue] = total[queue] + copies.on_one_core * port
-            first[queue] = first[queue] + port
-            total[tensor.memory] = total[tensor.memory] + copies.in_all * channel / sharers
-            first[tensor.memory] = first[tensor.memory] + deal.busy_cores * channel / sharers
-            delay = costs.channel_latency(chip, tensor.memory) + chip.sram.latency * shared
-            latency = max(latency, delay)
-            sram_bytes += shared * BANKS * round_up(tensor.tile_bytes(self.tile), alignment(chip))
-        for tensor, _, port, channel in self.outputs:
-            total["store"] = total["store"] + deal.results.on_one_core * port
-            total[tensor.memory] = total[tensor.memory] + deal.results.in_all * channel
-            last_store = np.maximum(port, deal.busy_cores * channel)
-            tail = tail + last_store + costs.channel_latency(chip, tensor.memory)
+        traffic = _Traffic()
+        for copy in self.inputs:
+            self._copy_in(copy, grids[0], deal, traffic)
+        # A store has the whole of the next sum to finish in.
+        single = {
+            copy.tensor.name: self.sum_is_cut & (self.tiles["sum"] > 2) for copy in self.outputs
+        }
+        for copy in self.outputs:
+            self._copy_out(copy, deal, traffic)
+        banks = traffic.banks | {n: np.where(own, 1, traffic.banks[n]) for n, own in single.items()}
+        cramped = ~self.footprint.fits(banks, traffic.shared)
+        single |= {name: cramped & (stall > 0) for name, stall in traffic.stalls.items()}
+        banks |= {name: np.where(single[name], 1, banks[name]) for name in traffic.stalls}
+        cycles = self._cycles(deal, traffic, cramped * sum(traffic.stalls.values()))
+        return Outlook(np.where(self.footprint.fits(banks, traffic.shared), cycles, np.inf), single)
+
+    def _copy_in(self, copy: _Copy, grid: Grid, deal: _Deal, traffic: _Traffic) -> None:
+        tensor, follows, port, channel = copy
+        fast = [axis.name for axis in self.kernel.axes_with(grid.fast)]
+        shared = len(route_of(tensor, self.kernel, fast if grid.sharers > 1 else None)) > 1
+        sharers = deal.sharers if shared else 1
+        innermost = (self.sum_is_a_loop & ("sum" in follows)) | (other(deal.outer) in follows)
+        copies = deal.copies(follows, innermost)
+        all_at_once = deal.busy_cores * channel / sharers
+        traffic.add("move" if shared else "load", copies.on_one_core * port, port)
+        traffic.add(tensor.memory, copies.in_all * channel / sharers, all_at_once)
+        latency = costs.channel_latency(self.chip, tensor.memory) + self.chip.sram.latency * shared
+        traffic.latency = max(traffic.latency, latency)
+        traffic.banks[tensor.name] = np.minimum(copies.on_one_core, BANKS)
+        if shared:
+            traffic.shared.add(tensor.name)
+        if is_factor(tensor, self.kernel):
+            refill = latency + np.maximum(port, all_at_once) + shared * port
+            traffic.stalls[tensor.name] = ~innermost * (copies.on_one_core - 1) * refill
+
+    def _copy_out(self, copy: _Copy, deal: _Deal, traffic: _Traffic) -> None:
+        tensor, _, port, channel = copy
+        traffic.add("store", deal.results.on_one_core * port)
+        traffic.add(tensor.memory, deal.results.in_all * channel)
+        traffic.banks[tensor.name] = np.minimum(deal.results.on_one_core, BANKS)
+        last_store = np.maximum(port, deal.busy_cores * channel)
+        traffic.tail = traffic.tail + last_store + costs.channel_latency(self.chip, tensor.memory)
+
+    def _cycles(self, deal: _Deal, traffic: _Traffic, stalls: Ints) -> Ints:
+        total, first, step = traffic.total, traffic.first, self.step_cycles
         steps = deal.results.on_one_core * self.tiles["sum"]
-        relay = first["move"] + latency
+        compute = steps * step + deal.results.on_one_core * self.result_cycles
+        relay = first["move"] + traffic.latency
         head = _longest(first["load"], first[DRAM], first[GSRAM]) + relay
         cycles = _longest(
-            head + steps * self.compute + tail,
-            _longest(total["load"], total["move"]) + latency + self.compute + tail,
-            head + self.compute + total["store"],
-            _longest(total[DRAM], total[GSRAM]) + relay + self.compute,
-            steps * (latency + self.compute) / BANKS,
+            head + compute + stalls + traffic.tail,
+            _longest(total["load"], total["move"]) + traffic.latency + step + traffic.tail,
+            head + step + total["store"],
+            _longest(total[DRAM], total[GSRAM]) + relay + step,
+            steps * (traffic.latency + step) / BANKS,
         )
-        cycles = cycles + _CYCLES_PER_STEP * steps + _TRAFFIC_WEIGHT * (total[DRAM] + total[GSRAM])
-        return np.where(sram_bytes <= capacity(chip)[SRAM], cycles, np.inf)
+        return cycles + _CYCLES_PER_STEP * steps + _TRAFFIC_WEIGHT * (total[DRAM] + total[GSRAM])
 
 
 def _longest(*times: Ints) -> Ints:

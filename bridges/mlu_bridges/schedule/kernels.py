@@ -6,12 +6,11 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from mlu_bridges import graph as ops
-from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.schedule.attention_kernel import attention_kernel
 from mlu_bridges.schedule.matrix_kernels import conv_kernel, matmul_kernel
 from mlu_bridges.schedule.placement import Placement
-from mlu_bridges.schedule.search import best_choice
+from mlu_bridges.schedule.search import estimated_cycles
 from mlu_bridges.schedule.vector_kernels import (
     domain_of,
     gather_kernel,
@@ -102,7 +101,5 @@ def _together_or_apart(
 
 
 def _cycles_on_chip(launch: Launch, chip: Chip) -> float:
-    kernel = collapse(launch.kernel)
-    on_chip = kernel.with_tensors([replace(tensor, memory="gsram") for tensor in kernel.tensors])
-    choice = best_choice(on_chip, chip)
-    return choice.cycles + chip.barrier_cycles if choice else float("inf")
+    tensors = [replace(tensor, memory="gsram") for tensor in launch.kernel.tensors]
+    return estimated_cycles(launch.kernel.with_tensors(tensors), chip) + chip.barrier_cycles

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_bridges.kernel import ir
+from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Address, Launch
 from mlu_bridges.kernel.templates import template_of
 from mlu_bridges.lowering.buffer import buffer
@@ -36,8 +37,15 @@ def best_choice(kernel: ir.Kernel, chip: Chip) -> Choice | None:
     return _search(template_of(kernel), chip)
 
 
+def estimated_cycles(kernel: ir.Kernel, chip: Chip) -> float:
+    """With the best tiling, wherever its tensors are said to lie."""
+    return min(
+        (own.cycles for own in _shortlist(template_of(collapse(kernel)), chip)), default=np.inf
+    )
+
+
 def scheduled(kernel: ir.Kernel, tiling: Tiling) -> ir.Kernel:
-    return pipeline(buffer(tile(kernel, tiling)))
+    return pipeline(buffer(tile(kernel, tiling)), tiling.single)
 
 
 @functools.lru_cache(maxsize=2048)
@@ -61,22 +69,30 @@ def _timed(kernel: ir.Kernel, tiling: Tiling, chip: Chip) -> int:
     return cycles_alone(Trace(lowered, chip))
 
 
-def _shortlist(kernel: ir.Kernel, chip: Chip) -> list[Choice]:
-    """The best first. Equal estimates are nearly always one schedule under two names."""
-    tiles, count = fitting_tiles(kernel, chip, fine=False)
+@functools.lru_cache(maxsize=2048)
+def _shortlist(template: ir.Kernel, chip: Chip) -> list[Choice]:
+    """The best first."""
+    found = _estimated(template, chip, fine=False) or _estimated(template, chip, fine=True)
+    best = [value for value in sorted(found)[:_FINALISTS] if value < min(found) * _CLOSE]
+    return [Choice(found[value], value) for value in best]
+
+
+def _estimated(kernel: ir.Kernel, chip: Chip, fine: bool) -> dict[float, Tiling]:
+    """Good tilings by their cycles. Equal ones are nearly always one schedule under two names."""
+    tiles, count = fitting_tiles(kernel, chip, fine)
     if not count:
-        tiles, count = fitting_tiles(kernel, chip, fine=True)
-    if not count:
-        return []
+        return {}
     estimate = Estimate(kernel, chip, tiles, count)
     found: dict[float, Tiling] = {}
     for grids in grids_for(kernel, chip):
-        cycles = estimate.cycles(grids)
+        cycles, single = estimate.judge(grids)
         close = np.flatnonzero(cycles < cycles.min() * _CLOSE)
         values, firsts = np.unique(cycles.ravel()[close], return_index=True)
         for value, place in zip(values[:_FINALISTS].tolist(), close[firsts], strict=False):
             grid, number = divmod(place, count)
             extents = {name: int(column[number]) for name, column in tiles.items()}
-            found.setdefault(value, Tiling(extents, grids[grid]))
-    best = [value for value in sorted(found)[:_FINALISTS] if value < min(found) * _CLOSE]
-    return [Choice(found[value], value) for value in best]
+            lean = (
+                n for n, own in single.items() if np.broadcast_to(own, cycles.shape).flat[place]
+            )
+            found.setdefault(value, Tiling(extents, grids[grid], frozenset(lean)))
+    return found

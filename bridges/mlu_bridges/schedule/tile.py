@@ -29,6 +29,7 @@ class Grid(NamedTuple):
 class Tiling:
     tile: Mapping[Name, int]
     grid: Grid
+    single: frozenset[Name] = frozenset()  # the tensors that have to do with one bank
 
 
 def other(side: Side) -> Side:
