@@ -12,6 +12,7 @@ RANK = 24
 NODES = 200_000
 KERNEL_RUNS = 500_000
 NESTING = 16
+HOLD = 64  # kernels, from the first load of a held tile to its use
 TERMS = 1 << 42  # that one instruction sums
 FORMULA_STEPS = 1024
 # Instructions that one program issues, summed over its cores.

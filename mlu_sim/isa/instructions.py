@@ -16,11 +16,16 @@ Reduction: TypeAlias = Literal["add", "mul", "min", "max"]
 
 @dataclass(frozen=True)
 class Load:
-    """Copy a box into a tile. Positions outside the view become `fill`."""
+    """Copy a box into a tile. Positions outside the view become `fill`.
+
+    A `held` one does nothing. It says that earlier loads have brought the tile, in slices along
+    its first axis, and the verifier holds them to that.
+    """
 
     out: Tile
     source: Box
     fill: float = 0
+    held: bool = False
 
 
 @dataclass(frozen=True)

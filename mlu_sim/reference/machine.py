@@ -56,6 +56,8 @@ class _Core:
 
     def execute(self, work: isa.Work) -> None:
         match work:
+            case isa.Load(held=True):
+                pass
             case isa.Load(out, box, fill):
                 self._tile(out)[...] = self._padded(box, out, fill)
             case isa.Gather(out):

@@ -31,6 +31,8 @@ class Demand:
 
 def demand_of(work: isa.Work, scope: Scope, chip: Chip) -> Demand:
     match work:
+        case isa.Load(held=True):
+            return Demand(busy=0)
         case isa.Load(tile, box) | isa.Gather(tile, box) | isa.Store(box, tile):
             scattered = work.indices if isinstance(work, isa.Gather) else None
             return _copy(tile, box, scattered, scope, chip)

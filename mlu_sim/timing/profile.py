@@ -54,7 +54,7 @@ class Timing:
         if not traces:
             return
         numbers = np.array([run.number for run in self.verified.runs])
-        stream = _stream([traces[number].model for number in numbers], _prices(traces))
+        stream = stream_of([traces[number].model for number in numbers], _prices(traces))
         starts, ends, _ = play(stream, self.verified.program.chip.clusters)
         first_rows = np.searchsorted(stream.kernel, np.arange(len(numbers)))
         for number, trace in enumerate(traces):
@@ -75,7 +75,7 @@ def measure(verified: Verified) -> Timing:
         return Timing((), (), verified)
     prices = _prices(traces)
     numbers = [run.number for run in verified.runs]
-    stream = _stream([traces[number].model for number in numbers], prices)
+    stream = stream_of([traces[number].model for number in numbers], prices)
     _, _, ends = play(stream, verified.program.chip.clusters)
     cycles = np.zeros(len(traces), np.int64)
     np.add.at(cycles, numbers, np.diff(ends, prepend=0))
@@ -85,12 +85,6 @@ def measure(verified: Verified) -> Timing:
         for number, trace in enumerate(traces)
     )
     return Timing(tuple(kernels), ends.tolist(), verified)
-
-
-def cycles_alone(trace: Trace) -> int:
-    """The cycles of one well-formed kernel on an idle chip."""
-    _, _, (end,) = play(_stream([trace], _prices([trace])), trace.chip.clusters)
-    return int(end)
 
 
 def _prices(traces: Sequence[Trace]) -> dict[Trace, Prices]:
@@ -105,7 +99,7 @@ def _summed(trace: Trace, usage: Usage, runs: int, cycles: int) -> KernelTiming:
     return KernelTiming(kernel.layer, kernel.ops, runs, cycles, usage, macs, memory_used(trace))
 
 
-def _stream(runs: Sequence[Trace], prices: Mapping[Trace, Prices]) -> Stream:
+def stream_of(runs: Sequence[Trace], prices: Mapping[Trace, Prices]) -> Stream:
     chip = runs[0].chip
     lengths = np.array([trace.length for trace in runs])
     cores = np.array([trace.kernel.cores for trace in runs])

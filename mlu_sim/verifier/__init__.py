@@ -17,6 +17,7 @@ from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import Site, Trace, check_issued
 from mlu_sim.verifier.bounds import check_declarations, check_tile_bounds, check_view, view_reached
 from mlu_sim.verifier.forms import form_of
+from mlu_sim.verifier.holds import check_holds, holds_tiles
 from mlu_sim.verifier.races import Footprint, check_overlap, check_shared, check_tile_races
 from mlu_sim.verifier.signatures import check_signature, expect
 from mlu_sim.verifier.written import check_written
@@ -39,6 +40,12 @@ def verify(program: Program) -> Verified:
     for before, after in dict.fromkeys(itertools.pairwise(run.number for run in runs)):
         with _inside(verifier.traces[after].kernel):
             check_overlap(verifier.footprints[before], verifier.footprints[after])
+    in_turn = [verifier.traces[run.number] for run in runs]
+    holding = set(filter(holds_tiles, verifier.traces))
+    for turn, trace in enumerate(in_turn):
+        if trace in holding:
+            with _inside(trace.kernel):
+                check_holds(program, in_turn, turn)
     return Verified(program, tuple(verifier.traces), runs)
 
 

@@ -63,8 +63,13 @@ def check_overlap(earlier: Footprint, later: Footprint) -> None:
     """What a kernel does ahead of its barriers happens while the one before still runs."""
     for access in (access for access in later if not access.fenced):
         for other in earlier:
-            if _conflict(access, other):
+            if _conflict(access, other) and not _in_one_queue(access, other):
                 raise _race(other.site, access.site, access.region.memory, "no barrier")
+
+
+def _in_one_queue(a: Access, b: Access) -> bool:
+    """A core's queue keeps its order from kernel to kernel. Tiles are not shared with others."""
+    return a.view is None and isa.queue_of(a.site.work) == isa.queue_of(b.site.work)
 
 
 def _tiles_used(trace: Trace) -> list[tuple[Site, Tile, bool]]:

@@ -76,13 +76,17 @@ class Operand:
 
 @dataclass(frozen=True)
 class Tensor(Operand):
-    """It lies in a memory that all cores reach. Outside its shape it has the value `fill`."""
+    """It lies in a memory that all cores reach. Outside its shape it has the value `fill`.
+
+    If it is `held`, earlier kernels have put all its tiles into the cores that need them.
+    """
 
     shape: Shape
     strides: Shape
     memory: Literal["dram", "gsram"] = "dram"
     constant: bool = False
     fill: float = 0
+    held: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from mlu_sim.isa.notation import Name
 
 def template_of(kernel: ir.Kernel) -> ir.Kernel:
     """A kernel that is not tiled yet, without what cannot change its cycles."""
-    tensors = tuple(replace(tensor, fill=0, constant=False) for tensor in kernel.tensors)
+    tensors = tuple(replace(tensor, fill=0) for tensor in kernel.tensors)
     stages = tuple(_blank(stage, kernel) for stage in kernel.stages)
     return replace(kernel, tensors=tensors, body=stages)
 

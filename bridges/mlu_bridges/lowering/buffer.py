@@ -51,7 +51,12 @@ def route_of(
     own = ir.Buffer(Name(f"{tensor.name}_tile"), tensor.dtype, tensor.dims)
     if any(product.w == tensor.name for product in products):
         own = replace(own, memory="wram")
-    if shared is None or not is_factor(tensor, kernel) or kernel.follows(tensor.name, shared):
+    if (
+        shared is None
+        or tensor.held
+        or not is_factor(tensor, kernel)
+        or kernel.follows(tensor.name, shared)
+    ):
         return [own]
     return [replace(own, name=Name(f"{tensor.name}_shared"), memory="sram"), own]
 

@@ -76,7 +76,8 @@ class _Emitter:
     def _copy(self, copy: ir.Copy, at: Position) -> isa.Work:
         out, source = self.kernel.operand[copy.out], self.kernel.operand[copy.source]
         if isinstance(source, ir.Tensor):
-            return isa.Load(self._tile(out.name, at), self._box(source.name, at), source.fill)
+            box = self._box(source.name, at)
+            return isa.Load(self._tile(out.name, at), box, source.fill, source.held)
         if isinstance(out, ir.Tensor):
             return isa.Store(self._box(out.name, at), self._tile(source.name, at))
         return isa.Move(self._tile(out.name, at), self._tile(source.name, at))

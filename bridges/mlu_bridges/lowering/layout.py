@@ -24,14 +24,28 @@ def capacity(chip: Chip) -> dict[str, int]:
     return {memory: size - size % alignment(chip) for memory, size in sizes.items()}
 
 
-def lay_out(kernel: ir.Kernel, before: Layout, chip: Chip) -> Layout:
-    """Constants go where the kernel `before` has nothing, if there is room, and the rest low."""
+def size_of(buffer: ir.Buffer, kernel: ir.Kernel, chip: Chip) -> int:
+    return int(buffer.banks * round_up(buffer.tile_bytes(kernel.tile), alignment(chip)))
+
+
+def held_buffer(kernel: ir.Kernel) -> ir.Buffer | None:
+    held = {tensor.name for tensor in kernel.tensors if tensor.held}
+    copies = (stage for stage in kernel.stages if isinstance(stage, ir.Copy))
+    names = {copy.out for copy in copies if copy.source in held}
+    return next((buffer for buffer in kernel.buffers if buffer.name in names), None)
+
+
+def lay_out(
+    kernel: ir.Kernel, before: Layout, chip: Chip, wram_end: int | None, held: Layout
+) -> Layout:
+    """Constants go where the kernel `before` has nothing, if there is room, and the rest low.
+
+    The WRAM from `wram_end` on is kept for held tiles, and `held` places this kernel's own.
+    """
     constants = _constant_buffers(kernel)
-    sizes = {
-        own.name: own.banks * round_up(own.tile_bytes(kernel.tile), alignment(chip))
-        for own in kernel.buffers
-    }
-    regions: dict[Name, Region] = {}
+    sizes = {own.name: size_of(own, kernel, chip) for own in kernel.buffers}
+    ends = capacity(chip) | ({} if wram_end is None else {WRAM: wram_end})
+    regions = dict(held)
 
     def stack(names: Sequence[Name], memory: str, start: int) -> int:
         for name in names:
@@ -40,12 +54,13 @@ def lay_out(kernel: ir.Kernel, before: Layout, chip: Chip) -> Layout:
         return start
 
     for memory in LOCAL_MEMORIES:
-        names = [own.name for own in kernel.buffers if own.memory == memory]
+        own = (buffer.name for buffer in kernel.buffers if buffer.memory == memory)
+        names = [name for name in own if name not in held]
         low = stack([name for name in names if name not in constants], memory, 0)
-        held = [name for name in names if name in constants]
-        room = Region(memory, low, capacity(chip)[memory])
-        size = sum(sizes[name] for name in held)
-        stack(held, memory, _clear_start(room, size, list(before.values())))
+        fixed = [name for name in names if name in constants]
+        size = sum(sizes[name] for name in fixed)
+        room = Region(memory, low, ends[memory])
+        stack(fixed, memory, _clear_start(room, size, list(before.values())))
     return regions
 
 
@@ -56,7 +71,7 @@ def early_buffers(kernel: ir.Kernel, layout: Layout, before: Sequence[Layout]) -
 
 
 def _constant_buffers(kernel: ir.Kernel) -> Collection[Name]:
-    found = {tensor.name for tensor in kernel.tensors if tensor.constant}
+    found = {tensor.name for tensor in kernel.tensors if tensor.constant and not tensor.held}
     for stage in kernel.stages:
         if isinstance(stage, ir.Copy) and stage.source in found:
             found.add(stage.out)

@@ -10,10 +10,17 @@ BANKS = 2  # one is filled while the other is used
 
 
 def pipeline(kernel: ir.Kernel, single: Collection[Name] = ()) -> ir.Kernel:
-    """The buffers of the tensors in `single` keep to one bank."""
-    doubled = {name for name in refilled(kernel) if tensor_behind(name, kernel) not in single}
-    buffers = (replace(own, banks=BANKS) if own.name in doubled else own for own in kernel.buffers)
-    return replace(kernel, buffers=tuple(buffers))
+    """The buffers of the tensors in `single` keep to one bank. A held one has a bank a tile."""
+    fills = dict(_fills(kernel.body, kernel, 1))
+
+    def banks(buffer: ir.Buffer) -> int:
+        tensor = kernel.operand[tensor_behind(buffer.name, kernel)]
+        count = fills.get(buffer.name, 1)
+        if isinstance(tensor, ir.Tensor) and tensor.held:
+            return count
+        return 1 if tensor.name in single else min(count, BANKS)
+
+    return replace(kernel, buffers=tuple(replace(own, banks=banks(own)) for own in kernel.buffers))
 
 
 def refilled(kernel: ir.Kernel) -> set[Name]:

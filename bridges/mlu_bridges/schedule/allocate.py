@@ -42,19 +42,23 @@ class Scratch:
         return [Life(owner, self.sizes[owner], turns) for owner, turns in self.turns.items()]
 
 
-class _Arena:
+class Arena:
     def __init__(self, capacity: float) -> None:
         self.capacity = capacity
         self.high_water = 0
         self._taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by turn
 
-    def allocate(self, size: int, turns: range) -> int | None:
+    def find(self, size: int, turns: range) -> int:
         """The start of the first gap that is large enough in all the turns."""
         start = 0
         for taken, end in sorted({block for turn in turns for block in self._taken[turn]}):
             if taken - start >= size:
                 break
             start = max(start, end)
+        return start
+
+    def allocate(self, size: int, turns: range) -> int | None:
+        start = self.find(size, turns)
         if start + size > self.capacity:
             return None
         for turn in turns:
@@ -76,7 +80,7 @@ def gsram_capacity(chip: Chip) -> int:
 
 def allocate(lives: Iterable[Life], chip: Chip) -> Allocation:
     """The large ones go first, which leaves the fewest gaps."""
-    arenas = {GSRAM: _Arena(gsram_capacity(chip)), DRAM: _Arena(float("inf"))}
+    arenas = {GSRAM: Arena(gsram_capacity(chip)), DRAM: Arena(float("inf"))}
     addresses: dict[str, Address] = {}
     for life in sorted(
         lives, key=lambda own: (not own.urgent, -own.size, own.turns.start, own.owner)

@@ -25,6 +25,7 @@ from mlu_sim.timing import costs
 # Among nearly equal tilings, prefer the one with fewer steps and less traffic.
 _CYCLES_PER_STEP = 16
 _TRAFFIC_WEIGHT = 0.03
+_HELD_WEIGHT = 0.5
 
 
 class _Copy(NamedTuple):
@@ -89,6 +90,7 @@ class _Traffic:
     first: defaultdict[str, Ints] = field(default_factory=lambda: defaultdict(int))
     latency: int = 0
     tail: Ints = 0  # after the last step
+    held: Ints = 0  # the time for which earlier kernels hold DRAM for this one
     banks: dict[Name, Ints] = field(default_factory=dict)
     shared: set[Name] = field(default_factory=set)
     # For each factor that stays while other tiles change: the wait if it had only one bank.
@@ -186,6 +188,10 @@ class Estimate:
         sharers = deal.sharers if shared else 1
         innermost = (self.sum_is_a_loop & ("sum" in follows)) | (other(deal.outer) in follows)
         copies = deal.copies(follows, innermost)
+        if tensor.held:
+            traffic.banks[tensor.name] = copies.on_one_core
+            traffic.held = copies.in_all * channel
+            return
         all_at_once = deal.busy_cores * channel / sharers
         traffic.add("move" if shared else "load", copies.on_one_core * port, port)
         traffic.add(tensor.memory, copies.in_all * channel / sharers, all_at_once)
@@ -219,6 +225,7 @@ class Estimate:
             _longest(total[DRAM], total[GSRAM]) + relay + step,
             steps * (traffic.latency + step) / BANKS,
         )
+        cycles = cycles + _HELD_WEIGHT * traffic.held
         return cycles + _CYCLES_PER_STEP * steps + _TRAFFIC_WEIGHT * (total[DRAM] + total[GSRAM])
 
 

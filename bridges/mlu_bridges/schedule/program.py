@@ -14,6 +14,7 @@ from mlu_bridges.lowering.program import lower
 from mlu_bridges.schedule.allocate import Allocation, Life, Scratch, allocate
 from mlu_bridges.schedule.chunks import Chunked
 from mlu_bridges.schedule.groups import groups_of
+from mlu_bridges.schedule.holds import Holds
 from mlu_bridges.schedule.kernels import kernels_of
 from mlu_bridges.schedule.placement import place
 from mlu_bridges.schedule.search import best_choice, scheduled
@@ -50,10 +51,16 @@ def schedule(graph: Graph, chip: Chip, grouping: bool = True) -> Schedule:
     if grouping:
         launches, lives = _in_chunks(launches, scratch, chip)
     allocation = allocate(lives, chip)
-    launches = [_tiled(_placed(launch, allocation), chip) for launch in launches]
+    launches = [_placed(launch, allocation) for launch in launches]
+    holds = Holds(chip)
+    for turn, launch in enumerate(launches):
+        tiled = _tiled(launch, chip)
+        launches[turn] = holds.add(launch.kernel, tiled) if grouping else tiled
     sizes = allocation.dram_bytes, allocation.gsram_bytes
     data = {str(node.name): _bound(node) for node in constants}
-    program = Program(chip, inputs, outputs, stored, *sizes, lower(launches, chip), data)
+    program = Program(
+        chip, inputs, outputs, stored, *sizes, lower(launches, chip, holds.found), data
+    )
     return Schedule(launches, program)
 
 
@@ -81,15 +88,16 @@ def _placed(launch: Launch, allocation: Allocation) -> Launch:
         replace(tensor, memory="gsram") if addresses[tensor.name].memory == GSRAM else tensor
         for tensor in launch.kernel.tensors
     ]
-    return replace(launch, kernel=launch.kernel.with_tensors(tensors), addresses=addresses)
+    return replace(
+        launch, kernel=collapse(launch.kernel.with_tensors(tensors)), addresses=addresses
+    )
 
 
 def _tiled(launch: Launch, chip: Chip) -> Launch:
-    kernel = collapse(launch.kernel)
-    choice = best_choice(kernel, chip)
+    choice = best_choice(launch.kernel, chip)
     if choice is None:
         raise Error(f"The NRAM or WRAM of {chip.name} is too small for the layer {launch.layer!r}.")
-    kernel = scheduled(kernel, choice.tiling)
+    kernel = scheduled(launch.kernel, choice.tiling)
     if fault := fault_in(kernel):
         raise AssertionError(f"The kernel of {launch.layer!r} is illegal: {fault}")
     return replace(launch, kernel=kernel)

@@ -19,7 +19,7 @@ from mlu_bridges.schedule.tile import Tiling, tile
 from mlu_sim.chip import Chip
 from mlu_sim.isa.index import ceil_div
 from mlu_sim.isa.program import Kernel
-from mlu_sim.timing import cycles_alone
+from mlu_sim.timing.rehearsal import HeadStart, Loading, Rehearsal
 from mlu_sim.trace import Trace
 
 _FINALISTS = 4
@@ -34,7 +34,9 @@ class Choice(NamedTuple):
 
 def best_choice(kernel: ir.Kernel, chip: Chip) -> Choice | None:
     """None if not even single elements fit."""
-    return _search(template_of(kernel), chip)
+    template = template_of(kernel)
+    shortlist = _shortlist(template, chip)
+    return shortlist[_best_rank(template, chip)] if shortlist else None
 
 
 def estimated_cycles(kernel: ir.Kernel, chip: Chip) -> float:
@@ -48,25 +50,42 @@ def scheduled(kernel: ir.Kernel, tiling: Tiling) -> ir.Kernel:
     return pipeline(buffer(tile(kernel, tiling)), tiling.single)
 
 
+def head_start(kernel: ir.Kernel, chip: Chip) -> HeadStart:
+    """With its best tiling. A kernel that is too long to time is said to load throughout."""
+    return _head_start(template_of(kernel), chip)
+
+
 @functools.lru_cache(maxsize=2048)
-def _search(template: ir.Kernel, chip: Chip) -> Choice | None:
+def _head_start(template: ir.Kernel, chip: Chip) -> HeadStart:
+    rank = _best_rank(template, chip)
+    tiling, cycles = _shortlist(template, chip)[rank]
+    if _steps(template, tiling) > _LONGEST_TIMED:
+        return HeadStart(int(cycles), early=Loading(0, 0), late=Loading(cycles, cycles))
+    return _rehearsal(template, rank, chip).with_head_start
+
+
+@functools.lru_cache(maxsize=2048)
+def _best_rank(template: ir.Kernel, chip: Chip) -> int:
     shortlist = _shortlist(template, chip)
     worth_timing = len(shortlist) > 1 and template.axes_with("columns")
     if worth_timing and all(_steps(template, own.tiling) <= _LONGEST_TIMED for own in shortlist):
-        return min(shortlist, key=lambda choice: _timed(template, choice.tiling, chip))
-    return next(iter(shortlist), None)
+        return min(range(len(shortlist)), key=lambda rank: _rehearsal(template, rank, chip).cycles)
+    return 0
 
 
 def _steps(kernel: ir.Kernel, tiling: Tiling) -> int:
     return math.prod(int(ceil_div(axis.size, tiling.tile[axis.name])) for axis in kernel.axes)
 
 
-def _timed(kernel: ir.Kernel, tiling: Tiling, chip: Chip) -> int:
+@functools.lru_cache(maxsize=64)
+def _rehearsal(template: ir.Kernel, rank: int, chip: Chip) -> Rehearsal:
+    """With a tiling of its shortlist."""
+    kernel = scheduled(template, _shortlist(template, chip)[rank].tiling)
     addresses = {tensor.name: Address(tensor.memory, 0) for tensor in kernel.tensors}
     arguments = {parameter.name: parameter.high for parameter in kernel.parameters}
-    (lowered,) = lower([Launch(scheduled(kernel, tiling), addresses, "", (), arguments)], chip)
+    (lowered,) = lower([Launch(kernel, addresses, "", (), arguments)], chip)
     assert isinstance(lowered, Kernel)
-    return cycles_alone(Trace(lowered, chip))
+    return Rehearsal(Trace(lowered, chip))
 
 
 @functools.lru_cache(maxsize=2048)

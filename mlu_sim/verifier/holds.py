@@ -1,0 +1,108 @@
+"""A tile that is said to be held was loaded by earlier kernels, and nothing has overwritten it."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mlu_sim import isa, limits
+from mlu_sim.errors import Error
+from mlu_sim.isa.operands import SRAM
+from mlu_sim.isa.program import Program
+from mlu_sim.isa.text import spell_instruction
+from mlu_sim.trace import Region, Site, Trace
+from mlu_sim.verifier.signatures import expect
+
+
+class _Column(NamedTuple):
+    """Copies that agree in this put each position of the first axis in the same place."""
+
+    core: int
+    base: int  # where position 0 would lie
+    rest: tuple[int, ...]  # the origin and the extents along the other axes
+
+
+class _Slice(NamedTuple):
+    column: _Column
+    positions: range
+    end: int  # of its bytes
+
+    def start(self, step: int) -> int:
+        return self.column.base + self.positions.start * step
+
+
+def holds_tiles(trace: Trace) -> bool:
+    return any(isinstance(site.work, isa.Load) and site.work.held for site in trace.work)
+
+
+def check_holds(program: Program, runs: Sequence[Trace], turn: int) -> None:
+    """Of the kernel that runs at this turn."""
+    by_source: defaultdict[tuple[object, ...], list[Site]] = defaultdict(list)
+    for site in runs[turn].work:
+        if isinstance(site.work, isa.Load) and site.work.held:
+            by_source[_source_of(site.work)].append(site)
+    for sites in by_source.values():
+        try:
+            _check_held(sites, program, runs[max(turn - limits.HOLD, 0) : turn + 1])
+        except Error as fault:
+            instruction = spell_instruction(sites[0].work)
+            raise Error(f"{fault} The instruction is: {instruction}") from None
+
+
+def _source_of(load: isa.Load) -> tuple[object, ...]:
+    return load.source.view, load.fill, load.out.memory, load.out.strides
+
+
+def _check_held(sites: Sequence[Site], program: Program, runs: Sequence[Trace]) -> None:
+    load = sites[0].work
+    assert isinstance(load, isa.Load)
+    view, memory = load.source.view, load.out.memory
+    is_constant = any(own.memory == view.memory for own in program.constants)
+    expect(is_constant and isinstance(view.offset, int), "A held tile is part of one constant.")
+    expect(memory != SRAM and view.shape, "A held tile has an axis, and lies in nram or wram.")
+    held = {piece for site in sites for piece in _slices(site)}
+    _check_apart(held, load.out.strides[0] * load.out.dtype.itemsize)
+    wanted: defaultdict[_Column, set[int]] = defaultdict(set)
+    for piece in held:
+        wanted[piece.column].update(piece.positions)
+    missing = {column: set(positions) for column, positions in wanted.items()}
+    hulls = [site.scope.hull(tile) for site in sites if (tile := isa.tile_written(site.work))]
+    region = Region(memory, min(own.start for own in hulls), max(own.end for own in hulls))
+    first_use = min(site.steps.min() for site in sites)
+    for trace in reversed(runs):
+        for site in trace.work:
+            out = isa.tile_written(site.work)
+            if site in sites or not (out and site.scope.hull(out).overlaps(region)):
+                continue
+            brings_it = isinstance(site.work, isa.Load) and _source_of(site.work) == _source_of(
+                load
+            )
+            in_time = trace is not runs[-1] or site.steps.max() < first_use
+            expect(brings_it and in_time, "A held tile is overwritten, or not all loaded.")
+            for column, positions, _ in _slices(site):
+                expect(wanted[column].issuperset(positions), "A load misplaces a held tile.")
+                missing[column].difference_update(positions)
+        if not any(missing.values()):
+            return
+    raise Error(f"The {limits.HOLD} kernels before have not loaded all of a held tile.")
+
+
+def _check_apart(held: set[_Slice], step: int) -> None:
+    ordered = sorted(held, key=lambda own: (own.column.core, own.start(step)))
+    for first, second in itertools.pairwise(ordered):
+        apart = first.column.core != second.column.core or first.end <= second.start(step)
+        expect(apart, "Two held tiles overlap.")
+
+
+def _slices(site: Site) -> Iterator[_Slice]:
+    load, scope = site.work, site.scope
+    assert isinstance(load, isa.Load)
+    first, *origin = scope.values(load.source.origin)
+    count, *extents = scope.values(load.out.shape)
+    start, end = scope.span(load.out)
+    base = start - first * load.out.strides[0] * load.out.dtype.itemsize
+    columns = np.broadcast_arrays(scope.instances[1], base, first, count, end, *origin, *extents)
+    for core, base, first, count, end, *rest in np.transpose(columns).tolist():
+        yield _Slice(_Column(core, base, tuple(rest)), range(first, first + count), end)

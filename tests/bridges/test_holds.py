@@ -1,0 +1,73 @@
+"""Filters that are loaded some kernels before their own."""
+
+import re
+
+import pytest
+
+import lite_mlu
+from mlu_sim import Error
+from mlu_sim.isa.text import assemble, disassemble
+from mlu_sim.reference.clock import PlainClock
+from mlu_sim.reference.machine import run_plainly
+from mlu_sim.timing import measure
+from mlu_sim.verifier import verify
+from support.graphs import Net, assert_close, floats, only, onnxruntime_outputs, program_of
+
+CHIP = {
+    "clusters": 1,
+    "cores_per_cluster": 3,
+    "matrix.rows": 8,
+    "matrix.cols": 8,
+    "matrix.rate.float32": 1,
+    "vector.bytes_per_cycle": 4,
+    "dram.bytes_per_cycle": 4,
+    "dram.latency": 10,
+}
+
+
+@pytest.fixture(scope="module")
+def net():
+    """Layers that leave DRAM idle, then one that needs nothing else."""
+    net = Net()
+    x = net.input(floats(2, 50))
+    for _ in range(6):
+        x = net.Softmax(net.MatMul(net.Reshape(x, [50, 2]), floats(2, 2)), axis=0)
+    net.MatMul(net.Reshape(x, [2, 50]), floats(50, 43))
+    return net
+
+
+@pytest.fixture(scope="module")
+def program(net):
+    return program_of(net, overrides=CHIP)
+
+
+def test_a_filter_arrives_in_slices_while_earlier_layers_run(net, program):
+    assert "held=true" in disassemble(program)
+    ahead, plain = (
+        lite_mlu.load(net.model(), overrides=CHIP, grouping=grouping).run(net.feeds)
+        for grouping in (True, False)
+    )
+    assert ahead.report.cycles < 0.8 * plain.report.cycles
+    (expected,) = onnxruntime_outputs(net.model(), net.feeds)
+    assert_close(only(ahead.outputs), expected)
+    assert_close(only(run_plainly(program, net.feeds)), expected)
+    assert measure(verify(program)).ends == PlainClock(program).run()
+
+
+SLICE = r"(loop ahead(?:.|\n)*?)(load wram\[)(.*)( @ \[)(.*)"
+
+
+@pytest.mark.parametrize(
+    ("replacement", "message"),
+    [
+        (r"\1", "not all loaded"),
+        (r"\1\g<2>4 + \3\4\5", "misplaces"),
+        (r"\1\2\3\g<4>1 + \5", "misplaces"),
+        (r"\1\2\3\4\5, fill=1", "overwritten"),
+    ],
+)
+def test_the_verifier_holds_a_program_to_what_it_says_is_held(program, replacement, message):
+    constants = {name: get() for name, get in program.data.items()}
+    text = re.sub(SLICE, replacement, disassemble(program), count=1)
+    with pytest.raises(Error, match=message):
+        verify(assemble(text, constants))
