@@ -26,6 +26,7 @@ class HeadStart(NamedTuple):
     """A kernel that has had all the time it wants ahead of its barriers."""
 
     cycles: int
+    cycles_without: int  # the head start
     early: Loading  # what it took before them
     late: Loading  # and after them
 
@@ -56,4 +57,4 @@ class Rehearsal:
         released = np.max(ends - prices.latency[:, None], where=loads, initial=0)
         early = Loading(int(dram[starts < 0].sum()), int(dram[loads & (starts < 0)].sum()))
         late = Loading(int(dram[starts >= 0].sum()), int(released))
-        return HeadStart(int(second_end - origin), early, late)
+        return HeadStart(int(second_end - origin), self.cycles, early, late)

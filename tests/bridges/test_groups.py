@@ -73,3 +73,21 @@ def test_a_layer_that_needs_all_of_an_axis_ends_the_group_along_it():
     net.Add(net.Softmax(x, axis=0), np.float32(1))
     result = lite_mlu.load(net.model(), overrides=SLOW_DRAM).run(net.feeds)
     assert_close(only(result.outputs), onnxruntime_outputs(net.model(), net.feeds)[0])
+
+
+def test_a_large_product_reads_its_rows_from_dram_once():
+    net = Net()
+    net.MatMul(net.input(floats(150, 256)), net.input(floats(256, 192)))
+    chip = SLOW_DRAM | {
+        "clusters": 4,
+        "nram_bytes": 4096,
+        "wram_bytes": 4096,
+        "sram_bytes": 1 << 15,
+    }
+    staged, plain = (
+        lite_mlu.load(net.model(), overrides=chip, grouping=grouping).run(net.feeds)
+        for grouping in (True, False)
+    )
+    assert_close(only(staged.outputs), net.feeds["x"] @ net.feeds["x1"])
+    assert staged.report.cycles < 0.8 * plain.report.cycles
+    assert staged.report.macs == plain.report.macs

@@ -90,6 +90,8 @@ class _Traffic:
     first: defaultdict[str, Ints] = field(default_factory=lambda: defaultdict(int))
     latency: int = 0
     tail: Ints = 0  # after the last step
+    streamed: set[str] = field(default_factory=set)  # the channels that each step needs
+    bursts: Ints = 0
     held: Ints = 0  # the time for which earlier kernels hold DRAM for this one
     banks: dict[Name, Ints] = field(default_factory=dict)
     shared: set[Name] = field(default_factory=set)
@@ -198,6 +200,8 @@ class Estimate:
         latency = costs.channel_latency(self.chip, tensor.memory) + self.chip.sram.latency * shared
         traffic.latency = max(traffic.latency, latency)
         traffic.banks[tensor.name] = np.minimum(copies.on_one_core, BANKS)
+        if "sum" in follows:
+            traffic.streamed.add(tensor.memory)
         if shared:
             traffic.shared.add(tensor.name)
         if is_factor(tensor, self.kernel):
@@ -209,6 +213,10 @@ class Estimate:
         traffic.add("store", deal.results.on_one_core * port)
         traffic.add(tensor.memory, deal.results.in_all * channel)
         traffic.banks[tensor.name] = np.minimum(deal.results.on_one_core, BANKS)
+        if tensor.memory in traffic.streamed:
+            # The cores end their sums together, and their stores hold up the next tiles.
+            beyond = np.maximum(deal.busy_cores * channel - BANKS * self.step_cycles, 0)
+            traffic.bursts = traffic.bursts + (deal.results.on_one_core - 1) * beyond
         last_store = np.maximum(port, deal.busy_cores * channel)
         traffic.tail = traffic.tail + last_store + costs.channel_latency(self.chip, tensor.memory)
 
@@ -219,7 +227,7 @@ class Estimate:
         relay = first["move"] + traffic.latency
         head = _longest(first["load"], first[DRAM], first[GSRAM]) + relay
         cycles = _longest(
-            head + compute + stalls + traffic.tail,
+            head + compute + stalls + traffic.bursts + traffic.tail,
             _longest(total["load"], total["move"]) + traffic.latency + step + traffic.tail,
             head + step + total["store"],
             _longest(total[DRAM], total[GSRAM]) + relay + step,

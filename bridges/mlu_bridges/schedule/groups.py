@@ -12,7 +12,7 @@ import numpy as np
 
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Launch
-from mlu_bridges.schedule.allocate import Scratch, allocate, gsram_capacity
+from mlu_bridges.schedule.allocate import Scratch, gsram_capacity
 from mlu_bridges.schedule.directions import Direction, Span, Use, cuttable_axes
 from mlu_bridges.schedule.stage_costs import stage_cycles
 from mlu_sim.chip import Chip
@@ -40,13 +40,14 @@ class Group:
     cuts: Sequence[Cut] = ()  # the outer first
 
 
-def groups_of(launches: Sequence[Launch], scratch: Scratch, chip: Chip) -> list[Group]:
-    """Every launch is in one of them, and most are alone."""
-    addresses = allocate(scratch.lives(), chip).addresses
-    spilled = {owner for owner, address in addresses.items() if address.memory != GSRAM}
+def groups_of(
+    launches: Sequence[Launch], scratch: Scratch, resident: set[str], chip: Chip
+) -> list[Group]:
+    """Every launch is in one. The `resident` tensors would be in gsram without any groups."""
+    spilled = scratch.turns.keys() - resident
     if not spilled:
         return [Group(range(turn, turn + 1)) for turn in range(len(launches))]
-    planner = _Planner(launches, scratch, set(addresses) - spilled, chip)
+    planner = _Planner(launches, scratch, resident, chip)
     cheapest: list[float] = [0]  # for the launches before each turn
     last_groups: list[Group] = []
     for last, launch in enumerate(launches):
@@ -93,7 +94,7 @@ class _Planner:
     ) -> None:
         self.launches = launches
         self.scratch = scratch
-        self.resident = resident  # what stays in gsram even without groups
+        self.resident = resident
         self.chip = chip
         self.rooflines = [_roofline(launch.kernel, chip) for launch in launches]
 

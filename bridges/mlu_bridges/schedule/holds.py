@@ -40,7 +40,7 @@ class Holds:
             self._own_bytes.append(0)
             return launch
         timing = head_start(untiled, self.chip)
-        unheld_cycles = timing.cycles + max(-self._spare(timing), 0)
+        unheld_cycles = max(timing.cycles, timing.cycles_without - max(self._window.dram, 0))
         self._idle.append(max(min(self._window), 0))
         holding = _holding(untiled, unheld_cycles, self.chip) if turn >= self._earliest else None
         if holding and (kernel := self._try(holding, unheld_cycles)):

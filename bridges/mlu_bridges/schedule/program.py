@@ -11,9 +11,8 @@ from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Address, Launch
 from mlu_bridges.kernel.spec import fault_in
 from mlu_bridges.lowering.program import lower
-from mlu_bridges.schedule.allocate import Allocation, Life, Scratch, allocate
-from mlu_bridges.schedule.chunks import Chunked
-from mlu_bridges.schedule.groups import groups_of
+from mlu_bridges.schedule.across_layers import in_chunks
+from mlu_bridges.schedule.allocate import Allocation, Scratch, allocate
 from mlu_bridges.schedule.holds import Holds
 from mlu_bridges.schedule.kernels import kernels_of
 from mlu_bridges.schedule.placement import place
@@ -46,10 +45,10 @@ def schedule(graph: Graph, chip: Chip, grouping: bool = True) -> Schedule:
         for node in constants
     )
     declared = {buffer.memory for buffer in inputs + outputs + stored}
-    scratch = Scratch(launches, placement.nodes, declared)
-    lives = scratch.lives()
     if grouping:
-        launches, lives = _in_chunks(launches, scratch, chip)
+        launches, lives = in_chunks(launches, placement.nodes, declared, chip)
+    else:
+        lives = Scratch(launches, placement.nodes, declared).lives()
     allocation = allocate(lives, chip)
     launches = [_placed(launch, allocation) for launch in launches]
     holds = Holds(chip)
@@ -62,21 +61,6 @@ def schedule(graph: Graph, chip: Chip, grouping: bool = True) -> Schedule:
         chip, inputs, outputs, stored, *sizes, lower(launches, chip, holds.found), data
     )
     return Schedule(launches, program)
-
-
-def _in_chunks(
-    launches: Sequence[Launch], scratch: Scratch, chip: Chip
-) -> tuple[list[Launch], list[Life]]:
-    parts: list[Launch] = []
-    lives = scratch.lives()
-    for group in groups_of(launches, scratch, chip):
-        if not group.cuts:
-            parts.append(launches[group.turns.start])
-            continue
-        chunked = Chunked(group, scratch)
-        parts += chunked.launches()
-        lives = list(map(chunked.life, lives))
-    return parts, lives
 
 
 def _placed(launch: Launch, allocation: Allocation) -> Launch:

@@ -24,7 +24,7 @@ from mlu_sim.trace import Trace
 
 _FINALISTS = 4
 _CLOSE = 1.15  # the estimate is seldom further off
-_LONGEST_TIMED = 4096  # steps over all cores; the estimate is good for long kernels
+_LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long kernels
 
 
 class Choice(NamedTuple):
@@ -46,6 +46,12 @@ def estimated_cycles(kernel: ir.Kernel, chip: Chip) -> float:
     )
 
 
+def timed_cycles(kernel: ir.Kernel, chip: Chip) -> float:
+    """The same, but played on an idle chip if it is short enough."""
+    kernel = collapse(kernel)
+    return head_start(kernel, chip).cycles_without if best_choice(kernel, chip) else np.inf
+
+
 def scheduled(kernel: ir.Kernel, tiling: Tiling) -> ir.Kernel:
     return pipeline(buffer(tile(kernel, tiling)), tiling.single)
 
@@ -60,7 +66,9 @@ def _head_start(template: ir.Kernel, chip: Chip) -> HeadStart:
     rank = _best_rank(template, chip)
     tiling, cycles = _shortlist(template, chip)[rank]
     if _steps(template, tiling) > _LONGEST_TIMED:
-        return HeadStart(int(cycles), early=Loading(0, 0), late=Loading(cycles, cycles))
+        return HeadStart(
+            int(cycles), int(cycles), early=Loading(0, 0), late=Loading(cycles, cycles)
+        )
     return _rehearsal(template, rank, chip).with_head_start
 
 
