@@ -72,7 +72,7 @@ def test_the_other_two_bounds():
 def test_a_cluster_fetches_what_its_cores_share_once():
     net = int8_fc(2048, 1024, 512)
     shared, apart = (
-        estimate(net, overrides={"clusters": 32 // size, "cores_per_cluster": size})
+        estimate(net, overrides={"clusters": 32 // size, "cores_per_cluster": size}, grouping=False)
         .layers[0]
         .dram_bytes
         for size in (4, 1)

@@ -239,7 +239,7 @@ def keeps_scale(operator: Operator, scale: float) -> bool:
     """Whether it can work on the codes of its input, to be dequantized afterwards."""
     if isinstance(operator, Pool):
         return operator.kind == "max" and scale > 0 and operator.epilogue == IDENTITY
-    return isinstance(operator, Alias)
+    return isinstance(operator, Alias | Gather)
 
 
 OPERATORS = (

@@ -120,17 +120,18 @@ def _launch(
             name, side.others[0], [d if isinstance(d, Name) else None for d in dims]
         )
 
-    # The array takes filters either way round, so they keep the order that they have in memory.
-    order = memory_order(sides.w.main)
-    w = draft.tensor("w", arranged(sides.w.main, order), [w_dims[axis] for axis in order])
-    x = draft.tensor(
-        "x", sides.x.main, x_dims, fill=0 if isinstance(op.x_zero, Name) else op.x_zero
-    )
+    def as_in_memory(name: str, view: View, dims: Dims, fill: float = 0) -> Name:
+        """The array takes its operands either way round, so copies need not transpose them."""
+        order = memory_order(view)
+        return draft.tensor(name, arranged(view, order), [dims[axis] for axis in order], fill)
+
+    w = as_in_memory("w", sides.w.main, w_dims)
+    x = as_in_memory("x", sides.x.main, x_dims, 0 if isinstance(op.x_zero, Name) else op.x_zero)
     x_zero = zero("x_zero", op.x_zero, sides.x, x_dims)
     w_zero = zero("w_zero", op.w_zero, sides.w, w_dims)
     extras = [draft.tensor(f"e{i}", view, out_dims) for i, view in enumerate(sides.out.others)]
     product = stage(
-        draft.tensor("y", sides.out.main, out_dims),
+        as_in_memory("y", sides.out.main, out_dims),
         x,
         w,
         x_zero=x_zero,
