@@ -143,7 +143,7 @@ class Builder:
     def coded(self, x: Node) -> Coded | None:
         """How x was dequantized, if it was, and has only been moved since."""
         since: list[Operator] = []
-        while isinstance(source := self.operators.get(x.name), ops.Alias | ops.Pool):
+        while isinstance(source := self.operators.get(x.name), ops.Alias | ops.Pool | ops.Gather):
             since.append(source)
             x = self.nodes[source.x]
         if not isinstance(source, ops.Dequantize):
@@ -171,12 +171,21 @@ class Builder:
 
     def pool(self, kind: Reduction, x: Node, window: Window) -> Node:
         dtype = FLOAT32 if kind == "add" else x.dtype
+        window = window.within(x.shape[2:])
         geometry = window.taps, window.strides, window.dilations, window.before
         return self.add(ops.Pool, dtype, (*x.shape[:2], *window.outputs), x, kind, *geometry)
 
     def gather(self, x: Node, indices: Node, axis: int) -> Node:
         shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
         return self.add(ops.Gather, x.dtype, shape, x, indices, axis)
+
+    def take(self, x: Node, indices: Array, axis: int) -> Node:
+        """A gather with known indices, which leaves a constant constant."""
+        if x.constant is None:
+            return self.gather(x, self.const(indices), axis)
+        shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+        step = "take", Constant.of(indices), axis
+        return self.const(x.constant.rearranged(step, shape, lambda a: a.take(indices, axis)))
 
     def gather_along(self, x: Node, indices: Node, axis: int) -> Node:
         others = [i for i in range(x.rank) if i != axis]

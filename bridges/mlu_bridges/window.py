@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mlu_bridges.op import Op
 from mlu_bridges.refusals import valid
@@ -50,6 +50,17 @@ class Window:
         window = Window(tuple(taps), strides, dilations, *zip(*axes, strict=True))
         limits.check_tensor("The result", window.outputs, op[0].dtype.itemsize)
         return window
+
+    def within(self, pixels: Shape) -> Window:
+        """Without the taps that lie in the padding for every output."""
+        taps, before = [], []
+        for i, size in enumerate(pixels):
+            last_start = (self.outputs[i] - 1) * self.strides[i] - self.before[i]
+            stop = min(self.taps[i], max(ceil_div(size + self.before[i], self.dilations[i]), 1))
+            first = min(max(ceil_div(-last_start, self.dilations[i]), 0), stop - 1)
+            taps.append(stop - first)
+            before.append(self.before[i] - first * self.dilations[i])
+        return replace(self, taps=tuple(taps), before=tuple(before))
 
 
 def steps_of(op: Op, rank: int) -> tuple[Shape, Shape]:

@@ -1,4 +1,7 @@
-"""TopK as a tournament of short runs, each ranked by comparing all its pairs."""
+"""TopK by comparing all pairs, once a long axis has been narrowed down.
+
+The best k elements all lie in the k runs whose own best are best.
+"""
 
 import math
 
@@ -10,8 +13,8 @@ from mlu_sim.formula import Term, apply
 from mlu_sim.isa.index import ceil_div
 
 
-def _run_length(k: int) -> int:
-    return max(4 * k, 32)
+def _longest_ranked(k: int) -> int:
+    return max(4 * k, 64)
 
 
 def _by_ranking(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Node:
@@ -41,28 +44,39 @@ def _by_ranking(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> No
     return graph.reshape(graph.reduce("add", hits, [axis + 1]), (*before, k, *after))
 
 
+def _best_of_runs(graph: Builder, runs: Node, axis: int, largest: bool) -> Node:
+    if largest or not is_float(runs.dtype):
+        return graph.reduce("max" if largest else "min", runs, [axis])
+    # A NaN is the largest, so it is the least of a run only if there is nothing else.
+    numbers = graph.map(lambda x: apply("select", x.equals(x), x, math.inf), runs)
+    counts = graph.reduce("add", graph.map(lambda x: x.equals(x), runs, dtype=INT32), [axis])
+    least = graph.reduce("min", numbers, [axis])
+    return graph.map(lambda x, count: apply("select", count > 0, x, math.nan), least, counts)
+
+
 def _positions(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Node:
-    before = x.shape[:axis]
-    length = x.shape[axis]
-    after = x.shape[axis + 1 :]
-    run = _run_length(k)
-    if length <= 2 * run:
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if length <= _longest_ranked(k) or not k:
         return _by_ranking(graph, x, axis, k, largest)
+    run = math.isqrt(length // k)
     runs = ceil_div(length, run)
-    (low, high) = value_range(x.dtype)
+    low, high = value_range(x.dtype)
     worst = low if largest else math.nan if is_float(x.dtype) else high
-    x = graph.pad(
-        x, [0] * x.rank, [(runs * run - length) * (i == axis) for i in range(x.rank)], worst
+    padding = [(runs * run - length) * (i == axis) for i in range(x.rank)]
+    x = graph.pad(x, [0] * x.rank, padding, worst)
+    in_runs = graph.reshape(x, (*before, runs, run, *after))
+    bests = graph.reshape(_best_of_runs(graph, in_runs, axis + 1, largest), (*before, runs, *after))
+    chosen = _positions(graph, bests, axis, k, largest)
+    # In the order of the axis again, since that breaks ties.
+    chosen = graph.gather_along(chosen, _by_ranking(graph, chosen, axis, k, largest=False), axis)
+    members = graph.map(
+        lambda number, at: number * run + at,
+        graph.reshape(chosen, (*before, k, 1, *after)),
+        graph.iota(in_runs.shape, axis + 1),
     )
-    within = _by_ranking(
-        graph, graph.reshape(x, (*before, runs, run, *after)), axis + 1, k, largest
-    )
-    overall = graph.map(
-        lambda at, number: at + number * run, within, graph.iota(within.shape, axis)
-    )
-    winners = graph.reshape(overall, (*before, runs * k, *after))
-    final = _positions(graph, graph.gather_along(x, winners, axis), axis, k, largest)
-    return graph.gather_along(winners, final, axis)
+    members = graph.reshape(members, (*before, k * run, *after))
+    final = _positions(graph, graph.gather_along(x, members, axis), axis, k, largest)
+    return graph.gather_along(members, final, axis)
 
 
 def _axis_and_k(op: Op) -> tuple[int, int]:
@@ -70,17 +84,18 @@ def _axis_and_k(op: Op) -> tuple[int, int]:
     return axis_of(op.get("axis", -1), op[0].rank), k
 
 
-@constraint("It must compare at most 2^30 pairs: about 8K for each element.")
+@constraint("It must compare at most 2^30 pairs at once: up to (4K)² for each row.")
 def _few_pairs(op: Op) -> str | None:
     axis, k = _axis_and_k(op)
-    pairs = op[0].size * min(op[0].shape[axis], 2 * _run_length(k))
+    length = op[0].shape[axis]
+    pairs = op[0].size // max(length, 1) * min(length, _longest_ranked(k)) ** 2
     return f"it would compare {pairs:,}" if pairs > 1 << 30 else None
 
 
 @bridge("TopK", needs=[constant("K", 1), _few_pairs])
 def top_k(graph: Builder, op: Op) -> list[Node]:
     x = op[0]
-    (axis, k) = _axis_and_k(op)
+    axis, k = _axis_and_k(op)
     valid(0 <= k <= x.shape[axis], f"K is {k}, and the axis has {x.shape[axis]} elements.")
     positions = _positions(graph, x, axis, k, bool(op.get("largest", 1)))
     return [graph.gather_along(x, positions, axis), graph.cast(positions, INT64)]

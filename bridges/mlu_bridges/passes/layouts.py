@@ -10,8 +10,10 @@ from dataclasses import replace
 from mlu_bridges import graph as ops
 from mlu_bridges.graph import Graph, Layout, Node, Operator, channels_last, row_major
 from mlu_bridges.graph.reshaping import layouts_for_reshape
+from mlu_sim.formula import IDENTITY
 from mlu_sim.isa.notation import Name
 
+_SHORTEST_RUN = 8
 LOOK_BACK = 16  # reshapes and transposes in a row; the bound keeps the pass linear
 
 
@@ -36,8 +38,14 @@ def assign_layouts(graph: Graph) -> Graph:
         if operator and not isinstance(operator, ops.Alias) and (cheap or at_any_cost):
             nodes.update({node.name: node for node in [*chain, root]})
 
+    operators: list[Operator] = []
     for operator in graph.operators:
         out = nodes[operator.out]
+        if isinstance(operator, ops.Gather) and (turned := _turned_for(operator, nodes)):
+            nodes[turned.name] = turned
+            operators.append(ops.Map(turned.name, (operator.x,), IDENTITY, **operator.origin))
+            operator = replace(operator, x=turned.name)
+        operators.append(operator)
         if isinstance(operator, ops.Reshape):
             x = nodes[operator.x]
             needed, layout = layouts_for_reshape(x.shape, x.layout, out.shape)
@@ -48,7 +56,23 @@ def assign_layouts(graph: Graph) -> Graph:
         nodes[out.name] = replace(out, layout=layout)
     for name in graph.outputs.values():
         request(name, row_major(nodes[name].rank), at_any_cost=True)
-    return replace(graph, nodes=nodes)
+    return replace(graph, nodes=nodes, operators=tuple(operators))
+
+
+def _turned_for(gather: ops.Gather, nodes: dict[Name, Node]) -> Node | None:
+    """A copy of its source from which it takes whole runs, where it would take single elements."""
+    x = nodes[gather.x]
+    order = _significant(x.shape, x.layout)
+    takes_most = nodes[gather.out].size >= x.size / 4
+    if gather.along or order[-1:] != [gather.axis] or not takes_most:
+        return None
+    if x.size < _SHORTEST_RUN * x.shape[gather.axis]:
+        return None
+    # Neighbouring axes are often gathered next, so the channels go innermost if they can.
+    long = (axis for axis in order[:-1] if x.shape[axis] >= _SHORTEST_RUN)
+    innermost = next(long, order[-2])
+    layout = (gather.axis, *(a for a in x.layout if a not in (gather.axis, innermost)), innermost)
+    return Node("tensor", Name(f"{gather.out}_source"), x.dtype, x.shape, layout)
 
 
 def _significant(shape: tuple[int, ...], layout: Layout) -> list[int]:
