@@ -101,8 +101,9 @@ def sum_calls(
     """The calls that compute the sums, and where they leave them."""
     lines = Contraction(work, shape, w.values.shape)
     w = w.with_operands([lines.w(operand) for operand in w.operands])
-    if isinstance(work, isa.Conv) and is_one(shape[-1]) and greatest(shape[-2]) > 1:
-        sums = workspace.take(work.sum_type, shape)
+    if isinstance(work, isa.Conv) and _runs_along_groups(shape, w.values.shape[-1]):
+        turned = (*range(len(shape) - 2), -1, -2)
+        sums = workspace.take(work.sum_type, [shape[axis] for axis in turned]).arranged(turned)
         return [_depthwise_call(lines, sums, x, w)], sums
     calls = []
     dtype = _HOST_TYPES[work.sum_type]
@@ -129,8 +130,13 @@ def sum_calls(
     return calls, sums
 
 
+def _runs_along_groups(out: Sequence[Ints], channels: Ints) -> bool:
+    """Whether the groups fill the host's vectors better than the filters of one would."""
+    groups, filters = greatest(out[-2]), greatest(out[-1])
+    return groups > filters and (is_one(out[-1]) or (is_one(channels) and filters <= LANES // 2))
+
+
 def _depthwise_call(lines: Contraction, sums: Strided, x: Factor, w: Factor) -> NativeCall:
-    """With one filter in each group, vectors run along the groups."""
     inputs = [*map(lines.x, x.operands), *w.operands]
     split = len(x.operands)
 

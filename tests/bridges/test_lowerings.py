@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lite_mlu
-from support.graphs import Net, check, floats, integers, only
+from support.graphs import Net, assert_close, check, floats, integers, only, onnxruntime_outputs
 
 
 def dequantized(net, *shape, scale=0.1, zero=0, seed=0):
@@ -88,3 +88,20 @@ def test_pools_and_concats_between_quantizers_move_codes(zero, pad):
     }
     assert (stored == {np.dtype("int8")}) == (not (zero and pad))
     check(net, tolerance=1)
+
+
+@pytest.mark.parametrize(("width", "stride"), [(28, 1), (59, 1), (58, 2), (61, 2)])
+def test_an_integer_depthwise_filter_computes_several_outputs_at_once(width, stride):
+    net = Net()
+    x = dequantized(net, 2, 15, 40, width, zero=3)
+    w = net.DequantizeLinear(integers(np.uint8, 15, 1, 3, 3), 0.01, np.uint8(131))
+    y = net.Conv(x, w, floats(15), group=15, pads=[1] * 4, strides=[stride] * 2)
+    outputs = -(-width // stride)
+    net.Add(y, floats(40 // stride, outputs))
+    chip = {"clusters": 1, "cores_per_cluster": 1, "dram.latency": 0, "dram.bytes_per_cycle": 999}
+    result = lite_mlu.load(net.model(), overrides=chip).run(net.feeds)
+    assert_close(only(result.outputs), onnxruntime_outputs(net.model(), net.feeds)[0])
+    results = 2 * 15 * (40 // stride) * outputs
+    assert result.report.macs == {"int8": 9 * results}
+    # Seven plain filters fit in the array's 64 rows, so fifteen would take three passes.
+    assert result.report.layers[0].matrix_cycles < 0.9 * results / 15 * 3 + 500

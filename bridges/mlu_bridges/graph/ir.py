@@ -167,6 +167,11 @@ class Conv(Product):
 
 
 @dataclass(frozen=True)
+class Depthwise(Conv):
+    """With w[channel, shift, *taps]: a filter for each of several outputs along the last axis."""
+
+
+@dataclass(frozen=True)
 class Attention(Operator):
     """q[..., M, D], k[..., S, D] and v[..., E, S], with a softmax along S that is never stored.
 
@@ -251,6 +256,7 @@ OPERATORS = (
     Pool,
     MatMul,
     Conv,
+    Depthwise,
     Attention,
     Gather,
     Pad,

@@ -163,6 +163,16 @@ def _conv(op: ir.Conv, out: Node, graph: Graph) -> Clauses:
     yield from _factors(op, out, graph)
 
 
+@_rule(ir.Depthwise)
+def _depthwise(op: ir.Depthwise, out: Node, graph: Graph) -> Clauses:
+    x, w = graph.nodes[op.x], graph.nodes[op.w]
+    yield from _window(op, x, out, w.shape[2:])
+    yield x.shape[1] == out.shape[1] == w.shape[0], "Each channel must have its own filters."
+    yield w.shape[1] <= out.shape[-1], "There must be an output for each shift."
+    yield op.dilations[-1] == 1, "The last axis must not be dilated."
+    yield from _factors(op, out, graph)
+
+
 @_rule(ir.Attention)
 def _attention(op: ir.Attention, out: Node, graph: Graph) -> Clauses:
     q, k, v = (graph.nodes[name] for name in (op.q, op.k, op.v))

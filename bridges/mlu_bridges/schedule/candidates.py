@@ -33,7 +33,7 @@ def granules(kernel: ir.Kernel, chip: Chip) -> dict[Name, int]:
     for stage in kernel.stages:
         if isinstance(stage, ir.Product):
             found |= {stage.columns: chip.matrix.cols, stage.depth: chip.matrix.rows}
-        if isinstance(stage, ir.Conv) and kernel.axis[stage.columns].size == 1:
+        if isinstance(stage, ir.Conv) and kernel.axis[stage.depth].size == 1:
             found[stage.groups] = _VECTOR_GRANULE
     taps = {dim.tap for tensor in kernel.tensors for dim in tensor.dims}
     innermost = [axis.name for axis in kernel.axes if axis.name not in taps][-1:]

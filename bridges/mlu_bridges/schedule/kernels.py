@@ -8,7 +8,7 @@ from typing import TypeAlias
 from mlu_bridges import graph as ops
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.schedule.attention_kernel import attention_kernel
-from mlu_bridges.schedule.matrix_kernels import conv_kernel, matmul_kernel
+from mlu_bridges.schedule.matrix_kernels import conv_kernel, depthwise_kernels, matmul_kernel
 from mlu_bridges.schedule.placement import Placement
 from mlu_bridges.schedule.search import estimated_cycles
 from mlu_bridges.schedule.vector_kernels import (
@@ -35,6 +35,8 @@ def kernels_of(placement: Placement, chip: Chip) -> Iterator[Launch]:
         run = _leading_run(work[position : position + _LONGEST_RUN], placement)
         if run:
             yield from _together_or_apart(run, placement, readers, chip)
+        elif isinstance(op := work[position], ops.Depthwise):
+            yield from depthwise_kernels(op, placement)
         else:
             yield _alone(work[position], placement)
         position += max(len(run), 1)

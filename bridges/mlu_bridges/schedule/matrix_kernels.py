@@ -1,6 +1,7 @@
 """The kernels of products."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -75,15 +76,58 @@ def conv_kernel(op: ops.Conv, placement: Placement) -> Launch:
         return _matmul(op, _Sides(x._replace(main=pixels), w, out), draft)
     x, out = (side.changed(partial(split, axis=rank - 1, groups=group_count)) for side in (x, out))
     w = w.changed(partial(split, axis=0, groups=group_count))
+    return _conv(op, _Sides(x, w, out), draft)
+
+
+def depthwise_kernels(op: ops.Depthwise, placement: Placement) -> Iterator[Launch]:
+    """The shifts are the filters of a group. Outputs that are left over take a second kernel."""
+    x, w, out = _sides(op, placement)
+    pixel_axes = range(2, len(op.strides) + 2)
+    x, out = (side.changed(partial(arranged, axes=[0, *pixel_axes, 1, None])) for side in (x, out))
+    w = w.changed(partial(arranged, axes=[0, 1, *pixel_axes, None]))
+    shifts, width, stride = w.main.shape[1], out.main.shape[-3], op.strides[-1]
+    taps = math.prod(w.main.shape[2:-2]) * (w.main.shape[-2] - (shifts - 1) * stride)
+    whole = width - width % shifts
+    for first, stop in [(0, whole), (whole, width)][: 1 + (whole < width)]:
+        count = min(shifts, stop - first)
+        part = out.changed(partial(_abreast, outputs=range(first, stop), count=count))
+        filters = w._replace(
+            main=replace(w.main, shape=(w.main.shape[0], count, *w.main.shape[2:]))
+        )
+        strides = (*op.strides[:-1], stride * count)
+        pads = (*op.pads[:-1], op.pads[-1] - first * stride)
+        conv = replace(op, strides=strides, pads=pads)
+        launch = _conv(conv, _Sides(x, filters, part), Draft(placement))
+        yield replace(launch, useful_macs=math.prod(part.main.shape) * taps)
+
+
+def _abreast(view: View, outputs: range, count: int) -> View:
+    """[..., outputs, channels, 1] as [..., outputs / count, channels, count]."""
+    *outer, width, channels, _ = view.shape
+    *outer_strides, step, channel_step, _ = view.strides
+    if width == 1:  # it broadcasts
+        return view
+    return replace(
+        view,
+        offset=view.offset + outputs.start * step * view.dtype.itemsize,
+        shape=(*outer, len(outputs) // count, channels, count),
+        strides=(*outer_strides, step * count, channel_step, step),
+    )
+
+
+def _conv(op: ops.Conv, sides: _Sides, draft: Draft) -> Launch:
+    """From x[batch, *pixels, G, C], w[G, N, *taps, C] and out[batch, *pixels, G, N]."""
+    out = sides.out
+    _, _, *tap_sizes, channels = sides.w.main.shape
     batch = draft.axis("b", out.main.shape[0], "rows")
     places = draft.numbered_axes("p", out.main.shape[1:-2], "rows")
-    groups = draft.axis("g", group_count, "columns")
+    groups = draft.axis("g", out.main.shape[-2], "columns")
     filters = draft.axis("n", out.main.shape[-1], "columns")
     taps = draft.numbered_axes("t", tap_sizes, "sum")
     depth = draft.axis("k", channels, "sum")
     return _launch(
         op,
-        _Sides(x, w, out),
+        sides,
         draft,
         partial(
             ir.Conv, columns=filters, depth=depth, batch=batch, pixels=tuple(places), groups=groups
