@@ -28,6 +28,7 @@ from mlu_sim.isa.notation import Name
 # A reduction to fewer results than this for each core is worth doing in two stages.
 _RESULTS_PER_CORE = 64
 _LONG_REDUCTION = 1 << 15
+_MOST_PIECES = 256
 
 
 class Coded(NamedTuple):
@@ -162,8 +163,21 @@ class Builder:
         few = math.prod(shape) < _RESULTS_PER_CORE * self.chip.cores
         if len(long) > 1 and few and x.size >= _LONG_REDUCTION * math.prod(shape) ** 0.5:
             return self.reduce(kind, self.reduce(kind, x, long[1:]), long[:1])
+        if len(long) == 1 and (pieces := self._pieces(x, long[0])) > 1:
+            before, after = x.shape[: long[0]], x.shape[long[0] + 1 :]
+            split = self.reshape(x, (*before, pieces, x.shape[long[0]] // pieces, *after))
+            return self.reshape(
+                self.reduce(kind, self.reduce(kind, split, [long[0] + 1]), long), shape
+            )
         dtype = IDENTITY.result_register([x.dtype])
         return self.add(ops.Reduce, dtype, shape, (x,), kind, tuple(long))
+
+    def _pieces(self, x: Node, axis: int) -> int:
+        """In how many equal pieces to reduce a long axis, if the others leave cores idle."""
+        length = x.shape[axis]
+        if length < 2 * _LONG_REDUCTION or x.size // length >= self.chip.cores:
+            return 1
+        return max(count for count in range(1, _MOST_PIECES + 1) if length % count == 0)
 
     def mean(self, x: Node, axes: Sequence[int]) -> Node:
         count = math.prod(x.shape[axis] for axis in axes)
@@ -172,6 +186,8 @@ class Builder:
     def pool(self, kind: Reduction, x: Node, window: Window) -> Node:
         dtype = FLOAT32 if kind == "add" else x.dtype
         window = window.within(x.shape[2:])
+        if halves := window.separated(x.shape[2:]):
+            return self.pool(kind, self.pool(kind, x, halves[0]), halves[1])
         geometry = window.taps, window.strides, window.dilations, window.before
         return self.add(ops.Pool, dtype, (*x.shape[:2], *window.outputs), x, kind, *geometry)
 

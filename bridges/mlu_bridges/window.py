@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,8 @@ from mlu_sim import limits
 from mlu_sim.dtypes import Shape
 from mlu_sim.isa.index import ceil_div
 from mlu_sim.isa.operands import window_span
+
+_SEPARATING_GAIN = 2.4  # from 5 x 5 on; below that, the second kernel costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,23 @@ class Window:
             taps.append(stop - first)
             before.append(self.before[i] - first * self.dilations[i])
         return replace(self, taps=tuple(taps), before=tuple(before))
+
+    def separated(self, pixels: Shape) -> tuple[Window, Window] | None:
+        """One along the last axis and one along the others, if that visits far fewer elements."""
+        *outer, last = self.taps
+        both = math.prod(self.outputs) * math.prod(self.taps)
+        first = math.prod(pixels[:-1]) * self.outputs[-1] * last
+        if _SEPARATING_GAIN * (first + math.prod(self.outputs) * math.prod(outer)) > both:
+            return None
+        halfway = (*pixels[:-1], self.outputs[-1])
+        return self._along([len(outer)], halfway), self._along(range(len(outer)), self.outputs)
+
+    def _along(self, axes: Sequence[int], outputs: Shape) -> Window:
+        def kept(values: Shape, otherwise: int) -> Shape:
+            return tuple(own if axis in axes else otherwise for axis, own in enumerate(values))
+
+        steps = kept(self.taps, 1), kept(self.strides, 1), kept(self.dilations, 1)
+        return Window(*steps, kept(self.before, 0), kept(self.after, 0), outputs)
 
 
 def steps_of(op: Op, rank: int) -> tuple[Shape, Shape]:

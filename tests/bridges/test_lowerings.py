@@ -105,3 +105,18 @@ def test_an_integer_depthwise_filter_computes_several_outputs_at_once(width, str
     assert result.report.macs == {"int8": 9 * results}
     # Seven plain filters fit in the array's 64 rows, so fifteen would take three passes.
     assert result.report.layers[0].matrix_cycles < 0.9 * results / 15 * 3 + 500
+
+
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
+def test_a_large_window_is_pooled_one_axis_at_a_time(kind):
+    net = Net()
+    getattr(net, kind)(net.input(floats(1, 32, 40, 31)), kernel_shape=[13, 11], pads=[6, 2, 3, 5])
+    (layer,) = check(net).report.layers
+    assert layer.vector_cycles < 32 * 40 * 31 * (13 + 11) * 1.5 / 1024
+
+
+def test_one_long_sum_is_shared_by_the_cores():
+    net = Net()
+    net.ReduceSum(net.input(np.arange(150_000, dtype=np.int64)))
+    (layer,) = check(net).report.layers
+    assert layer.vector_cycles < 2 * 150_000 / 1024
