@@ -98,12 +98,16 @@ def instructions_in(body: Sequence[Statement]) -> Iterator[Instruction]:
 
 @dataclass(frozen=True)
 class Buffer:
-    """A row-major tensor in DRAM. Views call it `memory`, and users `name`."""
+    """A row-major tensor in DRAM. Views call it `memory`, and users `name`.
+
+    `useful_bytes` is how many the model has, if the compiler has padded or repeated them.
+    """
 
     memory: str
     name: str
     dtype: DType
     shape: Shape
+    useful_bytes: int | None = None
 
     @property
     def bytes(self) -> int:

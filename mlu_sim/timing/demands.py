@@ -21,6 +21,7 @@ class Demand:
     latency: int = 0  # cycles from leaving the queue to being finished
     channel: str | None = None  # the shared memory that it needs
     channel_bytes: Ints = 0
+    wanted_bytes: Ints = 0  # the same, without the rest of their granules
     local_bytes: Ints = 0
     matrix_cycles: Ints = 0
     vector_cycles: Ints = 0
@@ -82,6 +83,7 @@ def _copy(tile: Tile, box: Box, indices: Tile | None, scope: Scope, chip: Chip) 
         latency=costs.channel_latency(chip, view.memory),
         channel=GSRAM if view.memory == GSRAM else DRAM,
         channel_bytes=moved,
+        wanted_bytes=math.prod(inside) * size,
         local_bytes=elements * size,
     )
 

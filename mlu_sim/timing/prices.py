@@ -30,6 +30,7 @@ class Usage:
 class Prices:
     def __init__(self, trace: Trace) -> None:
         self.usage = Usage()
+        self.copied: dict[int, int] = {}  # by the number of each copy: its bytes, without padding
         self.channel = np.zeros(trace.length, np.int64)
         self.latency = np.zeros(trace.length, np.int64)
         self.busy = np.zeros((trace.length, trace.kernel.cores), np.int64)
@@ -57,6 +58,7 @@ class Prices:
         self.latency[steps] = demand.latency
         usage.local_bytes += total(demand.local_bytes)
         if demand.channel:
+            self.copied[site.number] = total(demand.wanted_bytes)
             bandwidth = costs.channel_bandwidth(trace.chip, demand.channel)
             self.channel[steps] = SCRATCH_MEMORIES.index(demand.channel)
             self.service[steps, cores] = costs.cycles_at(each(demand.channel_bytes), bandwidth)

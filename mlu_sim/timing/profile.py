@@ -1,5 +1,6 @@
 """Times a program, and sums up each kernel."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,15 @@ class Timing:
     kernels: tuple[KernelTiming, ...]
     ends: Sequence[int]  # of each run
     verified: Verified
+    least_bytes: int = 0  # of the inputs, outputs and constants, as far as the program needs them
+
+    @property
+    def least_cycles(self) -> int:
+        """What no schedule can beat: the useful MACs at peak, or those bytes at DRAM's."""
+        chip = self.verified.program.chip
+        macs = sum((kernel.macs for kernel in self.kernels), Counter())
+        matrix = sum(count / chip.peak_macs_per_cycle[name] for name, count in macs.items())
+        return math.ceil(max(matrix, self.least_bytes / chip.dram.bytes_per_cycle))
 
     @property
     def cycles(self) -> int:
@@ -84,7 +94,20 @@ def measure(verified: Verified) -> Timing:
         _summed(trace, prices[trace.model].usage, runs[number], int(cycles[number]))
         for number, trace in enumerate(traces)
     )
-    return Timing(tuple(kernels), ends.tolist(), verified)
+    return Timing(tuple(kernels), ends.tolist(), verified, _least_bytes(verified, prices, runs))
+
+
+def _least_bytes(verified: Verified, prices: Mapping[Trace, Prices], runs: Counter[int]) -> int:
+    """A table of which a few rows are gathered counts with those rows."""
+    copied: Counter[str] = Counter()
+    for number, trace in enumerate(verified.traces):
+        for site in trace.work:
+            if size := prices[trace.model].copied.get(site.number):
+                assert isinstance(site.work, isa.Load | isa.Gather | isa.Store)
+                box = site.work.out if isinstance(site.work, isa.Store) else site.work.source
+                copied[box.view.memory] += runs[number] * size
+    buffers = verified.program.buffers
+    return sum(min(max(own.useful_bytes or own.bytes, 0), copied[own.memory]) for own in buffers)
 
 
 def _prices(traces: Sequence[Trace]) -> dict[Trace, Prices]:

@@ -1,6 +1,8 @@
 """What a good compiler would do, read off the reports and the programs."""
 
 import itertools
+import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -148,3 +150,26 @@ def test_long_chains_of_movement():
         weight = net.Transpose(weight)
     net.Add(x, weight)
     check(net)
+
+
+def test_least_cycles_are_those_of_the_macs_or_of_the_bytes():
+    assert estimate(int8_fc(1, 4096, 1024)).least_cycles == math.ceil((4096 * 1026) / 307.2)
+    roomy = estimate(int8_fc(2048, 2048, 2048), overrides={"dram.bytes_per_cycle": 4096})
+    assert roomy.least_cycles == 2048**3 // (32 * 64 * 64) < roomy.cycles
+
+
+def test_least_cycles_count_only_the_rows_that_are_gathered():
+    net = Net()
+    net.Gather(np.zeros((5000, 3072), np.int8), net.input(np.zeros(10, np.int32)))
+    assert estimate(net).least_cycles == math.ceil(10 * (4 + 2 * 3072) / 307.2)
+
+
+@pytest.mark.parametrize(("dram_share", "bound"), [(0.95, "dram"), (0.7, "matrix")])
+def test_a_saturated_dram_is_the_bound_even_if_a_half_empty_array_is_busier(dram_share, bound):
+    report = estimate(int8_fc(64, 64, 64))
+    (timing,) = report.timings
+    (kernel,) = timing.kernels
+    dram_bytes = int(dram_share * kernel.cycles * report.chip.dram.bytes_per_cycle)
+    usage = replace(kernel.usage, matrix_cycles=int(0.98 * kernel.cycles), dram_bytes=dram_bytes)
+    busy = replace(timing, kernels=(replace(kernel, usage=usage),))
+    assert replace(report, timings=[busy]).layers[0].bound == bound

@@ -17,7 +17,7 @@ from mlu_sim.isa.operands import window_span
 from mlu_sim.timing import costs
 
 _MOST_SHIFTS = 8
-_WORTH_IT = 0.9
+_WORTH_IT = 0.8
 
 
 def shift_depthwise(graph: Graph, chip: Chip) -> Graph:

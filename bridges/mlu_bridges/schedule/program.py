@@ -1,12 +1,13 @@
 """Puts the kernels of a graph together into a program."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from mlu_bridges.graph import Graph, Node
+from mlu_bridges.graph import Depthwise, Graph, Node
 from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Address, Launch
 from mlu_bridges.kernel.spec import fault_in
@@ -18,7 +19,7 @@ from mlu_bridges.schedule.kernels import kernels_of
 from mlu_bridges.schedule.placement import place
 from mlu_bridges.schedule.search import best_choice, scheduled
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import Array
+from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
 from mlu_sim.isa.operands import GSRAM
 from mlu_sim.isa.program import Buffer, Program
@@ -40,8 +41,11 @@ def schedule(graph: Graph, chip: Chip, grouping: bool = True) -> Schedule:
         _buffer(owner, label, nodes[graph.outputs[label]])
         for label, owner in placement.outputs.items()
     )
+    useful = {
+        op.w: _unshifted_bytes(op, graph) for op in graph.operators if isinstance(op, Depthwise)
+    }
     stored = tuple(
-        Buffer(node.name, node.kind, node.dtype, tuple(node.shape[axis] for axis in node.layout))
+        Buffer(node.name, node.kind, node.dtype, _stored_shape(node), useful.get(node.name))
         for node in constants
     )
     declared = {buffer.memory for buffer in inputs + outputs + stored}
@@ -91,11 +95,22 @@ def _buffer(memory: str, label: str, node: Node) -> Buffer:
     return Buffer(memory, label, node.dtype, node.shape)
 
 
+def _stored_shape(node: Node) -> Shape:
+    return tuple(node.shape[axis] for axis in node.layout)
+
+
+def _unshifted_bytes(op: Depthwise, graph: Graph) -> int:
+    w = graph.nodes[op.w]
+    channels, shifts, *taps, span = w.shape
+    width = span - (shifts - 1) * op.strides[-1]
+    return channels * math.prod(taps) * width * w.dtype.itemsize
+
+
 def _bound(node: Node) -> Callable[[], Array]:
     """The constant's values as they lie in DRAM."""
     assert node.constant
     layout = node.layout
-    shape = tuple(node.shape[axis] for axis in node.layout)
+    shape = _stored_shape(node)
 
     def lay_out(array: Array) -> Array:
         return np.require(array.transpose(layout), requirements="C")

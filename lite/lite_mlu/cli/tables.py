@@ -17,7 +17,6 @@ from rich.text import Text
 
 from lite_mlu.cli.progress import clear, note, printable
 from lite_mlu.reports.units import decibels, scaled
-from lite_mlu.support import Verdict
 from mlu_sim.chip import PRESETS, load_chip
 from mlu_sim.dtypes import is_float
 from mlu_sim.files import read_text, write_text
@@ -112,11 +111,15 @@ def show_report(report: Report) -> None:
         else "nothing on the host"
     )
     macs = ", ".join(f"{count:,} {name}" for name, count in report.macs.items()) or "no"
-    _say(f"Verdict    {_count(len(report.timings), 'subgraph')} on {report.chip.name}, {host}")
+    _say(f"Placement    {_count(len(report.timings), 'subgraph')} on {report.chip.name}, {host}")
     for kind, name in report.users_converters.items():
         _say(f"Converter    {name}, for {kind}")
     time = scaled(report.seconds, "s") + ", without the host" * bool(reasons)
     _say(f"Cycles       {report.cycles:,} ({time})")
+    if report.least_cycles:
+        distance = report.cycles / report.least_cycles
+        least = f"{report.least_cycles:,} with any schedule"
+        _say(f"Least        {least}; this one takes {distance:.2f} times that")
     _say(f"Utilization  {100 * report.utilization:.2g}% of the matrix units' peak, for {macs} MACs")
     _say(f"DRAM         {scaled(data['dram_bytes'], 'B')}")
     _say(f"Energy       {scaled(data['energy_joules'], 'J')}")

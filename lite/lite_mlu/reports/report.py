@@ -14,6 +14,7 @@ from mlu_sim.timing import KernelTiming, Timing
 REPORT_VERSION = 1
 # A resource that is busy for less of a layer's time than this is not what bounds it.
 _BOUNDING_SHARE = 0.5
+_SATURATED_SHARE = 0.9
 _REAL_SHARE = 0.01  # of the MACs
 
 
@@ -54,6 +55,11 @@ class Report:
     @property
     def cycles(self) -> int:
         return sum(timing.cycles for timing in self.timings)
+
+    @property
+    def least_cycles(self) -> int:
+        """What no schedule can beat: the MACs at peak, or the weights, inputs and outputs."""
+        return sum(timing.least_cycles for timing in self.timings)
 
     @property
     def seconds(self) -> float:
@@ -111,6 +117,7 @@ class Report:
             **copy.deepcopy(dict(self.context or {})),
             "chip": chip.model_dump() | derived,
             "cycles": self.cycles,
+            "least_cycles": self.least_cycles,
             "seconds": self.seconds,
             "utilization": self.utilization,
             "dram_bytes": sum(layer.dram_bytes for layer in layers),
@@ -158,6 +165,10 @@ def _layer(kernels: Sequence[KernelTiming], subgraph: int, chip: Chip) -> Layer:
         "vector": total("vector_cycles"),
         "dram": total("dram_bytes") / chip.dram.bytes_per_cycle,
     }
+    at_peak = sum(count / chip.peak_macs_per_cycle[name] for name, count in macs.items())
+    if busy["dram"] > max(_SATURATED_SHARE * cycles, at_peak):
+        # The array is busy too, but only since its tiles were shaped to spare DRAM.
+        del busy["matrix"]
     return Layer(
         name=kernels[0].layer,
         subgraph=subgraph,
