@@ -10,6 +10,7 @@ import numpy as np
 from mlu_bridges.builder import Builder, along, scalar
 from mlu_bridges.graph import Node
 from mlu_bridges.graph.constants import Constant
+from mlu_bridges.narrow import narrowed
 from mlu_bridges.refusals import Refusal
 from mlu_sim.conversion import Conversion
 from mlu_sim.dtypes import (
@@ -57,11 +58,11 @@ def bind(graph: Builder, x: Node, w: Node, channel_axis: int) -> tuple[Factor, F
         if not graph.precision.per_channel and right.scale.size > 1 and w.constant:
             right = _encoded(graph, w.constant, right.node.dtype, right.scale.max(), channel_axis)
         return left, right
-    if wanted == "model":
-        return Factor(x, _UNIT), Factor(w, _UNIT)
-    dtype = STORED[wanted]
+    dtype = x.dtype if wanted == "model" else STORED[wanted]
     if is_float(dtype):
-        return _narrowed(graph, x, dtype), _narrowed(graph, w, dtype)
+        if w.constant and w.size and graph.precision.weights != "model":
+            w = graph.const(narrowed(w.constant, graph.precision.weights, channel_axis))
+        return _as_float(graph, x, dtype), _as_float(graph, w, dtype)
     return _quantized(graph, x, "x", dtype, None), _quantized(graph, w, "w", dtype, channel_axis)
 
 
@@ -95,15 +96,17 @@ def _as_stored(graph: Builder, node: Node, channel_axis: int | None) -> Factor |
     return Factor(graph.const(quantized.codes), quantized.scale.astype(FLOAT32).ravel(), zero)
 
 
-def _narrowed(graph: Builder, node: Node, dtype: DType) -> Factor:
+def _as_float(graph: Builder, node: Node, dtype: DType) -> Factor:
     if node.dtype == dtype:
         return Factor(node, _UNIT)
     if node.constant is None:
         return Factor(graph.apply(Conversion(), [node], dtype), _UNIT)
     if dtype == FLOAT16 and _peaks(node.constant, None) > ml_dtypes.finfo(dtype).max:
         raise Error("Its weights overflow float16, whose largest value is 65504.")
-    narrow = node.constant.derived(dtype, dtype, node.shape, lambda array: array.astype(dtype))
-    return Factor(graph.const(narrow), _UNIT)
+    stored = node.constant.narrow
+    if stored and stored.codes.dtype.itemsize < dtype.itemsize:
+        return Factor(graph.const(stored.widened(dtype)), _UNIT)
+    return Factor(graph.const(node.constant.as_float(dtype)), _UNIT)
 
 
 def _quantized(

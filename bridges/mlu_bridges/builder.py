@@ -13,13 +13,14 @@ import numpy as np
 from mlu_bridges import graph as ops
 from mlu_bridges.graph import Layout, Node, Operator, row_major
 from mlu_bridges.graph.constants import Constant
+from mlu_bridges.narrow import Packed, packed
 from mlu_bridges.precision import Precision
 from mlu_bridges.refusals import Refusal, require, valid
 from mlu_bridges.window import Window
 from mlu_sim import limits
 from mlu_sim.chip import Chip
 from mlu_sim.conversion import Function
-from mlu_sim.dtypes import FLOAT32, STORED, Array, DType, Shape, is_float
+from mlu_sim.dtypes import FLOAT32, FLOATS, STORED, Array, DType, Shape, is_float
 from mlu_sim.errors import Error
 from mlu_sim.formula import IDENTITY, Formula, Operand, Term, apply
 from mlu_sim.isa import Reduction
@@ -123,8 +124,8 @@ class Builder:
     def cast(self, x: Node, dtype: DType) -> Node:
         if x.dtype == dtype:
             return x
-        if scalar(x) == 0:  # so that a formula sees it as a number
-            return self.const(np.zeros(x.shape, dtype))
+        if x.constant and x.dtype in FLOATS and dtype in FLOATS:
+            return self.const(x.constant.as_float(dtype))
         return self.apply(IDENTITY, [x], dtype)
 
     def where(self, condition: Node, yes: Node, no: Node) -> Node:
@@ -193,7 +194,23 @@ class Builder:
 
     def gather(self, x: Node, indices: Node, axis: int) -> Node:
         shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+        narrow = x.constant.narrow if x.constant and (axis, x.rank) == (0, 2) else None
+        if narrow and indices.size and (table := packed(narrow)):
+            return self._rows_of(table, x, indices)
         return self.add(ops.Gather, x.dtype, shape, x, indices, axis)
+
+    def _rows_of(self, table: Packed, x: Node, indices: Node) -> Node:
+        """Only the rows that are gathered are widened."""
+        parts = [self.const(part) for part in table.parts]
+        parts = [
+            self.gather(part, indices, 0)
+            if part.shape[0] == x.shape[0]
+            else self.reshape(part, part.shape[1:])
+            for part in parts
+        ]
+        rows = self.apply(table.widen, parts, x.dtype)
+        rows = self.reshape(rows, (*indices.shape, rows.size // indices.size))
+        return self.slice(rows, {indices.rank: range(x.shape[1])})
 
     def take(self, x: Node, indices: Array, axis: int) -> Node:
         """A gather with known indices, which leaves a constant constant."""
@@ -231,14 +248,18 @@ class Builder:
         if order == row_major(x.rank):
             return x
         shape = tuple(x.shape[axis] for axis in order)
-        return self._alias(ops.Transpose, x, shape, lambda array: array.transpose(order), order)
+        if x.constant:
+            return self.const(x.constant.transposed(order))
+        return self.add(ops.Transpose, x.dtype, shape, x, order)
 
     def reshape(self, x: Node, shape: Sequence[int]) -> Node:
         shape = tuple(shape)
         valid(math.prod(shape) == x.size, f"Cannot reshape {list(x.shape)} to {list(shape)}.")
         if shape == x.shape:
             return x
-        return self._alias(ops.Reshape, x, shape, lambda array: array.reshape(shape))
+        if x.constant:
+            return self.const(x.constant.reshaped(shape))
+        return self.add(ops.Reshape, x.dtype, shape, x)
 
     def slice(self, x: Node, ranges: dict[int, range]) -> Node:
         """The positions in `ranges` along some axes, and everything along the others."""

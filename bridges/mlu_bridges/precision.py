@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-Format: TypeAlias = Literal["model", "float16", "bfloat16", "int16", "int8"]
+Format: TypeAlias = Literal["model", "float32", "float16", "bfloat16", "int16", "int8"]
+Weights: TypeAlias = Literal["model", "int8", "int4"]
 Range: TypeAlias = tuple[float, float]
 
 
@@ -15,6 +16,7 @@ class Precision:
     # What the integer formats have to cover, by layer, operand ("x" or "w") and format.
     ranges: Mapping[tuple[str, str, str], Range] = field(default_factory=dict)
     per_channel: bool = True
+    weights: Weights = "model"  # of the products that are in floats
 
     def of(self, layer: str) -> Format:
         return self.layers.get(layer, self.default)

@@ -11,9 +11,10 @@ from mlu_bridges import graph as ops
 from mlu_bridges.bind import Factor, check_format
 from mlu_bridges.builder import Builder, along, broadcast_shapes
 from mlu_bridges.graph import Layout, Node, channels_last, row_major
+from mlu_bridges.narrow import Packed, packed
 from mlu_bridges.refusals import valid
 from mlu_bridges.window import Window
-from mlu_sim.dtypes import FLOAT32, INT32, INT64, DType, Shape, sum_type, value_range
+from mlu_sim.dtypes import FLOAT32, INT32, INT64, DType, Shape, is_float, sum_type, value_range
 
 
 def matmul(graph: Builder, x: Factor, w: Factor) -> Node:
@@ -23,6 +24,14 @@ def matmul(graph: Builder, x: Factor, w: Factor) -> Node:
     fits = a.shape[-1] == b.shape[-1]
     valid(fits, f"The first operand has {a.shape[-1]} columns and the second {b.shape[-1]} rows.")
     shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
+    if narrow := _packed(graph, x, w):
+        # The filters side by side, as the array takes them and as their scales lie.
+        rank = len(narrow.parts[0].shape)
+        layout = (*range(b.rank - 2), *range(b.rank - 1, rank), b.rank - 2)
+        depth = math.prod(broadcast_shapes(*(part.shape for part in narrow.parts))[b.rank - 1 :])
+        padded = graph.pad(a, [0] * a.rank, [*[0] * (a.rank - 1), depth - a.shape[-1]])
+        kind = partial(ops.MatMul, depth_axes=narrow.depth_axes)
+        return _widened_sums(graph, kind, shape, padded, narrow, layout)
     return _sums(graph, ops.MatMul, shape, x, _filter(graph, w, row_major(b.rank)), b.shape[-1])
 
 
@@ -34,8 +43,30 @@ def conv(graph: Builder, x: Factor, w: Factor, window: Window, groups: int) -> N
     valid(fits, f"The input has {a.shape[1]} channels and the filter takes {b.shape[1] * groups}.")
     shape = (a.shape[0], b.shape[0], *window.outputs)
     kind = partial(ops.Conv, strides=window.strides, dilations=window.dilations, pads=window.before)
+    if (narrow := _packed(graph, x, w)) and narrow.depth_axes == 1:
+        return _widened_sums(graph, kind, shape, a, narrow, channels_last(b.rank))
     terms = math.prod(b.shape[1:])
     return _sums(graph, kind, shape, x, _filter(graph, w, channels_last(b.rank)), terms)
+
+
+def _packed(graph: Builder, x: Factor, w: Factor) -> Packed | None:
+    narrow = w.node.constant and w.node.constant.narrow
+    if not (narrow and is_float(w.node.dtype) and w.node.size):
+        return None
+    check_format(graph, x.node, w.node)
+    return packed(narrow)
+
+
+def _widened_sums(
+    graph: Builder,
+    kind: Callable[..., ops.Product],
+    shape: Shape,
+    x: Node,
+    w: Packed,
+    layout: Layout,
+) -> Node:
+    codes, *extras = (graph.const(part, layout) for part in w.parts)
+    return graph.add(kind, FLOAT32, shape, x=x, w=codes, widen=w.widen, w_extras=tuple(extras))
 
 
 def _sums(

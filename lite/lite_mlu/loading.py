@@ -44,6 +44,7 @@ def load(
     min_subgraph_size: int | None = None,
     image_input: ImageInput | None = None,
     grouping: bool | None = None,
+    weights: str | None = None,
 ) -> Model:
     """Read a model for a chip. docs/api.md describes the options.
 
@@ -60,6 +61,7 @@ def load(
         "min_subgraph_size": min_subgraph_size,
         "image_input": image_input,
         "grouping": grouping,
+        "weights": weights,
     }
     options = saved.changed(**{key: value for key, value in chosen.items() if value is not None})
     loaded = from_network(network, options, shapes)

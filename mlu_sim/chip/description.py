@@ -57,6 +57,7 @@ class Matrix(_Table):
     dataflow: Literal["ws", "os"] = "ws"
     overlap: bool = True
     epilogue_steps: Cycles = 16
+    widened_per_cycle: Bandwidth = 64
     rate: Rates
 
 

@@ -9,7 +9,7 @@ from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import matrix_format
 from mlu_sim.isa.index import Ints
-from mlu_sim.isa.operands import DRAM, GSRAM, SRAM, Box, Tile
+from mlu_sim.isa.operands import DRAM, GSRAM, SRAM, WRAM, Box, Tile
 from mlu_sim.timing import costs
 from mlu_sim.trace import Scope
 from mlu_sim.verifier.signatures import broadcast_shape
@@ -44,6 +44,12 @@ def demand_of(work: isa.Work, scope: Scope, chip: Chip) -> Demand:
             elements = _size(out, scope)
             busy = costs.port_cycles(chip, elements, size, run)
             return Demand(busy, chip.sram.latency, local_bytes=2 * elements * size)
+        case isa.Map(out) if out.memory == WRAM:
+            elements = _size(out, scope)
+            cycles = costs.cycles_at(elements, chip.matrix.widened_per_cycle)
+            local = _operand_bytes(work, scope)
+            busy = chip.issue_cycles + cycles
+            return Demand(busy, local_bytes=local, vector_cycles=cycles, vector_steps=elements)
         case isa.Map(out):
             return _vector(work, [(_size(out, scope), max(work.formula.passes, 1))], scope, chip)
         case isa.Reduce(out, inputs):

@@ -47,7 +47,8 @@ def check_signature(work: isa.Work, scope: Scope, chip: Chip) -> None:
             expect(out.dtype == source.dtype, "A copy keeps the type.")
             _check_same(out.shape, source.shape, scope)
         case isa.Map(out, inputs):
-            _check_memory([out, *inputs], NRAM)
+            _check_memory([out], NRAM, WRAM)
+            _check_memory(inputs, NRAM)
             _check_broadcast(inputs, out.shape, scope)
             _check_formula(work.formula, len(inputs))
         case isa.Reduce(out, inputs):

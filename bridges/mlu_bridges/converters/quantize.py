@@ -1,13 +1,18 @@
 """Conversions between real values and integer codes."""
 
+import math
+
 import numpy as np
 
 from mlu_bridges.builder import Builder, scalar
 from mlu_bridges.graph import Node
+from mlu_bridges.graph.constants import Narrow
+from mlu_bridges.narrow import FLOAT8S, NIBBLES
 from mlu_bridges.registry import Op, axis_of, bridge, constraint, valid
 from mlu_sim.conversion import Conversion
 from mlu_sim.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
 from mlu_sim.formula import Operand, Term, apply
+from mlu_sim.isa.index import ceil_div
 
 
 def _parameters(graph: Builder, op: Op, codes: DType) -> list[Node]:
@@ -43,9 +48,37 @@ def _type_of_codes(op: Op) -> DType:
     return op[2].dtype if op.optional(2) else op.get("output_dtype", UINT8)
 
 
-@constraint("The codes must be integers of 8 bits or more.")
+def _is_weight(op: Op) -> bool:
+    return op.type == "DequantizeLinear" and all(node.constant for node in op.given)
+
+
+@constraint("The codes must be integers of 8 bits or more, or weights of 4 bits or in float8.")
 def _integer_codes(op: Op) -> str | None:
-    return None if _type_of_codes(op) in INTEGERS else f"they are {_type_of_codes(op)}"
+    allowed = (*INTEGERS, *NIBBLES, *FLOAT8S) if _is_weight(op) else INTEGERS
+    return None if _type_of_codes(op) in allowed else f"they are {_type_of_codes(op)}"
+
+
+def _narrow_weight(op: Op) -> Narrow:
+    x, block = op[0], op.get("block_size", 0)
+    axis = axis_of(op.get("axis", 1), x.rank) if op[1].size > 1 else None
+    shape = [1 if i != axis else size for i, size in enumerate(x.shape)]
+    if block and axis is not None:
+        shape = [size if i != axis else ceil_div(size, block) for i, size in enumerate(x.shape)]
+    parameters = []
+    for node in op.given[1:]:
+        assert node.constant
+        valid(node.size == math.prod(shape), f"There are {node.size} scales for axis {axis}.")
+        parameters.append(node.constant.reshaped(tuple(shape)))
+    assert x.constant
+    scale, *zero = parameters
+    zero = [] if x.dtype in FLOAT8S else zero  # ONNX allows only 0 there
+    return Narrow(
+        x.constant,
+        scale,
+        zero[0] if zero else 0,
+        block_axis=axis if block else None,
+        block=block or 1,
+    )
 
 
 @bridge("QuantizeLinear", needs=[_integer_codes])
@@ -62,6 +95,8 @@ def quantize(graph: Builder, op: Op) -> Node:
 def dequantize(graph: Builder, op: Op) -> Node:
     x = op[0]
     dtype = op.get("output_dtype", op[1].dtype)
+    if _is_weight(op) and (op.get("block_size") or x.dtype not in INTEGERS):
+        return graph.const(_narrow_weight(op).widened(dtype))
     scale, zero = _parameters(graph, op, x.dtype)
     if x.constant and scale.constant and zero.constant:
         return graph.const(

@@ -28,6 +28,48 @@ class Quantized:
     zero: Array
 
 
+@dataclass(frozen=True, eq=False)
+class Narrow:
+    """(codes - zero) * scale, for weights that are stored in fewer bits than they are used in.
+
+    The scale and the zero point have the rank of the codes. Along `block_axis` they have an entry
+    for each `block` codes, and along the others they broadcast.
+    """
+
+    codes: Constant
+    scale: Constant | None = None
+    zero: Constant | int = 0
+    block_axis: int | None = None
+    block: int = 1
+
+    def widened(self, dtype: DType) -> Constant:
+        def by_code(parameter: Constant) -> Array:
+            values = parameter.array().astype(FLOAT32)
+            if self.block_axis is None:
+                return values
+            blocks = np.arange(self.codes.shape[self.block_axis]) // self.block
+            return values.take(blocks, self.block_axis)
+
+        def compute(codes: Array) -> Array:
+            values = codes.astype(FLOAT32)
+            values -= by_code(self.zero) if isinstance(self.zero, Constant) else self.zero
+            values *= by_code(self.scale) if self.scale else 1
+            return values.astype(dtype, copy=False)
+
+        source = (self.codes, compute)
+        recipe = ("widened", *vars(self).values(), dtype)
+        return Constant.made(recipe, lambda: Constant(dtype, self.codes.shape, source, narrow=self))
+
+    def transposed(self, order: Shape) -> Narrow:
+        return Narrow(
+            self.codes.transposed(order),
+            self.scale and self.scale.transposed(order),
+            self.zero.transposed(order) if isinstance(self.zero, Constant) else self.zero,
+            None if self.block_axis is None else order.index(self.block_axis),
+            self.block,
+        )
+
+
 class Constant:
     def __init__(
         self,
@@ -35,9 +77,11 @@ class Constant:
         shape: Shape,
         source: Array | tuple[Constant, Callable[[Array], Array]],
         quantized: Quantized | None = None,
+        narrow: Narrow | None = None,
     ) -> None:
         """`source` is the value, or another constant and what to do to it."""
         self.dtype, self.shape, self.quantized = dtype, shape, quantized
+        self._narrow = narrow
         self._source = source
 
     def array(self) -> Array:
@@ -58,6 +102,21 @@ class Constant:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def narrow(self) -> Narrow | None:
+        """How the model stores it, if that takes fewer bits."""
+        stored = self.quantized
+        if stored is None or stored.codes.dtype.itemsize >= self.dtype.itemsize:
+            return self._narrow
+        zeros = np.unique(stored.zero)
+        zero = int(zeros[0]) if len(zeros) == 1 else Constant.of(stored.zero)
+        return Narrow(stored.codes, Constant.of(stored.scale), zero)
+
+    @staticmethod
+    def deferred(dtype: DType, shape: Shape, read: Callable[[], Array]) -> Constant:
+        """A weight that stays in its file until it is needed."""
+        return Constant(dtype, shape, (Constant.stored(np.zeros(0)), lambda _: read()))
 
     @staticmethod
     def stored(array: Array) -> Constant:
@@ -92,6 +151,26 @@ class Constant:
         codes, *parameters = self.quantized.codes, self.quantized.scale, self.quantized.zero
         scale, zero = (_compact(move(np.broadcast_to(p, self.shape))) for p in parameters)
         return codes.rearranged(step, shape, move).dequantized(scale, zero, self.dtype)
+
+    def transposed(self, order: Shape) -> Constant:
+        if self._narrow:
+            return self._narrow.transposed(order).widened(self.dtype)
+        shape = tuple(self.shape[axis] for axis in order)
+        return self.rearranged(("transposed", order), shape, lambda array: array.transpose(order))
+
+    def reshaped(self, shape: Shape) -> Constant:
+        return self.rearranged(("reshaped", shape), shape, lambda array: array.reshape(shape))
+
+    def as_float(self, dtype: DType) -> Constant:
+        """A float in another float format."""
+        if dtype.itemsize > self.dtype.itemsize:
+            return Narrow(self).widened(dtype)
+
+        def rounded(array: Array) -> Array:
+            with np.errstate(over="ignore"):
+                return array.astype(FLOAT32, copy=False).astype(dtype)
+
+        return self.derived(dtype, dtype, self.shape, rounded)
 
     def dequantized(self, scale: Array, zero: Array, dtype: DType) -> Constant:
         def compute(codes: Array) -> Array:

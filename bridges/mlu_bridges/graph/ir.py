@@ -150,11 +150,16 @@ class Product(Accumulating):
     w_zero: Name | int = field(default=0, kw_only=True)
     # Where int32 could overflow: the most terms to sum at once. The pieces are added in int64.
     most_terms: int | None = field(default=None, kw_only=True)
+    # Where w is stored narrow: the filter is widen(w, *w_extras), in the type of x.
+    widen: Formula | None = field(default=None, kw_only=True)
+    w_extras: tuple[Name, ...] = field(default=(), kw_only=True)
 
 
 @dataclass(frozen=True)
 class MatMul(Product):
     """x[..., M, K] by w[..., N, K]. With a filter as `w` this is an fc."""
+
+    depth_axes: int = field(default=1, kw_only=True)  # how many axes of a narrow w make up K
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """What makes an MLU graph legal. Checked after each stage, so a fault shows where it is made."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 from mlu_bridges.graph import ir
@@ -131,6 +133,10 @@ def _pool(op: ir.Pool, out: Node, graph: Graph) -> Clauses:
 
 def _factors(op: ir.Product, out: Node, graph: Graph) -> Clauses:
     x, w = graph.nodes[op.x], graph.nodes[op.w]
+    if op.widen:
+        yield op.widen.arity == 1 + len(op.w_extras), "Widening must take w and its extras."
+        yield is_float(x.dtype) and op.w_zero == 0, "Only floats may be widened into."
+        w = replace(w, dtype=x.dtype)
     yield matrix_format(x.dtype, w.dtype), "The matrix unit must have a format for the operands."
     for operand, zero in ((x, op.x_zero), (w, op.w_zero)):
         yield zero == 0 or not is_float(operand.dtype), "Only integers may have a zero point."
@@ -145,7 +151,8 @@ def _factors(op: ir.Product, out: Node, graph: Graph) -> Clauses:
 @_rule(ir.MatMul)
 def _matmul(op: ir.MatMul, out: Node, graph: Graph) -> Clauses:
     x = graph.nodes[op.x].shape
-    w = graph.nodes[op.w].shape
+    w = _joint_shape([graph.nodes[name].shape for name in (op.w, *op.w_extras)])
+    w = (*w[: -op.depth_axes], math.prod(w[-op.depth_axes :]))
     yield min(len(x), len(w)) >= 2 and x[-1] == w[-1], "The operands must be [M, K] and [N, K]."
     batch = _joint_shape([x[:-2], w[:-2]])
     yield _stretches(x[:-2], batch) and _stretches(w[:-2], batch), "The batches must broadcast."

@@ -62,8 +62,11 @@ def route_of(
 
 
 def is_factor(tensor: ir.Tensor, kernel: ir.Kernel) -> bool:
-    products = (stage for stage in kernel.stages if isinstance(stage, ir.Product))
-    return any(tensor.name in (product.x, product.w) for product in products)
+    """Whether it is an operand of a product, or is widened into one."""
+    products = [stage for stage in kernel.stages if isinstance(stage, ir.Product)]
+    factors = {name for product in products for name in (product.x, product.w)}
+    widenings = (stage for stage in kernel.stages if stage.out in {own.w for own in products})
+    return tensor.name in factors.union(*(stage.reads for stage in widenings))
 
 
 def _changes(name: Name, loop: ir.Loop, kernel: ir.Kernel) -> bool:

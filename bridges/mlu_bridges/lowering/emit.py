@@ -1,5 +1,7 @@
 """Writes a kernel's statements as instructions, with an address and a shape for each operand."""
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypedDict
@@ -87,13 +89,16 @@ class _Emitter:
         # The instruction's last axis of rows is one that shares its filter.
         shares = rows and rows[-1] not in self.kernel.operand[stage.w].axes
         batch, row = (rows[:-1], rows[-1]) if shares else (rows, None)
-        x_axes = [*batch, row, stage.depth]
-        w_axes = [*batch, stage.columns, stage.depth]
+        kept = self.kernel.operand[stage.out].axes
+        depth = [name for name in self.kernel.axes_of(stage.x, stage.w) if name not in kept]
+        depth = depth or [stage.depth]
+        x_axes = [*batch, row, *depth]
+        w_axes = [*batch, stage.columns, *depth]
         out_axes = [*batch, row, stage.columns]
         return isa.MatMul(
             self._along(stage.out, out_axes, at),
-            self._along(stage.x, x_axes, at),
-            self._along(stage.w, w_axes, at),
+            _joined(self._along(stage.x, x_axes, at), len(depth)),
+            _joined(self._along(stage.w, w_axes, at), len(depth)),
             x_zero=self._zero(stage.x_zero, x_axes, at),
             w_zero=self._zero(stage.w_zero, w_axes, at),
             **self._ending(stage, out_axes, at),
@@ -164,3 +169,13 @@ class _Emitter:
         self, names: Sequence[Name], axes: Sequence[Name | None], at: Position
     ) -> tuple[Tile, ...]:
         return tuple(self._along(name, axes, at) for name in names)
+
+
+def _joined(tile: Tile, count: int) -> Tile:
+    """With its last axes, which lie side by side, as one."""
+    extent = functools.reduce(operator.mul, tile.shape[-count:])
+    return replace(
+        tile,
+        shape=(*tile.shape[:-count], extent),
+        strides=(*tile.strides[:-count], tile.strides[-1]),
+    )

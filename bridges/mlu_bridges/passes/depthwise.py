@@ -40,7 +40,7 @@ def _can_shift(op: Conv, graph: Rewriter) -> bool:
     is_depthwise = w.shape[:2] == (x.shape[1], 1) and x.shape[1] > 1
     one_zero = isinstance(op.w_zero, int) and isinstance(op.x_zero, int)
     plain = op.dilations[-1] == 1 and op.most_terms is None and w.constant is not None
-    return is_depthwise and one_zero and plain and not is_float(w.dtype)
+    return is_depthwise and one_zero and plain and not is_float(x.dtype)
 
 
 def _cycles(op: Conv, shifts: int, graph: Rewriter, chip: Chip) -> float:

@@ -32,7 +32,12 @@ def granules(kernel: ir.Kernel, chip: Chip) -> dict[Name, int]:
     found: dict[Name, int] = {}
     for stage in kernel.stages:
         if isinstance(stage, ir.Product):
-            found |= {stage.columns: chip.matrix.cols, stage.depth: chip.matrix.rows}
+            summed = kernel.operand[stage.w].axes - kernel.operand[stage.out].axes - {stage.depth}
+            block = math.prod(own.size for own in kernel.axes_with("whole") if own.name in summed)
+            found |= {
+                stage.columns: chip.matrix.cols,
+                stage.depth: ceil_div(chip.matrix.rows, block),
+            }
         if isinstance(stage, ir.Conv) and kernel.axis[stage.depth].size == 1:
             found[stage.groups] = _VECTOR_GRANULE
     taps = {dim.tap for tensor in kernel.tensors for dim in tensor.dims}

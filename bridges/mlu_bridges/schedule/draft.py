@@ -1,6 +1,7 @@
 """Collects the declarations of a kernel while it is made from the graph's operators."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Literal
 
 from mlu_bridges import graph as ops
 from mlu_bridges.kernel import ir
@@ -49,10 +50,22 @@ class Draft:
         self._addresses[tensor.name] = Address(view.memory, view.offset)
         return tensor.name
 
-    def buffer(self, name: str, dtype: DType, axes: Sequence[Name], carried: bool = False) -> Name:
+    def buffer(
+        self,
+        name: str,
+        dtype: DType,
+        axes: Sequence[Name],
+        carried: bool = False,
+        memory: Literal["nram", "wram"] = "nram",
+    ) -> Name:
         dims = tuple(Dim(axis) for axis in axes if self.axes[axis].size > 1)
-        self._buffers.append(ir.Buffer(Name(name), dtype, dims, carried=carried))
+        self._buffers.append(ir.Buffer(Name(name), dtype, dims, memory, carried=carried))
         return Name(name)
+
+    def axes_of(self, tensors: Collection[Name]) -> list[Name]:
+        """Those that any of the tensors follows."""
+        followed = [own.axes for own in self._tensors if own.name in tensors]
+        return [name for name in self.axes if any(name in axes for axes in followed)]
 
     def launch(self, stages: Sequence[ir.Stage], layer: str, types: Sequence[str]) -> Launch:
         axes = self.axes.values()

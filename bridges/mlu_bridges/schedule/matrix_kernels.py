@@ -6,13 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from mlu_bridges import graph as ops
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.dims import Dim
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.schedule.draft import Draft, windows
 from mlu_bridges.schedule.placement import Placement
-from mlu_bridges.schedule.views import arranged, memory_order, ranked, split
+from mlu_bridges.schedule.views import arranged, memory_order, ranked, split, split_last
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import View
 
@@ -35,20 +37,29 @@ class _Sides(NamedTuple):
     out: _Side
 
 
-def _sides(op: ops.Product, placement: Placement) -> _Sides:
-    rank = len(placement.views[op.out].shape)
+def _depth_axes(op: ops.Product) -> int:
+    return op.depth_axes if isinstance(op, ops.MatMul) else 1
 
-    def side(*names: Name | int) -> _Side:
+
+def _sides(op: ops.Product, placement: Placement) -> _Sides:
+    out_rank = len(placement.views[op.out].shape)
+
+    def side(*names: Name | int, more_axes: int = 0) -> _Side:
+        rank = out_rank + more_axes
         main, *others = (ranked(placement.views[n], rank) for n in names if isinstance(n, Name))
         return _Side(main, others)
 
-    return _Sides(side(op.x, op.x_zero), side(op.w, op.w_zero), side(op.out, *op.extras))
+    return _Sides(
+        side(op.x, op.x_zero),
+        side(op.w, op.w_zero, *op.w_extras, more_axes=_depth_axes(op) - 1),
+        side(op.out, *op.extras),
+    )
 
 
 def matmul_kernel(op: ops.MatMul, placement: Placement) -> Launch:
     x, w, out = _sides(op, placement)
     batch = range(len(out.main.shape) - 2)
-    w = w.changed(partial(arranged, axes=[*batch, None, -2, -1]))
+    w = w.changed(partial(arranged, axes=[*batch, None, *range(-op.depth_axes - 1, 0)]))
     return _matmul(op, _Sides(x, w, out), Draft(placement))
 
 
@@ -57,10 +68,13 @@ def _matmul(op: ops.Product, sides: _Sides, draft: Draft) -> Launch:
     *row_sizes, width = sides.out.main.shape
     rows = draft.numbered_axes("m", row_sizes, "rows")
     columns = draft.axis("n", width, "columns")
-    depth = draft.axis("k", sides.x.main.shape[-1], "sum")
-    stage = partial(ir.MatMul, columns=columns, depth=depth)
+    shapes = (view.shape for view in (sides.w.main, *sides.w.others))
+    blocks, *within = np.broadcast_shapes(*shapes)[-_depth_axes(op) :]
+    depth = [draft.axis("k", blocks, "sum"), *draft.numbered_axes("j", within, "whole")]
+    sides = sides._replace(x=sides.x.changed(partial(split_last, sizes=(blocks, *within))))
+    stage = partial(ir.MatMul, columns=columns, depth=depth[0])
     return _launch(
-        op, sides, draft, stage, [*rows, depth], [*rows, columns, depth], [*rows, columns]
+        op, sides, draft, stage, [*rows, *depth], [*rows, columns, *depth], [*rows, columns]
     )
 
 
@@ -170,6 +184,12 @@ def _launch(
         return draft.tensor(name, arranged(view, order), [dims[axis] for axis in order], fill)
 
     w = as_in_memory("w", sides.w.main, w_dims)
+    stages: list[ir.Stage] = []
+    if op.widen:
+        codes = [w, *(as_in_memory(f"w{i}", own, w_dims) for i, own in enumerate(sides.w.others))]
+        axes = sorted(draft.axes_of(codes), key=lambda axis: draft.axes[axis].role == "columns")
+        w = draft.buffer("wide", sides.x.main.dtype, axes, memory="wram")
+        stages.append(ir.Map(w, tuple(codes), op.widen))
     x = as_in_memory("x", sides.x.main, x_dims, 0 if isinstance(op.x_zero, Name) else op.x_zero)
     x_zero = zero("x_zero", op.x_zero, sides.x, x_dims)
     w_zero = zero("w_zero", op.w_zero, sides.w, w_dims)
@@ -184,4 +204,4 @@ def _launch(
         extras=tuple(extras),
         most_terms=op.most_terms,
     )
-    return draft.launch([product], op.layer, op.ops)
+    return draft.launch([*stages, product], op.layer, op.ops)

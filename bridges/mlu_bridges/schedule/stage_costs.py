@@ -18,6 +18,9 @@ def stage_cycles(stage: ir.Stage, kernel: ir.Kernel, tile: Mapping[Name, Ints], 
     match stage:
         case ir.Product():
             return chip.issue_cycles + _product_cycles(stage, kernel, tile, chip)
+        case ir.Map(out) if kernel.operand[out].memory == "wram":
+            elements = math.prod(kernel.operand[out].extents(tile))
+            return chip.issue_cycles + costs.cycles_at(elements, chip.matrix.widened_per_cycle)
         case ir.Map(out, inputs):
             passes = max(formula_of(stage, kernel).passes, 1)
         case ir.Reduce(out, inputs):

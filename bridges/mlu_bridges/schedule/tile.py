@@ -86,7 +86,7 @@ def running_sums(kernel: ir.Kernel) -> ir.Buffer | None:
     """The buffer that cutting the sum would need, unless the kernel carries values of its own."""
     if any(buffer.carried for buffer in kernel.buffers) or not summing_stages(kernel):
         return None
-    (stage,) = kernel.stages
+    stage = kernel.stages[-1]
     return ir.Buffer(
         SUMS, _type_of_sums(stage, kernel), kernel.operand[stage.out].dims, carried=True
     )
@@ -106,7 +106,7 @@ def _with_sum_loop(kernel: ir.Kernel) -> ir.Kernel:
     if kernel.tiles(loop) == 1 and all(axis.stop is None for axis in axes):
         return kernel
     if sums := running_sums(kernel):
-        body = _peeled(loop, kernel.stages[0], kernel.tiles(loop))
+        body = _peeled(loop, kernel.stages, kernel.tiles(loop))
         return replace(kernel, buffers=(*kernel.buffers, sums), body=tuple(body))
     inside = summing_stages(kernel)
     stages = kernel.stages
@@ -114,11 +114,12 @@ def _with_sum_loop(kernel: ir.Kernel) -> ir.Kernel:
     return replace(kernel, body=(*stages[: inside.start], loop, *stages[inside.stop :]))
 
 
-def _peeled(loop: ir.Loop, stage: ir.Stage, steps: int) -> Sequence[ir.Loop]:
+def _peeled(loop: ir.Loop, stages: Sequence[ir.Stage], steps: int) -> Sequence[ir.Loop]:
     """The first step has nothing to add to, and only the last has the epilogue."""
+    *before, stage = stages
     assert isinstance(stage, ir.Accumulating)
     opening = replace(stage, out=SUMS, epilogue=IDENTITY, extras=())
-    first = replace(loop, stop=1, body=(opening,))
-    middle = replace(loop, first=1, stop=steps - 1, body=(replace(opening, partial=SUMS),))
-    last = replace(loop, first=steps - 1, body=(replace(stage, partial=SUMS),))
+    first = replace(loop, stop=1, body=(*before, opening))
+    middle = replace(loop, first=1, stop=steps - 1, body=(*before, replace(opening, partial=SUMS)))
+    last = replace(loop, first=steps - 1, body=(*before, replace(stage, partial=SUMS)))
     return [first, middle, last] if steps > 2 else [first, last]

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mlu_sim.isa.operands import View
+from mlu_sim.dtypes import Shape
+from mlu_sim.isa.operands import View, dense_strides
 
 
 def arranged(view: View, axes: Sequence[int | None]) -> View:
@@ -34,3 +35,10 @@ def split(view: View, axis: int, groups: int) -> View:
     shape = (*view.shape[:axis], groups, size // groups, *view.shape[axis + 1 :])
     strides = (*view.strides[:axis], stride * (size // groups), stride, *view.strides[axis + 1 :])
     return replace(view, shape=shape, strides=strides)
+
+
+def split_last(view: View, sizes: Shape) -> View:
+    """With its last axis as several, unless it broadcasts."""
+    inner = sizes if view.shape[-1] > 1 else (1,) * len(sizes)
+    strides = (view.strides[-1] * step for step in dense_strides(inner))
+    return replace(view, shape=(*view.shape[:-1], *inner), strides=(*view.strides[:-1], *strides))

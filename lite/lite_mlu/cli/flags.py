@@ -40,7 +40,7 @@ class ChipFlags:
 @dataclass(frozen=True)
 class CompileFlags:
     precision: Annotated[
-        Literal["model", "float16", "bfloat16", "int16", "int8"] | None,
+        Literal["model", "float32", "float16", "bfloat16", "int16", "int8"] | None,
         _precision("--precision", None, "The format of the products; by default the model's own."),
     ] = None
     calibration: Annotated[
@@ -56,6 +56,10 @@ class CompileFlags:
     )
     save_scales: Annotated[
         Path | None, _precision("--save-scales", "FILE", "Write the scale table.")
+    ] = None
+    weights: Annotated[
+        Literal["model", "int8", "int4"] | None,
+        _precision("--weights", None, "Store the weights of float products in fewer bits."),
     ] = None
     per_tensor: Annotated[
         bool, _precision("--per-tensor", None, "One scale for each filter, not for each channel.")

@@ -106,6 +106,7 @@ class Job:
             partition_config=how.partition_config,
             min_subgraph_size=how.min_subgraph_size,
             image_input=pixels,
+            weights=how.weights,
             grouping=False if how.no_grouping else None,
         )
         self._check_files(model)

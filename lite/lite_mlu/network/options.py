@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from mlu_bridges.precision import Format, Precision, Range
+from mlu_bridges.precision import Format, Precision, Range, Weights
 from mlu_sim.chip import Chip, describe_invalid
 from mlu_sim.errors import Error, suggestion
 
@@ -68,6 +68,7 @@ class Options(_Record):
     min_subgraph_size: int = Field(default=1, ge=1)
     image_input: ImageInput | None = None
     grouping: bool = True
+    weights: Weights = "model"
 
     @property
     def needs_scales(self) -> bool:
@@ -78,7 +79,9 @@ class Options(_Record):
             (entry.layer, entry.operand, entry.format): (entry.low, entry.high)
             for entry in self.scales
         }
-        return Precision(self.precision, self.layer_precision, ranges, self.per_channel)
+        return Precision(
+            self.precision, self.layer_precision, ranges, self.per_channel, self.weights
+        )
 
     def changed(self, **changes: Any) -> "Options":
         return Options(**dict(self) | changes)

@@ -1,0 +1,115 @@
+"""Weights that travel in fewer bits than they are multiplied in."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import lite_mlu
+from support.graphs import Net, assert_close, check, floats, integers, only
+
+K, N = 256, 192
+
+
+def bits_a_weight(report):
+    return 8 * report.to_dict()["dram_bytes"] / (K * N)
+
+
+def nibbles(dtype, *shape):
+    return (integers(np.uint8, *shape) // 16 + np.int8(ml_dtypes.iinfo(dtype).min)).astype(dtype)
+
+
+WEIGHTS = {
+    "int8": (lambda n: n.DequantizeLinear(integers(np.int8, K, N), floats(N), axis=1), 8),
+    "uint8 by row": (
+        lambda n: n.DequantizeLinear(
+            integers(np.uint8, K, N), floats(K), integers(np.uint8, K), axis=0
+        ),
+        8,
+    ),
+    "int8 blocks": (
+        lambda n: n.DequantizeLinear(integers(np.int8, K, N), floats(2, N), axis=0, block_size=128),
+        8.25,
+    ),
+    "int4": (lambda n: n.DequantizeLinear(nibbles(ml_dtypes.int4, K, N), floats(N), axis=1), 4),
+    "uint4 blocks with a ragged end": (
+        lambda n: n.DequantizeLinear(
+            nibbles(ml_dtypes.uint4, K, N),
+            floats(6, N),
+            nibbles(ml_dtypes.uint4, 6, N),
+            axis=0,
+            block_size=48,
+        ),
+        5.5,
+    ),
+    "float16": (lambda n: n.Cast(floats(K, N).astype(np.float16), to=TensorProto.FLOAT), 16),
+    "float8": (lambda n: n.DequantizeLinear(floats(K, N).astype(ml_dtypes.float8_e4m3fn), 0.5), 8),
+}
+
+
+@pytest.mark.parametrize(("weights", "bits"), WEIGHTS.values(), ids=WEIGHTS)
+def test_they_cross_dram_as_they_are_stored(weights, bits):
+    net = Net()
+    net.MatMul(net.input(floats(1, K)), weights(net))
+    assert bits <= bits_a_weight(check(net).report) < bits + 1.5
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_every_float8_is_widened_exactly(dtype):
+    table = np.arange(256, dtype=np.uint8).view(dtype).reshape(16, 16)
+    net = Net()
+    net.Gather(net.DequantizeLinear(table, 1.0), net.input(np.arange(16)))
+    got = only(lite_mlu.load(net.model()).run(net.feeds).outputs)
+    np.testing.assert_array_equal(got, table.astype(np.float32))
+
+
+@pytest.mark.parametrize(("group", "taps"), [(1, 1), (1, 3), (2, 3), (8, 3)])
+def test_a_convolution(group, taps):
+    net = Net()
+    w = net.DequantizeLinear(integers(np.int8, 8, 8 // group, taps, taps), floats(8), axis=0)
+    net.Conv(net.input(floats(2, 8, 7, 6)), w, floats(8), group=group)
+    check(net)
+
+
+def contrib(net, kind, *inputs, **attributes):
+    return getattr(net, kind)(*inputs, domain="com.microsoft", **attributes)
+
+
+@pytest.mark.parametrize(
+    ("bits", "length", "zeros"), [(4, 96, False), (4, 80, True), (8, 64, True)]
+)
+def test_onnxruntimes_operators(bits, length, zeros):
+    net = Net()
+    blocks, per_byte = -(-length // 32), 8 // bits
+    codes = integers(np.uint8, 10, blocks, 32 // per_byte)
+    zero = integers(np.uint8, 10, -(-blocks // per_byte)) if zeros else None
+    sizes = {"bits": bits, "block_size": 32}
+    x, scales = net.input(floats(2, 3, length)), floats(10, blocks)
+    product = contrib(
+        net, "MatMulNBits", x, codes, scales, zero, None, floats(10), K=length, N=10, **sizes
+    )
+    picks = net.input(np.array([[9, 0], [-3, 4]]))
+    rows = contrib(net, "GatherBlockQuantized", codes.reshape(10, -1), picks, scales, zero, **sizes)
+    check(net, product, rows)
+
+
+@pytest.mark.parametrize(("weights", "bits", "largest"), [("int8", 8, 127), ("int4", 4.5, 7)])
+def test_the_option_rounds_a_float_models_weights(weights, bits, largest):
+    net = Net()
+    w = floats(K, N)
+    net.MatMul(net.input(floats(1, K)), w)
+    result = lite_mlu.load(net.model(), weights=weights).run(net.feeds)
+    blocks = w.reshape(-1, K if weights == "int8" else 32, N)
+    steps = np.abs(blocks).max(1, keepdims=True) / largest
+    steps = steps.astype(np.float16) if weights == "int4" else steps
+    rounded = (np.rint(blocks / steps) * steps).reshape(K, N)
+    assert_close(only(result.outputs), net.feeds["x"] @ rounded)
+    assert bits <= bits_a_weight(result.report) < bits + 1
+
+
+def test_widening_takes_the_time_that_the_chip_states():
+    net = Net()
+    net.MatMul(net.input(floats(1, K)), floats(K, N))
+    chip = {"clusters": 1, "cores_per_cluster": 1, "matrix.widened_per_cycle": 0.5}
+    report = lite_mlu.load(net.model(), overrides=chip, weights="int8").estimate({"x": (1, K)})
+    assert report.layers[0].vector_cycles == 2 * K * N
