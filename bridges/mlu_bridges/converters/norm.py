@@ -10,7 +10,7 @@ from mlu_bridges.graph import Node
 from mlu_bridges.magnitudes import scaled_norm
 from mlu_bridges.registry import Op, attribute, axis_of, bridge, constant, only_first_output, valid
 from mlu_bridges.window import Window
-from mlu_sim.dtypes import FLOAT32, FLOAT64
+from mlu_sim.dtypes import FLOAT32, FLOAT64, DType
 from mlu_sim.formula import Term, apply
 
 
@@ -122,17 +122,26 @@ def lrn(graph: Builder, op: Op) -> Node:
     return graph.map(lambda x, sums: x / apply("pow", sums * alpha + bias, beta), x, sums)
 
 
+def _shifted_powers(graph: Builder, x: Node, axes: Sequence[int]) -> tuple[Node, Node, Node]:
+    """x less its greatest, their powers, and the sum of those."""
+    shifted = graph.map(Term.__sub__, x, graph.reduce("max", x, axes), dtype=FLOAT32)
+    powers = graph.map(lambda x: apply("exp", x), shifted)
+    return shifted, powers, graph.reduce("add", powers, axes)
+
+
+def softmax_along(graph: Builder, x: Node, axes: Sequence[int], dtype: DType) -> Node:
+    _, powers, total = _shifted_powers(graph, x, axes)
+    return graph.map(Term.__truediv__, powers, total, dtype=dtype)
+
+
 @bridge("Softmax", "LogSoftmax")
 def softmax(graph: Builder, op: Op) -> Node:
     x = op[0]
     flattens = op.version < 13
     axis = axis_of(op.get("axis", 1 if flattens else -1), x.rank)
     axes = range(axis, x.rank) if flattens else [axis]
-    shifted = graph.map(Term.__sub__, x, graph.reduce("max", x, axes), dtype=FLOAT32)
-    powers = graph.map(lambda x: apply("exp", x), shifted)
-    total = graph.reduce("add", powers, axes)
     if op.type == "Softmax":
-        return graph.map(Term.__truediv__, powers, total, dtype=x.dtype)
-    return graph.map(
-        Term.__sub__, shifted, graph.map(lambda t: apply("log", t), total), dtype=x.dtype
-    )
+        return softmax_along(graph, x, axes, x.dtype)
+    shifted, _, total = _shifted_powers(graph, x, axes)
+    logarithm = graph.map(lambda total: apply("log", total), total)
+    return graph.map(Term.__sub__, shifted, logarithm, dtype=x.dtype)

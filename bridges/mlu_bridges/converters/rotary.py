@@ -1,0 +1,55 @@
+"""Rotary position embeddings, as onnxruntime has them. ONNX's own operator is a function."""
+
+import numpy as np
+
+from mlu_bridges.builder import Builder, along
+from mlu_bridges.graph import Node
+from mlu_bridges.registry import Op, attribute, bridge, valid
+from mlu_sim.dtypes import FLOAT32
+from mlu_sim.formula import Term
+
+
+def rotated(
+    graph: Builder, x: Node, positions: Node, cos: Node, sin: Node, interleaved: bool
+) -> Node:
+    """`positions` broadcasts to all but the last axis of x, of which the tables may turn a part."""
+    *outer, width = x.shape
+    half = cos.shape[-1]
+    valid(2 * half <= width, f"The tables turn {2 * half} elements, and a head has {width}.")
+    pair_axis = len(outer) + bool(interleaved)
+    turned = graph.slice(x, {len(outer): range(2 * half)})
+    pairs = graph.reshape(turned, (*outer, half, 2) if interleaved else (*outer, 2, half))
+    partners = graph.slice(pairs, {pair_axis: range(1, -1, -1)})
+    by_pair = (*positions.shape, half, 1) if interleaved else (*positions.shape, 1, half)
+    cos, sin = (graph.reshape(graph.gather(table, positions, 0), by_pair) for table in (cos, sin))
+    signs = graph.const(along(np.array([-1, 1], FLOAT32), pair_axis, pairs.rank))
+
+    def turn(own: Term, partner: Term, cos: Term, sin: Term, sign: Term) -> Term:
+        return own * cos + partner * sin * sign
+
+    turned = graph.reshape(graph.map(turn, pairs, partners, cos, sin, signs), turned.shape)
+    return graph.concat([turned, graph.slice(x, {len(outer): range(2 * half, width)})], len(outer))
+
+
+@bridge(
+    "com.microsoft.RotaryEmbedding",
+    needs=[attribute("is_packed_batching", "The batch must not be packed.", lambda on: not on)],
+)
+def rotary_embedding(graph: Builder, op: Op) -> Node:
+    x, positions = op[0], op[1]
+    token_axis = x.rank - 2
+    if x.rank == 3:
+        heads = op.get("num_heads") or x.shape[2] // (2 * op[2].shape[1])
+        x = graph.reshape(x, (*x.shape[:2], heads, x.shape[2] // max(heads, 1)))
+    if positions.size == 1:  # the first one
+        positions = graph.map(
+            Term.__add__, graph.iota(x.shape[:3], token_axis), graph.reshape(positions, ())
+        )
+    else:
+        items, tokens = positions.shape
+        positions = graph.reshape(
+            positions, (items, tokens, 1) if token_axis == 1 else (items, 1, tokens)
+        )
+    return graph.reshape(
+        rotated(graph, x, positions, op[2], op[3], op.get("interleaved")), op[0].shape
+    )

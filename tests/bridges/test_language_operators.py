@@ -1,0 +1,100 @@
+"""onnxruntime's operators for language models, against its own kernels."""
+
+import numpy as np
+import pytest
+
+from support.graphs import Net, check, floats
+
+ANGLES = floats(32, 8)
+TABLES = np.cos(ANGLES), np.sin(ANGLES)
+
+
+def contrib(net, kind, *inputs, **attributes):
+    return getattr(net, kind)(*inputs, domain="com.microsoft", **attributes)
+
+
+@pytest.mark.parametrize(
+    ("count", "room", "pasts"),
+    [(5, 0, [0, 0]), (1, 6, [6, 6]), (1, 9, [3, 7]), (3, 4, [4])],
+    ids=["prompt", "step", "ragged in a longer cache", "several more"],
+)
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {},
+        {"do_rotary": 1},
+        {"do_rotary": 1, "rotary_interleaved": 1},
+        {"local_window_size": 3, "softcap": 2.0},
+    ],
+)
+def test_group_query_attention(count, room, pasts, attributes):
+    net = Net()
+    batch = len(pasts)
+    q, k, v = (
+        net.input(floats(batch, count, heads * 16, seed=i)) for i, heads in enumerate((4, 2, 2))
+    )
+    cache = [net.input(floats(batch, 2, room, 16, seed=seed)) for seed in (3, 4)]
+    lengths = net.input(np.int32(pasts) + count - 1), np.int32(max(pasts) + count)
+    tables = TABLES if attributes.get("do_rotary") else ()
+    heads = {"num_heads": 4, "kv_num_heads": 2}
+    contrib(
+        net,
+        "GroupQueryAttention",
+        q,
+        k,
+        v,
+        *cache,
+        *lengths,
+        *tables,
+        outputs=3,
+        **heads,
+        **attributes,
+    )
+    check(net)
+
+
+@pytest.mark.parametrize("unidirectional", [0, 1])
+@pytest.mark.parametrize("past", [0, 3])
+def test_multi_head_attention(past, unidirectional):
+    net = Net()
+    q, k, v = (net.input(floats(2, 5, 12, seed=seed)) for seed in range(3))
+    mask = net.input(np.int32([np.arange(past + 5) < 4, np.ones(past + 5)]))
+    cache = [net.input(floats(2, 3, past, 4, seed=seed)) for seed in (3, 4)] if past else []
+    others = floats(36), mask, floats(1, 3, 5, past + 5)
+    settings = {"num_heads": 3, "unidirectional": unidirectional, "outputs": 3 if past else 1}
+    contrib(net, "MultiHeadAttention", q, k, v, *others, *cache, **settings)
+    check(net)
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+@pytest.mark.parametrize(
+    ("shape", "positions", "attributes"),
+    [
+        ((2, 3, 32), [[4, 0, 9], [1, 2, 31]], {}),
+        ((2, 4, 3, 16), [7], {}),
+        ((1, 3, 48), [2], {"num_heads": 2, "rotary_embedding_dim": 16}),
+    ],
+)
+def test_rotary_embedding(shape, positions, attributes, interleaved):
+    net = Net()
+    x, at = net.input(floats(*shape)), net.input(np.array(positions))
+    contrib(net, "RotaryEmbedding", x, at, *TABLES, interleaved=interleaved, **attributes)
+    check(net)
+
+
+def test_skip_simplified_layer_normalization():
+    net = Net()
+    x, skip = (net.input(floats(2, 3, 8, seed=seed)) for seed in range(2))
+    out = contrib(net, "SkipSimplifiedLayerNormalization", x, skip, floats(8), floats(8), outputs=4)
+    net.nodes[-1].output[1] = net.nodes[-1].output[2] = ""
+    check(net, out[0], out[3])
+
+
+@pytest.mark.parametrize(
+    ("mode", "starts"), [("linear", [0, 4]), ("circular", [5, 13]), ("linear", None)]
+)
+def test_tensor_scatter(mode, starts):
+    net = Net(opset=24)
+    cache, new = net.input(floats(2, 3, 6, 4)), net.input(floats(2, 3, 2, 4))
+    net.TensorScatter(cache, new, starts and net.input(np.array(starts)), mode=mode)
+    check(net)
