@@ -8,6 +8,7 @@ from mlu_sim.errors import Error
 CORES = 4096
 TENSOR_BYTES = 16 << 30
 MEMORY_BYTES = 64 << 30
+ESTIMATED_BYTES = 4 << 40  # of a program that is only timed
 RANK = 24
 NODES = 200_000
 KERNEL_RUNS = 500_000

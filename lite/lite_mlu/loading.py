@@ -50,7 +50,7 @@ def load(
 
     An option that is None takes its default, or for a .lmlu file the value that was saved.
     """
-    network, saved, shapes = _read(model)
+    network, saved, shapes = _read(model, precision)
     chosen = {
         "chip": load_chip(chip or saved.chip, overrides),
         "precision": precision,
@@ -78,12 +78,18 @@ def load(
     return loaded
 
 
-def _read(model: PathLike | onnx.ModelProto) -> tuple[Network, Options, dict[str, Shape]]:
+def _read(
+    model: PathLike | onnx.ModelProto, precision: str | None
+) -> tuple[Network, Options, dict[str, Shape]]:
     if not isinstance(model, str | os.PathLike | onnx.ModelProto):
         raise Error(f"A model is a path or an onnx.ModelProto, not {type(model).__name__}.")
     if not isinstance(model, onnx.ModelProto) and Path(model).suffix.lower() == archive.SUFFIX:
         return archive.read_archive(Path(model))
-    network = from_proto(model) if isinstance(model, onnx.ModelProto) else read_model(Path(model))
+    network = (
+        from_proto(model)
+        if isinstance(model, onnx.ModelProto)
+        else read_model(Path(model), precision)
+    )
     return network, Options(chip=load_chip(DEFAULT_CHIP)), {}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,15 +20,19 @@ from lite_mlu.frontends.host_rules import reason_to_hold
 from lite_mlu.frontends.scale_table import write_scales
 from lite_mlu.host.macs import Macs
 from lite_mlu.network import Input, Network, SourceOp
+from lite_mlu.network.decoder import Decoder
 from lite_mlu.network.image_input import with_image_input
 from lite_mlu.network.ir import in_use
 from lite_mlu.network.options import Options
+from lite_mlu.planning.padded_steps import PaddedSteps
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.planning.planner import Planner
 from lite_mlu.planning.walk import Strategy
 from lite_mlu.reports.report import HostOp, Report
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
+
+_DEFAULT_PROMPT = 16  # tokens
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,9 @@ class Model:
         self.network = (
             with_image_input(network, options.image_input) if options.image_input else network
         )
+        decoder = Decoder.of(network)
+        if decoder and not decoder.open_size and not self.default_shapes:
+            self.default_shapes = decoder.shapes(batch=1, past=0, new=_DEFAULT_PROMPT)
         self.strategy = Strategy(
             options.chip,
             options.for_bridges(),
@@ -76,6 +84,25 @@ class Model:
 
     def run(self, feeds: Mapping[str, Any]) -> Result:
         arrays = conform(self.network.inputs, feeds)
+        steps = self._padded_steps
+        if steps is None:
+            return self._run(arrays)
+        if (count := steps.padding_for(arrays)) is None:
+            result = self._run(arrays)
+            steps.note(arrays, result.outputs)
+            return result
+        result = self._run(steps.padded(arrays, count))
+        return replace(result, outputs=steps.trimmed(result.outputs, count))
+
+    @cached_property
+    def _padded_steps(self) -> PaddedSteps | None:
+        decoder = Decoder.of(self.network)
+        if not (decoder and decoder.may_be_padded):
+            return None
+        model = weakref.proxy(self)
+        return PaddedSteps(decoder, lambda arrays: model._run(arrays).outputs)
+
+    def _run(self, arrays: Mapping[str, Array]) -> Result:
         shapes = {name: array.shape for name, array in arrays.items()}
         with self._explaining(shapes):
             values, plans = self._planner.run(arrays)
@@ -91,11 +118,11 @@ class Model:
             )
             outputs[label] = value.copy() if shared else value
             taken.add(id(value))
-        return Result(outputs, self._report(plans, shapes))
+        return Result(outputs, self.report_of(plans, shapes))
 
     def estimate(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Report:
         """The report that a run would give, without any arithmetic."""
-        return self._report([self.plan(shapes)], self.shapes(shapes))
+        return self.report_of([self.plan(shapes)], self.shapes(shapes))
 
     def shapes(
         self, given: Mapping[str, Sequence[int]] | None = None, guess: int | None = None
@@ -166,7 +193,7 @@ class Model:
         sizes = {name: list(shape) for name, shape in shapes.items()}
         return {"model": self.network.source, "shapes": sizes, "options": self._described_options}
 
-    def _report(self, plans: Sequence[Plan], shapes: Mapping[str, Shape]) -> Report:
+    def report_of(self, plans: Sequence[Plan], shapes: Mapping[str, Shape]) -> Report:
         on_host = [step for plan in plans for step in plan.steps if isinstance(step, HostStep)]
         macs: dict[tuple[SourceOp, str], Macs] = defaultdict(Macs)
         for step in on_host:
@@ -178,6 +205,14 @@ class Model:
         timings = [build.timing for plan in plans for build in plan.builds]
         users = {kind: name for plan in plans for kind, name in plan.users_converters.items()}
         return Report(self.options.chip, timings, host_ops, self.describe(shapes), users)
+
+    @cached_property
+    def stateful_planner(self) -> Planner:
+        """Builds a decoder's steps so that its cache stays on the card."""
+        decoder = Decoder.of(self.network)
+        return Planner(
+            self.network, replace(self.strategy, states=decoder.cache if decoder else {})
+        )
 
     def host_twin(self, **changes: Any) -> Planner:
         """Runs the same network wholly on the host, as a reference."""

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
+from mlu_sim import limits
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE
@@ -17,6 +18,7 @@ from mlu_sim.execution.memories import Memories, aligned_zeros
 from mlu_sim.execution.native.loop_nest import Fault
 from mlu_sim.isa.index import evaluate, variables_of
 from mlu_sim.isa.operands import SCRATCH_MEMORIES
+from mlu_sim.isa.program import Buffer
 from mlu_sim.verifier import Verified
 
 _FAULTS = {
@@ -94,6 +96,8 @@ class _Room:
 class Executable:
     def __init__(self, verified: Verified) -> None:
         self.program = verified.program
+        if sum(self.program.memory_sizes.values()) > limits.MEMORY_BYTES:
+            raise Error(f"A run needs more DRAM than the limit of {limits.MEMORY_BYTES >> 30} GiB.")
         self._memories = Memories(verified)
         self._kernels = [HostKernel(trace, self._memories) for trace in verified.traces]
         self._runs = verified.runs
@@ -106,9 +110,12 @@ class Executable:
         return rooms + self._memories.packed_bytes + sum(kernel.bytes for kernel in self._kernels)
 
     def run(self, inputs: Mapping[str, Array], threads: int | None = None) -> dict[str, Array]:
-        """The outputs by name. Inputs have exactly the declared types and shapes."""
+        """The outputs by name. Inputs have exactly the declared types and shapes.
+
+        An output that is kept may be among them, and is then changed in place.
+        """
         program = self.program
-        arrays = {buffer.memory: np.zeros(buffer.shape, buffer.dtype) for buffer in program.outputs}
+        arrays = {buffer.memory: _room_for(buffer, inputs) for buffer in program.outputs}
         for buffer in program.inputs:
             given = inputs.get(buffer.name)
             if given is None or (given.dtype, given.shape) != (buffer.dtype, buffer.shape):
@@ -131,6 +138,15 @@ class Executable:
                 raise Error(_FAULTS[Fault(room.flags.index(1))].format(kernel.layer))
         self._spare_rooms.append(room)
         return {buffer.name: arrays[buffer.memory] for buffer in program.outputs}
+
+
+def _room_for(output: Buffer, inputs: Mapping[str, Array]) -> Array:
+    given = inputs.get(output.name) if output.kept else None
+    if given is None:
+        return np.zeros(output.shape, output.dtype)
+    if (given.dtype, given.shape) != (output.dtype, output.shape) or not given.flags.carray:
+        raise Error(f"The state {output.name!r} is a writable {output.dtype}{list(output.shape)}.")
+    return given
 
 
 def _run_kernel(kernel: HostKernel, addresses: Sequence[int]) -> None:

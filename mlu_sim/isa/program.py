@@ -100,7 +100,8 @@ def instructions_in(body: Sequence[Statement]) -> Iterator[Instruction]:
 class Buffer:
     """A row-major tensor in DRAM. Views call it `memory`, and users `name`.
 
-    `useful_bytes` is how many the model has, if the compiler has padded or repeated them.
+    `useful_bytes` is how many the model has, if the compiler has padded or repeated them. An output
+    that is `kept` stays on the card between runs: it starts as its caller left it.
     """
 
     memory: str
@@ -108,6 +109,7 @@ class Buffer:
     dtype: DType
     shape: Shape
     useful_bytes: int | None = None
+    kept: bool = False
 
     @property
     def bytes(self) -> int:

@@ -30,6 +30,9 @@ def run_plainly(program: Program, inputs: Mapping[str, Array]) -> dict[str, Arra
     """The outputs of a verified program. Its waits allow program order, so they are passed over."""
     shared = {name: np.zeros(size, UINT8) for name, size in program.memory_sizes.items()}
     given = {buffer.memory: inputs[buffer.name] for buffer in program.inputs}
+    for buffer in program.outputs:
+        if buffer.kept and buffer.name in inputs:
+            shared[buffer.memory][:] = inputs[buffer.name].reshape(-1).view(UINT8)
     given |= {memory: values() for memory, values in program.data.items()}
     shared |= {memory: np.frombuffer(array.tobytes(), UINT8) for memory, array in given.items()}
     local: dict[tuple[str, int], Array] = {}

@@ -36,8 +36,8 @@ def check_declarations(program: Program) -> None:
         f"Overflow: {program.gsram_bytes:,} bytes of gsram do not fit in the clusters' SRAM.",
     )
     expect(
-        sum(program.memory_sizes.values()) <= limits.MEMORY_BYTES,
-        f"The program needs more DRAM than the limit of {limits.MEMORY_BYTES >> 30} GiB.",
+        sum(program.memory_sizes.values()) <= limits.ESTIMATED_BYTES,
+        f"The program needs more DRAM than the limit of {limits.ESTIMATED_BYTES >> 30:,} GiB.",
     )
 
 

@@ -1,6 +1,7 @@
 """Gives each tensor a view. Aliases and the parts of a concat share memory where they can."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from mlu_bridges import graph as ops
@@ -20,10 +21,13 @@ class Placement:
     views: dict[Name, View] = field(default_factory=dict)
     work: list[Operator] = field(default_factory=list)  # what has to run, copies included
     outputs: dict[str, Name] = field(default_factory=dict)  # the owner of each output
+    # The outputs that begin with an input, and so share its memory; and the order of their axes.
+    kept: dict[Name, Layout] = field(default_factory=dict)
 
 
-def place(graph: Graph) -> Placement:
-    return _Placer(graph).run()
+def place(graph: Graph, states: Mapping[str, str]) -> Placement:
+    """`states` names inputs that the caller is willing to have inside an output."""
+    return _Placer(graph).run(states)
 
 
 def _dense(node: Node) -> View:
@@ -55,10 +59,12 @@ class _Placer:
         self.views = self.result.views
         self.producers = {operator.out: operator for operator in graph.operators}
 
-    def run(self) -> Placement:
+    def run(self, states: Mapping[str, str]) -> Placement:
         for name, node in self.graph.nodes.items():
             if name not in self.producers:
                 self.views[name] = _dense(node)
+        for past, present in states.items():
+            self._keep(self.graph.inputs.get(past), self.graph.outputs.get(present))
         self._place_parts_in_concats()
         for operator in self.graph.operators:
             out = self.graph.nodes[operator.out]
@@ -73,8 +79,19 @@ class _Placer:
                 if _canonical(self.views[name]) != _canonical(slot):
                     self._copy(name, operator, slot=slot)
         for label, name in self.graph.outputs.items():
-            self.result.outputs[label] = self._as_output(name)
+            self.result.outputs[label] = name if name in self.result.kept else self._as_output(name)
         return self.result
+
+    def _keep(self, past: Name | None, present: Name | None) -> None:
+        """With the axis that grows outermost, the old part is simply the start of the whole."""
+        concat = self.producers.get(present) if present else None
+        if not (isinstance(concat, ops.Concat) and past and concat.inputs[0] == past):
+            return
+        whole = self.graph.nodes[concat.out]
+        layout = (concat.axis, *(axis for axis in range(whole.rank) if axis != concat.axis))
+        self.result.kept[whole.name] = layout
+        self.views[whole.name] = _dense(replace(whole, layout=layout))
+        self.views[past] = self._slots(concat)[0][1]
 
     def _slots(self, concat: ops.Concat) -> list[tuple[Name, View]]:
         whole = self.views.setdefault(concat.out, _dense(self.graph.nodes[concat.out]))
@@ -146,6 +163,7 @@ class _Placer:
         flat = _reshaped(view, (node.size,))
         computed = owner.constant is None and owner.name not in self.graph.inputs.values()
         whole = owner.size == node.size and flat and (flat.strides == (1,) or node.size == 1)
+        computed &= owner.name not in self.result.kept
         if computed and whole and owner.name not in self.result.outputs.values():
             return owner.name
         return self._copy(name, self.producers[name], row_major(node.rank))

@@ -1,13 +1,13 @@
 """Puts the kernels of a graph together into a program."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from mlu_bridges.graph import Depthwise, Graph, Node
+from mlu_bridges.graph import Depthwise, Graph, Layout, Node
 from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Address, Launch
 from mlu_bridges.kernel.spec import fault_in
@@ -30,15 +30,19 @@ class Schedule(NamedTuple):
     program: Program
 
 
-def schedule(graph: Graph, chip: Chip, grouping: bool = True) -> Schedule:
-    placement = place(graph)
+def schedule(graph: Graph, chip: Chip, grouping: bool, states: Mapping[str, str]) -> Schedule:
+    placement = place(graph, states)
     nodes = graph.nodes
     launches = list(kernels_of(placement, chip))
     used = {address.memory for launch in launches for address in launch.addresses.values()}
     constants = [node for node in nodes.values() if node.constant and node.name in used]
-    inputs = tuple(_buffer(name, label, nodes[name]) for label, name in graph.inputs.items())
+    inputs = tuple(
+        _buffer(name, label, nodes[name])
+        for label, name in graph.inputs.items()
+        if placement.views[name].memory == name
+    )
     outputs = tuple(
-        _buffer(owner, label, nodes[graph.outputs[label]])
+        _buffer(owner, label, nodes[graph.outputs[label]], placement.kept.get(owner))
         for label, owner in placement.outputs.items()
     )
     useful = {
@@ -91,8 +95,9 @@ def _tiled(launch: Launch, chip: Chip) -> Launch:
     return replace(launch, kernel=kernel)
 
 
-def _buffer(memory: str, label: str, node: Node) -> Buffer:
-    return Buffer(memory, label, node.dtype, node.shape)
+def _buffer(memory: str, label: str, node: Node, kept: Layout | None = None) -> Buffer:
+    shape = _stored_shape(replace(node, layout=kept)) if kept else node.shape
+    return Buffer(memory, label, node.dtype, shape, kept=bool(kept))
 
 
 def _stored_shape(node: Node) -> Shape:

@@ -34,7 +34,15 @@ _MANIFEST_BYTES = 1 << 28
 class _Manifest(BaseModel):
     version: int
     files: list[
-        Literal["model.onnx", "weights.bin", "model.pdmodel", "model.json", "model.pdiparams"]
+        Literal[
+            "model.onnx",
+            "weights.bin",
+            "model.pdmodel",
+            "model.json",
+            "model.pdiparams",
+            "config.json",
+            "model.safetensors",
+        ]
     ]
     options: Options
     shapes: dict[str, Shape]
@@ -76,7 +84,9 @@ def read_archive(path: Path) -> tuple[Network, Options, dict[str, Shape]]:
             with archive.open(name) as member, Path(folder, name).open("wb") as file:
                 shutil.copyfileobj(member, file)
         try:
-            network = read_model(Path(folder, manifest.files[0]))
+            network = read_model(Path(folder, manifest.files[0]), manifest.options.precision)
+            for constant in network.constants.values() if network.has_weights else ():
+                constant.array()  # while the folder is there
         except Error as fault:
             raise Error(f"{path} is damaged: {str(fault).replace(folder, str(path))}") from None
     return replace(network, source=str(path)), manifest.options, manifest.shapes

@@ -67,6 +67,7 @@ class Network:
     constants: Mapping[str, Constant]
     operators: tuple[SourceOp, ...]
     files: Callable[[], dict[str, bytes]]  # the model in its own format, main file first
+    has_weights: bool = True  # without them, its constants only stand in for an estimate
 
 
 def checked(network: Network) -> Network:

@@ -16,9 +16,9 @@ from mlu_sim.verifier import verify
 class Build:
     """Timing is done at once. Weights are bound, and host code prepared, for the first run."""
 
-    def __init__(self, graph: Graph, chip: Chip, grouping: bool = True) -> None:
+    def __init__(self, graph: Graph, chip: Chip, grouping: bool, states: Mapping[str, str]) -> None:
         self.graph = optimize(graph, pipeline_for(chip, grouping))
-        self.launches, self.program = schedule(self.graph, chip, grouping)
+        self.launches, self.program = schedule(self.graph, chip, grouping, states)
         self.timing = measure(verify(self.program))
         self._executable: Executable | None = None
         self._lock = threading.Lock()

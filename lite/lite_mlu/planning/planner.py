@@ -18,6 +18,7 @@ from lite_mlu.planning.plan_maker import make_plan
 from lite_mlu.planning.walk import Strategy
 from mlu_bridges.graph import Graph
 from mlu_bridges.graph.constants import Constant
+from mlu_sim.errors import Error
 
 CACHED_SHAPES = 32
 _HOST_BYTES = 1 << 30  # kept ready for shapes other than the present one
@@ -37,6 +38,10 @@ class Planner:
 
     def run(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], list[Plan]]:
         """The results by the network's names for them, and the plans that gave them."""
+        if not self.network.has_weights:
+            raise Error(
+                f"{self.network.source} has no weights in safetensors, so it can only be estimated."
+            )
         plans: list[Plan] = []
         values = dict(feeds)
         remainder = None
@@ -81,7 +86,9 @@ class Planner:
     def _build(self, graph: Graph) -> Build:
         build = self._builds.get(graph)
         if build is None:
-            build = self._builds[graph] = Build(graph, self.strategy.chip, self.strategy.grouping)
+            strategy = self.strategy
+            build = Build(graph, strategy.chip, strategy.grouping, strategy.states)
+            self._builds[graph] = build
             self.builds += 1
         return build
 

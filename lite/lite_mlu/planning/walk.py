@@ -31,6 +31,7 @@ class Strategy:
     overrides: Mapping[str, Expansion] = field(default_factory=dict)
     taps: frozenset[str] = frozenset()
     taps_watched: bool = False
+    states: Mapping[str, str] = field(default_factory=dict)  # inputs that an output may grow from
 
 
 class Walk:

@@ -1,0 +1,1 @@
+"""Text generation: a prompt, and then one token at a time."""

@@ -1,0 +1,166 @@
+"""Decoders from Hugging Face folders, against what transformers computes."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import lite_mlu
+from lite_mlu.generation.estimate import step_plan
+from mlu_sim.reference.machine import run_plainly
+from support.graphs import ROOT, TINY_CHIP, Net, assert_close, floats, mlp
+
+DECODERS = ROOT / "tests" / "data" / "decoders"
+KINDS = ["llama", "mistral", "qwen2", "qwen3"]
+
+
+def expected(kind):
+    return np.load(DECODERS / kind / "expected.npz")
+
+
+def feeds_for(model, ids, outputs=None):
+    cache = {}
+    for spec in model.inputs[3:]:
+        empty = np.zeros((len(ids), spec.shape[1], 0, spec.shape[3]), spec.dtype)
+        cache[spec.name] = (
+            outputs[spec.name.replace("past_key_values", "present")] if outputs else empty
+        )
+    past = cache[spec.name].shape[2]
+    places = np.tile(np.arange(past, past + ids.shape[1]), (len(ids), 1))
+    mask = np.ones((len(ids), past + ids.shape[1]), np.int64)
+    return {"input_ids": ids, "attention_mask": mask, "position_ids": places} | cache
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 2e-5), (None, 0.1)])
+def test_logits(kind, precision, tolerance):
+    model = lite_mlu.load(DECODERS / kind, precision=precision)
+    result = model.run(feeds_for(model, expected(kind)["prompt"]))
+    assert_close(result.outputs["logits"], expected(kind)["logits"], tolerance)
+    assert not result.report.host_ops and result.report.macs.keys() == {precision or "bfloat16"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("overrides", [None, TINY_CHIP])
+def test_tokens(kind, overrides):
+    model = lite_mlu.load(DECODERS / kind, overrides=overrides, precision="float32")
+    result = lite_mlu.generate(model, expected(kind)["prompt"], new_tokens=9)
+    np.testing.assert_array_equal(result.tokens, expected(kind)["tokens"])
+    assert model.builds == 2  # the prompt, and one step that the window is checked against
+    assert result.report.to_dict() == lite_mlu.estimate_generation(model, 7, 9, batch=2).to_dict()
+
+
+def test_a_step_writes_only_its_own_token_into_the_cache():
+    model = lite_mlu.load(DECODERS / "llama", precision="float32")
+    (build,) = step_plan(model, batch=1, context=500).builds
+    cache = {own.name: floats(*own.shape) for own in build.program.outputs if own.kept}
+    feeds = {"input_ids": np.array([[3]]), "attention_mask": np.ones((1, 500), int)}
+    feeds |= {"position_ids": np.array([[499]])}
+    plain = run_plainly(build.program, feeds | cache)
+    before = {name: array.copy() for name, array in cache.items()}
+    assert_close(build.run(feeds | cache)["logits"], plain["logits"])
+    assert len(cache) == 4
+    for name, array in cache.items():
+        assert_close(array, plain[name])
+        assert (array != before[name]).any((1, 2, 3)).tolist() == [False] * 499 + [True]
+
+
+def test_a_users_own_loop_is_not_built_for_each_token():
+    model = lite_mlu.load(DECODERS / "mistral", precision="float32")
+    ids, outputs, tokens = expected("mistral")["prompt"], None, []
+    for _ in range(9):
+        outputs = model.run(feeds_for(model, ids, outputs)).outputs
+        tokens.append(ids := outputs["logits"].argmax(-1))
+    np.testing.assert_array_equal(np.hstack(tokens), expected("mistral")["tokens"])
+    assert outputs["present.0.key"].shape == (2, 2, 15, 6) and model.builds == 3
+
+
+def test_a_model_that_ignores_its_mask_is_never_padded():
+    net = Net()
+    ids = net.input(np.zeros((1, 1), np.int64), "input_ids")
+    for name in ("attention_mask", "position_ids"):
+        net.input(np.zeros((1, 1), np.int64), name)
+    past = net.input(floats(1, 1, 0, 5), "past_key_values.0.key", [None, 1, None, 5])
+    table = floats(5, 5)
+    net.Concat(past, net.Unsqueeze(net.Gather(table, ids), [1]), axis=2)
+    net.nodes[-1].output[0] = "present.0.key"
+    net.Add(net.ReduceMean("present.0.key", [2], keepdims=0), np.float32([0, 0.3, 0.2, 0.1, 0.4]))
+    net.nodes[-1].output[0] = "logits"
+    model = lite_mlu.load(net.model("logits", "present.0.key"))
+    seen, outputs = [2], None
+    for _ in range(6):
+        outputs = model.run(feeds_for(model, np.array([seen[-1:]]), outputs)).outputs
+        logits = table[seen].mean(0) + np.float32([0, 0.3, 0.2, 0.1, 0.4])
+        assert_close(outputs["logits"][0, 0], logits)
+        seen.append(logits.argmax())
+    assert lite_mlu.generate(model, [[2]], 6).tokens.tolist() == [seen[1:]]
+
+
+def changed(tmp_path, kind="llama", **settings):
+    config = json.loads((DECODERS / kind / "config.json").read_text()) | settings
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    return tmp_path
+
+
+def test_a_configuration_alone_estimates_but_does_not_run(tmp_path):
+    whole, bare = (lite_mlu.load(folder) for folder in (DECODERS / "llama", changed(tmp_path)))
+    full, report = (
+        lite_mlu.estimate_generation(model, 100, 29, batch=3) for model in (whole, bare)
+    )
+    assert report.step.cycles == full.step.cycles and report.prompt.cycles == full.prompt.cycles
+    assert report.cache_bytes == 3 * 128 * (2 * 2 * 2 * 8) * 2
+    assert report.tokens_per_second == 3 / report.step.seconds
+    with pytest.raises(lite_mlu.Error, match="has no weights"):
+        lite_mlu.generate(bare, [[1]])
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"model_type": "gemma"}, "model_type 'gemma'.*Export"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope scaling 'llama3'.*ONNX"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling 'yarn'"),
+        ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"num_key_value_heads": 3}, "do not form groups"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"vocab_size": 51}, r"shape \[50, 32\], and the configuration gives \[51, 32\]"),
+        ({"num_hidden_layers": 3}, "no tensor of floats 'model.layers.2"),
+    ],
+)
+def test_what_is_not_implemented_or_does_not_fit_is_refused(tmp_path, settings, cause):
+    shutil.copy(DECODERS / "llama" / "model.safetensors", tmp_path)
+    with pytest.raises(lite_mlu.Error, match=cause):
+        lite_mlu.load(changed(tmp_path, **settings))
+
+
+def test_a_missing_shard_and_a_damaged_file_are_named(tmp_path):
+    folder = shutil.copytree(DECODERS / "qwen3", tmp_path / "model")
+    first, *_, last = sorted(folder.glob("*.safetensors"))
+    last.unlink()
+    with pytest.raises(lite_mlu.Error, match=f"Cannot read .*{last.name}"):
+        lite_mlu.load(folder)
+    first.write_bytes(first.read_bytes()[:-9])
+    with pytest.raises(lite_mlu.Error, match=f"{first.name} is damaged"):
+        lite_mlu.load(folder)
+
+
+@pytest.mark.parametrize("prompt", [[], [[]], [1, 2], [[1], [2, 3]], [[0.5]], [[-1]], [[50]]])
+def test_bad_prompts(prompt):
+    with pytest.raises(lite_mlu.Error, match=r"prompt|out of range"):
+        lite_mlu.generate(lite_mlu.load(DECODERS / "qwen2"), prompt)
+
+
+def test_another_kind_of_model_is_told_what_it_lacks():
+    with pytest.raises(lite_mlu.Error, match="needs the inputs input_ids"):
+        lite_mlu.estimate_generation(lite_mlu.load(mlp().model()), 1, 1)
+
+
+def test_a_saved_checkpoint_gives_the_same_tokens(tmp_path):
+    lite_mlu.load(DECODERS / "qwen3", precision="float32").save(tmp_path / "m.lmlu")
+    tokens = lite_mlu.generate(
+        lite_mlu.load(tmp_path / "m.lmlu"), expected("qwen3")["prompt"], 3
+    ).tokens
+    np.testing.assert_array_equal(tokens, expected("qwen3")["tokens"][:, :3])
