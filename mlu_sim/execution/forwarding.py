@@ -6,22 +6,52 @@ kernel writes what is loaded or reads what is stored.
 """
 
 import itertools
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mlu_sim import isa
-from mlu_sim.isa.operands import Box, Place, Tile
+from mlu_sim.isa.operands import Place, Tile
 from mlu_sim.trace import Region, Site, Trace
 from mlu_sim.verifier.bounds import lies_inside
 
 
+class Standin(NamedTuple):
+    """Where a tile's elements are. `tile` is the one that goes with `place`, in its own order."""
+
+    place: Place
+    tile: Tile
+    axes: Sequence[int | None]  # for each of the wanted tile's, the one of `tile`, or None
+
+    @staticmethod
+    def itself(tile: Tile) -> "Standin":
+        return Standin(tile, tile, range(len(tile.shape)))
+
+    def arranged(self, axes: Sequence[int | None]) -> "Standin":
+        return self._replace(axes=[None if axis is None else self.axes[axis] for axis in axes])
+
+
 @dataclass
 class Forwarding:
-    places: dict[tuple[Site, Tile], Place] = field(default_factory=dict)  # where reads go
-    results: dict[Site, Box] = field(default_factory=dict)  # where results go
+    sources: dict[tuple[Site, Tile], Standin] = field(default_factory=dict)  # where reads go
+    results: dict[Site, Standin] = field(default_factory=dict)  # where results go
     skipped: set[Site] = field(default_factory=set)
 
-    def place(self, site: Site, tile: Tile) -> Place:
-        return self.places.get((site, tile), tile)
+    def source(self, site: Site, tile: Tile) -> Standin:
+        return self.sources.get((site, tile)) or Standin.itself(tile)
+
+
+def _axes_within(wanted: Tile, tile: Tile) -> list[int | None] | None:
+    """If the two differ only in the order of their axes and in axes of size 1: how they line up."""
+    if (wanted.memory, wanted.offset, wanted.dtype) != (tile.memory, tile.offset, tile.dtype):
+        return None
+    own, others = (list(zip(each.shape, each.strides, strict=True)) for each in (wanted, tile))
+    if Counter(axis for axis in own if axis[0] != 1) != Counter(a for a in others if a[0] != 1):
+        return None
+    axes = [None if extent == 1 else others.index((extent, stride)) for extent, stride in own]
+    is_clear = len(set(axes) - {None}) == len(axes) - axes.count(None)
+    return axes if is_clear else None
 
 
 def forward(trace: Trace) -> Forwarding:
@@ -32,11 +62,12 @@ def forward(trace: Trace) -> Forwarding:
         for tile in isa.tiles_read(site.work):
             copy = _latest_copy(site, tile, sites, writes)
             if copy and (source := _source(copy, site, found, sites, writes)):
-                found.places[site, tile] = source
+                assert isinstance(copy.work.out, Tile)
+                found.sources[site, tile] = source.arranged(_axes_within(tile, copy.work.out) or [])
 
     def is_read(region: Region, but: Site | None = None) -> bool:
         return any(
-            isinstance(place := found.place(site, tile), Tile)
+            isinstance(place := found.source(site, tile).place, Tile)
             and site.scope.hull(place).overlaps(region)
             for site in sites
             if site is not but and site not in found.skipped
@@ -50,25 +81,27 @@ def forward(trace: Trace) -> Forwarding:
         if (
             isinstance(after.work, isa.Store)
             and not isinstance(site.work, isa.Load | isa.Move)
-            and (site.scope, site.work.out) == (after.scope, after.work.source)
+            and site.scope is after.scope
+            and isinstance(site.work.out, Tile)
+            and (axes := _axes_within(site.work.out, after.work.source)) is not None
             and not is_read(writes[site], but=after)
         ):
-            found.results[site] = after.work.out
+            found.results[site] = Standin(after.work.out, after.work.source, axes)
             found.skipped.add(after)
     return found
 
 
 def _source(
     copy: Site, reader: Site, found: Forwarding, sites: list[Site], writes: dict[Site, Region]
-) -> Place | None:
+) -> Standin | None:
     """Where the reader finds what `copy` copied."""
     if isinstance(copy.work, isa.Load):
         padded = not lies_inside(copy.work.source, copy.work.out, copy.scope)
-        return None if padded else copy.work.source
+        return None if padded else Standin.itself(copy.work.out)._replace(place=copy.work.source)
     assert isinstance(copy.work, isa.Move)
-    source = found.place(copy, copy.work.source)
-    if isinstance(source, Tile):
-        region = copy.scope.hull(source)
+    source = found.source(copy, copy.work.source)
+    if isinstance(source.place, Tile):
+        region = copy.scope.hull(source.place)
         written = [writes[site] for site in _between(copy, reader, sites) if site in writes]
         if any(region.overlaps(other) for other in written):
             return None
@@ -87,7 +120,7 @@ def _latest_copy(
     copy = earlier[-1]
     certain = (
         isinstance(copy.work, isa.Load | isa.Move)
-        and copy.work.out == tile
+        and _axes_within(tile, copy.work.out) is not None
         and reader.scope.within(copy.scope)
         and not set(writers) & set(_between(copy, reader, sites))
     )

@@ -7,7 +7,7 @@ import numpy as np
 from mlu_sim import isa
 from mlu_sim.dtypes import is_float
 from mlu_sim.execution.calls import NativeCall, Strided, fill_call, loop_call
-from mlu_sim.execution.forwarding import Forwarding
+from mlu_sim.execution.forwarding import Forwarding, Standin
 from mlu_sim.execution.memories import Memories, Workspace
 from mlu_sim.execution.products import Factor, sum_calls
 from mlu_sim.formula import IDENTITY, Formula, Term, apply
@@ -19,8 +19,11 @@ from mlu_sim.trace import Site
 def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[NativeCall]:
     work, scope = site.work, site.scope
 
+    def resolve(standin: Standin) -> Strided:
+        return memories.resolve(standin.place, standin.tile, scope).arranged(standin.axes)
+
     def read(tile: Tile) -> Strided:
-        return memories.resolve(forwarding.place(site, tile), tile, scope)
+        return resolve(forwarding.source(site, tile))
 
     def factor(tile: Tile, zero: Tile | int) -> Factor:
         return Factor(read(tile), read(zero) if isinstance(zero, Tile) else zero)
@@ -28,7 +31,7 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Native
     if isinstance(work, isa.Store):
         target = memories.resolve(work.out, work.source, scope)
         return [loop_call(target, [read(work.source)], IDENTITY)]
-    out = memories.resolve(forwarding.results.get(site, work.out), work.out, scope)
+    out = resolve(forwarding.results.get(site) or Standin.itself(work.out))
     workspace = Workspace(memories)
     match work:
         case isa.Load(tile, box, fill):

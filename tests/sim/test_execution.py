@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import lite_mlu
-from mlu_sim import Error
+from mlu_sim import Error, isa
 from mlu_sim.execution import Executable, host_kernel
+from mlu_sim.execution.forwarding import forward
 from mlu_sim.isa.text import assemble
 from mlu_sim.verifier import verify
 from support.graphs import (
@@ -216,3 +217,11 @@ def test_ctrl_c_does_not_wait_for_the_layer(threads, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         executable.run(net.feeds, threads)
     assert len(calls) - whole < 0.7 * whole
+
+
+def test_the_host_reads_a_convolutions_filter_where_it_lies_and_writes_its_result_in_place():
+    net = Net()
+    net.Conv(net.input(floats(1, 4, 6, 6)), floats(8, 4, 3, 3))
+    (trace,) = verify(program_of(net)).traces
+    skipped = forward(trace).skipped
+    assert [type(site.work) for site in trace.work if site not in skipped] == [isa.Conv]
