@@ -18,6 +18,8 @@ TERMS = 1 << 42  # that one instruction sums
 FORMULA_STEPS = 1024
 # Instructions that one program issues, summed over its cores.
 ISSUED_INSTRUCTIONS = 60_000_000
+ESTIMATED_INSTRUCTIONS = 400_000_000  # if it is only timed
+ESTIMATED_STEPS = 20_000_000  # and if no core issues more than this
 
 
 def check_tensor(name: str, shape: Sequence[int], itemsize: int) -> None:

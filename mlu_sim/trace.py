@@ -218,10 +218,10 @@ class Trace:
         return np.asarray(site.scope.instances[1] % self.chip.cores_per_cluster == 0)
 
 
-def check_issued(count: int) -> None:
-    if count > limits.ISSUED_INSTRUCTIONS:
+def check_issued(count: int, limit: int = limits.ISSUED_INSTRUCTIONS) -> None:
+    if count > limit:
         raise Error(
-            f"The program issues over {limits.ISSUED_INSTRUCTIONS:,} instructions, which is the "
+            f"The program issues over {limit:,} instructions, which is the "
             "limit. Use a smaller input, or a chip with larger memories."
         )
 

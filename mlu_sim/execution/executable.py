@@ -19,6 +19,7 @@ from mlu_sim.execution.native.loop_nest import Fault
 from mlu_sim.isa.index import evaluate, variables_of
 from mlu_sim.isa.operands import SCRATCH_MEMORIES
 from mlu_sim.isa.program import Buffer
+from mlu_sim.trace import check_issued
 from mlu_sim.verifier import Verified
 
 _FAULTS = {
@@ -98,6 +99,7 @@ class Executable:
         self.program = verified.program
         if sum(self.program.memory_sizes.values()) > limits.MEMORY_BYTES:
             raise Error(f"A run needs more DRAM than the limit of {limits.MEMORY_BYTES >> 30} GiB.")
+        check_issued(verified.issued)
         self._memories = Memories(verified)
         self._kernels = [HostKernel(trace, self._memories) for trace in verified.traces]
         self._runs = verified.runs

@@ -13,7 +13,7 @@ from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import ceil_div
 from mlu_sim.timing.prices import Prices, Usage, memory_used, performers
 from mlu_sim.timing.queues import Stream, play
-from mlu_sim.trace import NOTHING, Trace
+from mlu_sim.trace import NOTHING, Trace, check_issued
 from mlu_sim.verifier import Verified
 
 
@@ -63,6 +63,7 @@ class Timing:
         traces = self.verified.traces
         if not traces:
             return
+        check_issued(self.verified.issued)
         numbers = np.array([run.number for run in self.verified.runs])
         stream = stream_of([traces[number].model for number in numbers], _prices(traces))
         starts, ends, _ = play(stream, self.verified.program.chip.clusters)
@@ -85,7 +86,7 @@ def measure(verified: Verified) -> Timing:
         return Timing((), (), verified)
     prices = _prices(traces)
     numbers = [run.number for run in verified.runs]
-    stream = stream_of([traces[number].model for number in numbers], prices)
+    stream = stream_of([traces[number].model for number in numbers], prices, keeps_times=False)
     _, _, ends = play(stream, verified.program.chip.clusters)
     cycles = np.zeros(len(traces), np.int64)
     np.add.at(cycles, numbers, np.diff(ends, prepend=0))
@@ -122,7 +123,9 @@ def _summed(trace: Trace, usage: Usage, runs: int, cycles: int) -> KernelTiming:
     return KernelTiming(kernel.layer, kernel.ops, runs, cycles, usage, macs, memory_used(trace))
 
 
-def stream_of(runs: Sequence[Trace], prices: Mapping[Trace, Prices]) -> Stream:
+def stream_of(
+    runs: Sequence[Trace], prices: Mapping[Trace, Prices], keeps_times: bool = True
+) -> Stream:
     chip = runs[0].chip
     lengths = np.array([trace.length for trace in runs])
     cores = np.array([trace.kernel.cores for trace in runs])
@@ -142,6 +145,9 @@ def stream_of(runs: Sequence[Trace], prices: Mapping[Trace, Prices]) -> Stream:
     starts = np.cumsum([0, *(own.busy.size for own in prices.values())])
     start_of = dict(zip(prices, starts, strict=False))
     steps = np.arange(len(queue)) - first_rows[kernel]
+    extents = lengths * cores
+    stretch = 0 if keeps_times else int(extents.max())
+    first_cells = np.arange(len(runs)) % 2 * stretch if stretch else np.cumsum(extents) - extents
     return Stream(
         kernel=kernel,
         queue=queue,
@@ -149,13 +155,15 @@ def stream_of(runs: Sequence[Trace], prices: Mapping[Trace, Prices]) -> Stream:
         awaited=np.where(awaited > NOTHING, awaited + first_rows[kernel], awaited),
         channel=np.concatenate([prices[trace].channel for trace in runs]),
         latency=np.concatenate([prices[trace].latency for trace in runs]),
-        first_cell=np.cumsum(widths) - widths,
+        first_cell=first_cells[kernel] + steps * widths,
         first_price=np.array([start_of[trace] for trace in runs])[kernel] + steps * widths,
         busy=np.concatenate([own.busy.ravel() for own in prices.values()]),
         service=np.concatenate([own.service.ravel() for own in prices.values()]),
         cores=cores,
+        extents=extents,
         cells=np.add.reduceat(lanes, first_rows),
         first_row=np.array(heads),
         cluster_size=chip.cores_per_cluster,
         barrier_cycles=chip.barrier_cycles,
+        stretch=stretch,
     )

@@ -35,11 +35,14 @@ class Stream(NamedTuple):
     service: Array  # cycles of the channel
     # By kernel.
     cores: Array
+    extents: Array  # its rows times its cores
     cells: Array  # how many of them the lanes have to pass
     # By queue.
     first_row: Array
     cluster_size: int
     barrier_cycles: int
+    # If not 0, the times of cells are not kept: kernels take turns in two stretches of this length.
+    stretch: int
 
 
 class _State(NamedTuple):
@@ -103,6 +106,9 @@ def _retire(stream: Stream, state: _State, lane: int, start: int, released: int)
         over = state.finished[0]
         if over:
             state.finish[over] = max(state.finish[over], state.finish[over - 1])
+        if stream.stretch:
+            first = over % 2 * stream.stretch
+            state.end[first : first + stream.extents[over]] = UNKNOWN
         state.finished[0] += 1
 
 
@@ -158,7 +164,7 @@ def play(stream: Stream, clusters: int) -> tuple[Array, Array, Array]:
     """The start and the end of each cell, and the end of each kernel."""
     rows = np.tile(stream.first_row, (clusters, stream.cluster_size, 1))
     rows[:, 1:, _FETCH] = len(stream.kernel)  # a cluster has one such queue
-    cells = stream.first_cell[-1] + stream.cores[-1]
+    cells = 2 * stream.stretch or stream.extents.sum()
     state = _State(
         row=rows.ravel(),
         free=np.zeros(rows.size, np.int64),

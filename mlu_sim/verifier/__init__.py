@@ -28,6 +28,7 @@ class Verified:
     program: Program
     traces: tuple[Trace, ...]  # one for each kernel of the text
     runs: tuple[Run, ...]
+    issued: int  # instructions, over all cores
 
 
 def verify(program: Program) -> Verified:
@@ -46,7 +47,7 @@ def verify(program: Program) -> Verified:
         if trace in holding:
             with _inside(trace.kernel):
                 check_holds(program, in_turn, turn)
-    return Verified(program, tuple(verifier.traces), runs)
+    return Verified(program, tuple(verifier.traces), runs, verifier.issued)
 
 
 class _Verifier:
@@ -56,7 +57,7 @@ class _Verifier:
         self.footprints: list[Footprint] = []
         self._sizes = program.memory_sizes
         self._by_form: dict[Kernel, Trace] = {}
-        self._issued = self._runs = 0
+        self.issued = self._steps = self._runs = 0
 
     def check(self, kernel: Kernel, repeats: Sequence[Repeat]) -> None:
         trace = self._trace(kernel)
@@ -70,8 +71,11 @@ class _Verifier:
         self.traces.append(trace)
         runs = math.prod(repeat.count for repeat in repeats)
         self._runs += runs
-        self._issued += runs * trace.length * kernel.cores
-        check_issued(self._issued)
+        self._steps += runs * trace.length
+        self.issued += runs * trace.length * kernel.cores
+        if self._steps > limits.ESTIMATED_STEPS:
+            check_issued(self.issued)
+        check_issued(self.issued, limits.ESTIMATED_INSTRUCTIONS)
         expect(self._runs <= limits.KERNEL_RUNS, f"At most {limits.KERNEL_RUNS:,} kernels run.")
 
     def _trace(self, kernel: Kernel) -> Trace:

@@ -1,10 +1,12 @@
 """A constant mask that is uniform, or a triangle, need not be stored. What it hides is skipped."""
 
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from mlu_bridges.graph.constants import Constant
 from mlu_bridges.passes.attention.batches import Framed
 from mlu_bridges.passes.rewriting import Rewriter
 from mlu_sim.dtypes import FLOAT32, INT32, Array, is_float
@@ -29,11 +31,16 @@ class _Triangle(NamedTuple):
     hidden: float
 
 
+# All layers of a model have the same mask.
+_TRIANGLES = weakref.WeakKeyDictionary[Constant, dict[tuple[int, int], _Triangle | None]]()
+
+
 def without_stored_masks(
     scores: Formula, masks: Sequence[Framed], size: tuple[int, int], graph: Rewriter
 ) -> Masked:
     """`size` is the number of queries and of keys."""
-    triangles = [_triangle(graph, mask, size) for mask in masks]
+    # Copies, since two masks are told apart by identity below.
+    triangles = [(own := _triangle(graph, mask, size)) and _Triangle(*own) for mask in masks]
     kept = [mask for mask, triangle in zip(masks, triangles, strict=True) if not triangle]
     slanted = [own for own in triangles if own and own.seen != own.hidden]
     queries, keys = (np.arange(count, dtype=INT32) for count in size)
@@ -62,7 +69,15 @@ def _triangle(graph: Rewriter, mask: Framed, size: tuple[int, int]) -> _Triangle
     node = graph.nodes[mask.name]
     if node.constant is None or node.size != np.prod(node.shape[-2:]):
         return None
-    values = np.atleast_2d(graph.values(node.name).reshape(node.shape[-2:]))
+    known = _TRIANGLES.setdefault(node.constant, {})
+    if size not in known:
+        known[size] = _as_triangle(
+            np.atleast_2d(node.constant.array().reshape(node.shape[-2:])), size
+        )
+    return known[size]
+
+
+def _as_triangle(values: Array, size: tuple[int, int]) -> _Triangle | None:
     bits = values.view(f"u{values.itemsize}")  # far quicker to compare than float16
     seen, hidden = bits[0, 0], bits[0, -1]
     lookahead = int((bits[0] == seen).sum()) - 1
