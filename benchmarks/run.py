@@ -4,6 +4,7 @@ uv run --group models python benchmarks/run.py [SECTION ...] [--models FOLDER]
 """
 
 import argparse
+import functools
 import json
 import multiprocessing
 import os
@@ -93,10 +94,36 @@ def _footprint(path: Path, batch: int) -> tuple[float, float, float]:
     os.environ["LITE_MLU_THREADS"] = "1"
     feeds, model = networks.feeds_for("resnet", batch), lite_mlu.load(path)
     first, (later,) = seconds(lambda: model.run(feeds)), race(lambda: model.run(feeds), rounds=5)
-    peak = next(
-        line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line
-    )
-    return first, later, int(peak.split()[1]) * 1024 / 1e6
+    return first, later, _peak_megabytes()
+
+
+def _peak_megabytes() -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return int(next(line for line in lines if "VmHWM" in line).split()[1]) * 1024 / 1e6
+
+
+def _estimate_decoder(config: dict[str, Any], weights: str, prompt: int) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        model = functools.partial(lite_mlu.load, folder, weights=weights)
+        taken = seconds(lambda: lite_mlu.estimate_generation(model(), prompt, 128))
+    return taken, _peak_megabytes()
+
+
+def decoders(_: Path) -> Table:
+    """From a config.json to the cycles of a prompt and of a token."""
+    yield "Model", "Weights", "Prompt", "Time", "Peak memory"
+    small = json.loads((HERE.parent / "models" / "llama-8b" / "config.json").read_text())
+    large = small | {"hidden_size": 8192, "intermediate_size": 28672}
+    large |= {"num_hidden_layers": 80, "num_attention_heads": 64}
+    points = [
+        ("8B", small, "model", 4096),
+        ("8B", small, "int4", 4096),
+        ("70B", large, "int4", 1024),
+    ]
+    for name, config, weights, prompt in points:
+        taken, megabytes = in_a_new_process(_estimate_decoder, config, weights, prompt)
+        yield name, weights, prompt, f"{taken:.1f} s", f"{megabytes:,.0f} MB"
 
 
 def scaling(folder: Path) -> Table:
@@ -199,7 +226,8 @@ def zigzag(folder: Path) -> Table:
 
 def main() -> None:
     sections = {
-        section.__name__: section for section in (runs, builds, scaling, startup, scalesim, zigzag)
+        section.__name__: section
+        for section in (runs, builds, scaling, decoders, startup, scalesim, zigzag)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"some of {', '.join(sections)}")

@@ -68,6 +68,7 @@ class Vector(_Table):
 class Dram(_Table):
     bytes_per_cycle: Bandwidth
     granule_bytes: Count = 64
+    capacity_bytes: Annotated[int, _NUMBER, Field(ge=0, le=1 << 50)] = 0  # 0 if it is not stated
     latency: Cycles = 300
 
 

@@ -2,14 +2,26 @@
 
 import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
+import tokenizers
 
 import lite_mlu
 from lite_mlu.generation.estimate import step_plan
 from mlu_sim.reference.machine import run_plainly
-from support.graphs import ROOT, TINY_CHIP, Net, assert_close, floats, mlp
+from support.commands import lite_mlu_command
+from support.graphs import (
+    ROOT,
+    TINY_CHIP,
+    Net,
+    assert_close,
+    floats,
+    mlp,
+    only,
+    save_with_external_data,
+)
 
 DECODERS = ROOT / "tests" / "data" / "decoders"
 KINDS = ["llama", "mistral", "qwen2", "qwen3"]
@@ -164,3 +176,54 @@ def test_a_saved_checkpoint_gives_the_same_tokens(tmp_path):
         lite_mlu.load(tmp_path / "m.lmlu"), expected("qwen3")["prompt"], 3
     ).tokens
     np.testing.assert_array_equal(tokens, expected("qwen3")["tokens"][:, :3])
+
+
+def test_the_command_streams_text_up_to_the_stop_token(tmp_path):
+    shutil.copy(DECODERS / "llama" / "model.safetensors", tmp_path)
+    prompt, tokens = expected("llama")["prompt"][0], expected("llama")["tokens"][0].tolist()
+    words = {f"w{number}": number for number in range(50)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(changed(tmp_path, eos_token_id=[tokens[4]]) / "tokenizer.json"))
+    text = " ".join(f"w{number}" for number in prompt)
+    outcome = lite_mlu_command(
+        "generate", str(tmp_path), "--prompt", text, "--precision", "float32"
+    )
+    added = tokens[: tokens.index(tokens[4]) + 1]
+    assert outcome.out.splitlines()[0] == " ".join([text, *(f"w{number}" for number in added)])
+    assert "tokens a second" in outcome.out
+
+
+def test_a_sweep_over_the_context_and_the_weights(tmp_path):
+    model = lite_mlu.load(changed(tmp_path, hidden_size=512, intermediate_size=2048))
+    vary = {"context": [16, 4096], "weights": ["model", "int4"], "batch": [2]}
+    speeds = [row.figures["tokens_per_second"] for row in lite_mlu.sweep(model, vary, jobs=1).rows]
+    assert speeds[0] == lite_mlu.estimate_generation(model, 10, 7, batch=2).tokens_per_second
+    assert speeds[2] < speeds[0] < speeds[1] and speeds[2] < speeds[3] < speeds[1]
+
+
+def test_a_model_that_does_not_fit_is_told_by_how_much():
+    net = Net()
+    net.MatMul(net.input(floats(1, 1000)), floats(1000, 500))
+    report = (
+        lite_mlu.load(net.model(), overrides={"dram.capacity_bytes": 1_500_000})
+        .run(net.feeds)
+        .report
+    )
+    assert report.dram_needed_bytes == 4 * (1000 * 500 + 1000 + 500)
+    assert "2.01 MB of DRAM, 506 kB more than the chip has" in report.caveat
+
+
+def test_external_weights_are_mapped_and_not_read(tmp_path):
+    net = Net()
+    w = floats(1024, 2048)
+    net.MatMul(net.input(floats(1, 1024)), w)
+    path = save_with_external_data(net, tmp_path)
+    lite_mlu.load(path).estimate({"x": (1, 1024)})  # for what the first estimate imports
+    tracemalloc.start()
+    model = lite_mlu.load(path)
+    model.estimate({"x": (1, 1024)})
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < w.nbytes / 4
+    assert_close(only(model.run(net.feeds).outputs), net.feeds["x"] @ w)

@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_MODEL_HELP = "An ONNX, Paddle or .lmlu file, or a Paddle model's folder or prefix."
+_MODEL_HELP = "An ONNX, Paddle or .lmlu file, a Paddle or Hugging Face folder, or a Paddle prefix."
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 OutputFile = Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Write the outputs.")]
 
@@ -98,7 +98,8 @@ def sweep(
     vary: Annotated[
         list[str],
         typer.Option(
-            metavar="KEY=V1,V2", help="A chip key, chip, batch or precision, and its values."
+            metavar="KEY=V1,V2",
+            help="A chip key, chip, batch, context, precision or weights, and its values.",
         ),
     ],
     chip: ChipFlags,
@@ -123,6 +124,36 @@ def sweep(
     actions.sweep_designs(
         job.Job(path, chip, how, data, [*reports.paths, csv]), vary, reports, csv, jobs, scheduler
     )
+
+
+@app.command()
+@with_groups
+def generate(
+    path: ModelPath,
+    chip: ChipFlags,
+    how: CompileFlags,
+    prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Only estimate, for a prompt this long.")
+    ] = None,
+    new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most to add.")] = 32,
+    batch: Annotated[int, typer.Option(min=1, metavar="N", help="Prompts, in an estimate.")] = 1,
+    tokenizer: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="By default, the model's tokenizer.json.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report.")] = None,
+) -> None:
+    """Generate text with a language model, or estimate how fast the chip would."""
+    from lite_mlu.cli import generation, job
+
+    if (prompt is None) == (prompt_tokens is None):
+        raise typer.BadParameter("Give either it or --prompt-tokens.", param_hint="--prompt")
+    if prompt is not None and batch > 1:
+        raise typer.BadParameter("It goes with --prompt-tokens.", param_hint="--batch")
+    work = job.Job(path, chip, how, InputFlags(), [json])
+    if prompt is not None:
+        prompt_tokens, new_tokens = generation.write_on(work, prompt, new_tokens, tokenizer)
+    generation.report(work, prompt_tokens or 0, new_tokens, batch, json)
 
 
 @app.command()

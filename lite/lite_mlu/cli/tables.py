@@ -23,6 +23,7 @@ from mlu_sim.files import read_text, write_text
 from mlu_sim.isa.notation import lookup
 
 if TYPE_CHECKING:
+    from lite_mlu.generation.estimate import GenerationReport
     from lite_mlu.quantization.comparison import Comparison
     from lite_mlu.quantization.widening import Widening
     from lite_mlu.reports.report import Report
@@ -125,6 +126,18 @@ def show_report(report: Report) -> None:
     _say(f"Energy       {scaled(data['energy_joules'], 'J')}")
 
 
+def show_generation(report: GenerationReport, prompt_tokens: int) -> None:
+    for caveat in dict.fromkeys(filter(None, [report.prompt.caveat, report.step.caveat])):
+        _say(caveat)
+    prompt, step = report.prompt, report.step
+    first = f"{scaled(report.first_token_seconds, 's')} for {_count(prompt_tokens, 'token')}"
+    _say(f"First token  {first}, at {prompt.utilization:.0%} of the peak of {prompt.chip.name}")
+    _say(f"Then         {report.tokens_per_second:,.1f} tokens a second, at the last one's pace")
+    _say(f"A token      {step.cycles:,} cycles, and at least {step.least_cycles:,}")
+    _say(f"Cache        {scaled(report.cache_bytes, 'B')}")
+    _say(f"Energy       {scaled(report.joules_per_token, 'J')} a token")
+
+
 def show_chips(name: str | None, output: Path | None) -> None:
     if name:
         write = partial(write_text, output) if output else sys.stdout.write
@@ -211,11 +224,15 @@ def show_widening(widening: Widening) -> None:
 
 
 def show_sweep(sweep: Sweep) -> None:
+    in_tokens = "context" in sweep.rows[0].settings
+
     def figures(f: Mapping[str, Any]) -> list[object]:
         if not f:
             return [""] * 5
-        timing = [f"{f['cycles']:,}", scaled(f["seconds_per_item"], "s"), f"{f['utilization']:.1%}"]
-        return [*timing, f["host_ops"], f["bound"]]
+        pace = scaled(f["seconds_per_item"], "s")
+        if in_tokens:
+            pace = f"{f['tokens_per_second']:,.1f}" if f["tokens_per_second"] else ""
+        return [f"{f['cycles']:,}", pace, f"{f['utilization']:.1%}", f["host_ops"], f["bound"]]
 
     if sweep.caveat:
         _say(f"{sweep.caveat}\n")
@@ -223,7 +240,7 @@ def show_sweep(sweep: Sweep) -> None:
         [
             *sweep.rows[0].settings,
             ">Cycles",
-            ">Per item",
+            ">Tokens a second" if in_tokens else ">Per item",
             ">Utilization",
             ">Host ops",
             "Bound by",

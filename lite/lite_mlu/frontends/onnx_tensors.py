@@ -1,6 +1,7 @@
 """The tensors of an ONNX file: inline, sparse, or in a file beside it."""
 
 import math
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,9 @@ from lite_mlu.frontends.raw import check_downloaded
 from mlu_sim import limits
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
+
+_WORTH_MAPPING = 1 << 20  # bytes
+_MAPS = weakref.WeakValueDictionary[tuple[int, ...], Array]()
 
 
 def read_tensor(tensor: TensorProto, source: str, folder: Path | None) -> Array:
@@ -30,12 +34,25 @@ def read_tensor(tensor: TensorProto, source: str, folder: Path | None) -> Array:
     length = int(where.get("length", math.prod(tensor.dims) * itemsize))
     if start < 0 or not 0 <= length <= path.stat().st_size - start:
         raise Error(f"{path} is cut short: the tensor {tensor.name!r} is missing from it.")
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    if length == math.prod(tensor.dims) * itemsize >= _WORTH_MAPPING:
+        return _mapped(path)[start : start + length].view(dtype).reshape(tensor.dims)
     with path.open("rb") as file:
         file.seek(start)
         inline = TensorProto(
             dims=tensor.dims, data_type=tensor.data_type, raw_data=file.read(length)
         )
     return onnx.numpy_helper.to_array(inline)
+
+
+def _mapped(path: Path) -> Array:
+    """One map for all the tensors of a file, since each map holds a descriptor."""
+    status = path.stat()
+    key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    whole = _MAPS.get(key)
+    if whole is None:
+        whole = _MAPS[key] = np.memmap(path, np.uint8, "r")
+    return np.asarray(whole)
 
 
 def _belongs(data: Path, model: Path) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from lite_mlu.reports.units import scaled
 from mlu_sim.chip import Chip
 from mlu_sim.timing import KernelTiming, Timing
 
@@ -74,8 +75,30 @@ class Report:
         return sum(op.macs for op in self.host_ops)
 
     @property
+    def dram_needed_bytes(self) -> int:
+        """All weights, and the inputs, outputs and scratch of the subgraph that has the most."""
+        programs = [timing.verified.program for timing in self.timings]
+        weights = sum(buffer.bytes for program in programs for buffer in program.constants)
+        rest = (own.dram_bytes + sum(b.bytes for b in own.inputs + own.outputs) for own in programs)
+        return weights + max(rest, default=0)
+
+    @property
     def caveat(self) -> str | None:
-        """What a reader must know before the cycles, if they leave out a real share of the work."""
+        """What a reader must know before the cycles."""
+        return " ".join(filter(None, [self._work_left_out, self._lack_of_room])) or None
+
+    @property
+    def _lack_of_room(self) -> str | None:
+        needed, capacity = self.dram_needed_bytes, self.chip.dram.capacity_bytes
+        if not capacity or needed <= capacity:
+            return None
+        amounts = scaled(needed, "B"), scaled(needed - capacity, "B")
+        return "The model does not fit: it needs {} of DRAM, {} more than the chip has.".format(
+            *amounts
+        )
+
+    @property
+    def _work_left_out(self) -> str | None:
         share = self.host_macs / max(self.host_macs + sum(self.macs.values()), 1)
         uncounted = dict.fromkeys(op.type for op in self.host_ops if not op.all_counted)
         parts = []
@@ -122,6 +145,7 @@ class Report:
             "utilization": self.utilization,
             "dram_bytes": sum(layer.dram_bytes for layer in layers),
             "energy_joules": sum(layer.energy_joules for layer in layers),
+            "dram_needed_bytes": self.dram_needed_bytes,
             "macs": self.macs,
             "host_macs": self.host_macs,
             "caveat": self.caveat,

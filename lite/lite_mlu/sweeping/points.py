@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from lite_mlu.frontends.archive import read_archive
+from lite_mlu.generation.estimate import positive, step_report
 from lite_mlu.model import Model
 from lite_mlu.reports.advice import bound_shares
 from mlu_sim.chip import KEYS, Chip, load_chip
@@ -24,7 +25,7 @@ from mlu_sim.dtypes import Shape
 from mlu_sim.errors import Error, suggestion
 
 MOST_POINTS = 100_000
-_MODEL_KEYS = ("batch", "precision", "chip")
+_MODEL_KEYS = ("batch", "context", "precision", "weights", "chip")
 
 
 @dataclass(frozen=True)
@@ -98,15 +99,17 @@ def evaluate(point: Point, model: Model) -> Row:
     overrides = {key: value for key, value in settings.items() if key not in _MODEL_KEYS}
     try:
         chip = load_chip(point.chip or model.options.chip, overrides)
-        varied = model.with_options(
-            chip=chip, precision=settings.get("precision", model.options.precision)
-        )
+        formats = {key: settings[key] for key in ("precision", "weights") if key in settings}
+        varied = model.with_options(chip=chip, **formats)
         shapes = _with_batch(model.shapes(), settings.get("batch"))
-        estimate = varied.estimate(shapes)
+        batch = next((shape[0] for shape in shapes.values() if shape), 1) or 1
+        if "context" in settings:
+            estimate = step_report(varied, batch, positive("The context", settings["context"]))
+        else:
+            estimate = varied.estimate(shapes)
     except Error as refusal:
         return Row(settings, error=str(refusal))
     report = estimate.to_dict()
-    batch = next((shape[0] for shape in shapes.values() if shape), 1) or 1
     own_memory = (chip.nram_bytes + chip.wram_bytes) * chip.cores
     figures = {
         key: report[key]
@@ -122,6 +125,10 @@ def evaluate(point: Point, model: Model) -> Row:
         "on_chip_bytes": own_memory + chip.sram_bytes * chip.clusters,
         "dram_bytes_per_second": chip.dram.bytes_per_cycle * chip.clock_hz,
     }
+    if "context" in settings:
+        # A pace without the products that the host does would be no pace of any machine.
+        is_whole = estimate.cycles and not estimate.host_macs
+        figures["tokens_per_second"] = batch / estimate.seconds if is_whole else None
     return Row(settings, figures)
 
 
