@@ -50,8 +50,13 @@ class _CheckedCache(caching.NullCache):  # type: ignore[misc]
         keep(self._name(signature, result.codegen), serialize.dumps(result._reduce()))
 
 
-def compiled(function: F) -> F:
+def compiled(function: F, **options: bool) -> F:
     """Compiled at its first call, and cached on disk where that works."""
-    dispatcher = numba.njit(nogil=True)(function)
+    dispatcher = numba.njit(nogil=True, **options)(function)
     dispatcher._cache = _CheckedCache(function)
     return cast(F, dispatcher)
+
+
+def compiled_leaf(function: F) -> F:
+    """For one that allocates nothing. Counting references would take most of its time."""
+    return compiled(function, _nrt=False)

@@ -6,13 +6,12 @@ kernel writes what is loaded or reads what is stored.
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mlu_sim import isa
-from mlu_sim.isa.operands import Place, Tile
+from mlu_sim.isa.operands import Place, Tile, axes_within
 from mlu_sim.trace import Region, Site, Trace
 from mlu_sim.verifier.bounds import lies_inside
 
@@ -42,18 +41,6 @@ class Forwarding:
         return self.sources.get((site, tile)) or Standin.itself(tile)
 
 
-def _axes_within(wanted: Tile, tile: Tile) -> list[int | None] | None:
-    """If the two differ only in the order of their axes and in axes of size 1: how they line up."""
-    if (wanted.memory, wanted.offset, wanted.dtype) != (tile.memory, tile.offset, tile.dtype):
-        return None
-    own, others = (list(zip(each.shape, each.strides, strict=True)) for each in (wanted, tile))
-    if Counter(axis for axis in own if axis[0] != 1) != Counter(a for a in others if a[0] != 1):
-        return None
-    axes = [None if extent == 1 else others.index((extent, stride)) for extent, stride in own]
-    is_clear = len(set(axes) - {None}) == len(axes) - axes.count(None)
-    return axes if is_clear else None
-
-
 def forward(trace: Trace) -> Forwarding:
     found = Forwarding()
     sites = trace.work
@@ -63,7 +50,7 @@ def forward(trace: Trace) -> Forwarding:
             copy = _latest_copy(site, tile, sites, writes)
             if copy and (source := _source(copy, site, found, sites, writes)):
                 assert isinstance(copy.work.out, Tile)
-                found.sources[site, tile] = source.arranged(_axes_within(tile, copy.work.out) or [])
+                found.sources[site, tile] = source.arranged(axes_within(tile, copy.work.out) or [])
 
     def is_read(region: Region, but: Site | None = None) -> bool:
         return any(
@@ -83,7 +70,7 @@ def forward(trace: Trace) -> Forwarding:
             and not isinstance(site.work, isa.Load | isa.Move)
             and site.scope is after.scope
             and isinstance(site.work.out, Tile)
-            and (axes := _axes_within(site.work.out, after.work.source)) is not None
+            and (axes := axes_within(site.work.out, after.work.source)) is not None
             and not is_read(writes[site], but=after)
         ):
             found.results[site] = Standin(after.work.out, after.work.source, axes)
@@ -120,7 +107,7 @@ def _latest_copy(
     copy = earlier[-1]
     certain = (
         isinstance(copy.work, isa.Load | isa.Move)
-        and _axes_within(tile, copy.work.out) is not None
+        and axes_within(tile, copy.work.out) is not None
         and reader.scope.within(copy.scope)
         and not set(writers) & set(_between(copy, reader, sites))
     )

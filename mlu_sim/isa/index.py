@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -67,6 +68,14 @@ class Operation(Expression):
     symbol: str
     left: Index
     right: Index
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Expressions are the keys of many caches, and are deep."""
+        return hash((self.symbol, self.left, self.right))
 
     def __str__(self) -> str:
         if self.symbol == "min":

@@ -4,12 +4,11 @@ A lane is one queue of one core. Lanes run ahead freely until they need a signal
 been timed yet, or a channel. Channel requests are then served one by one, earliest first.
 """
 
-import heapq
 from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.compiled import compiled
+from mlu_sim.compiled import compiled_leaf
 from mlu_sim.dtypes import Array
 from mlu_sim.isa import QUEUES
 from mlu_sim.trace import EARLIER_KERNELS
@@ -49,15 +48,17 @@ class _State(NamedTuple):
     row: Array  # by lane, as are the next three
     free: Array  # when it can start another instruction
     done: Array  # when all that it has started is finished
-    queued: Array  # whether it waits for a channel
+    asked: Array  # since when it waits for a channel, or UNKNOWN
     pending: Array  # by kernel: cells not passed yet
     finish: Array  # by kernel
     finished: Array  # one number: how many kernels are over
+    channel_free: Array
+    requests: Array  # a heap of the lanes that wait for a channel
     start: Array  # by cell
     end: Array
 
 
-@compiled
+@compiled_leaf
 def _ready_time(stream: Stream, state: _State, lane: int) -> int:
     """When the lane's next instruction may start, or UNKNOWN."""
     row = state.row[lane]
@@ -88,7 +89,7 @@ def _ready_time(stream: Stream, state: _State, lane: int) -> int:
     return time
 
 
-@compiled
+@compiled_leaf
 def _retire(stream: Stream, state: _State, lane: int, start: int, released: int) -> None:
     row = state.row[lane]
     cell = stream.first_cell[row] + lane // _LANES_PER_CORE
@@ -108,20 +109,21 @@ def _retire(stream: Stream, state: _State, lane: int, start: int, released: int)
             state.finish[over] = max(state.finish[over], state.finish[over - 1])
         if stream.stretch:
             first = over % 2 * stream.stretch
-            state.end[first : first + stream.extents[over]] = UNKNOWN
+            for own in range(first, first + stream.extents[over]):
+                state.end[own] = UNKNOWN
         state.finished[0] += 1
 
 
-@compiled
-def _advance(stream: Stream, state: _State, cluster: int, requests: list[tuple[int, int]]) -> None:
-    """Run the lanes of a cluster as far as they go without a channel."""
+@compiled_leaf
+def _advance(stream: Stream, state: _State, cluster: int, count: int) -> int:
+    """Run a cluster's lanes as far as they go without a channel. Add to the `count` requests."""
     first = cluster * stream.cluster_size * _LANES_PER_CORE
     moved = True
     while moved:
         moved = False
         for lane in range(first, first + stream.cluster_size * _LANES_PER_CORE):
             core = lane // _LANES_PER_CORE
-            while state.row[lane] < len(stream.kernel) and not state.queued[lane]:
+            while state.row[lane] < len(stream.kernel) and state.asked[lane] == UNKNOWN:
                 row = state.row[lane]
                 if core >= stream.cores[stream.kernel[row]]:
                     state.row[lane] = stream.following[row]
@@ -130,34 +132,68 @@ def _advance(stream: Stream, state: _State, cluster: int, requests: list[tuple[i
                 if start == UNKNOWN:
                     break
                 if stream.service[stream.first_price[row] + core]:
-                    state.queued[lane] = True
-                    heapq.heappush(requests, (start, lane))
+                    state.asked[lane] = start
+                    _push(state, count, lane)
+                    count += 1
                 else:
                     _retire(stream, state, lane, start, start)
                     moved = True
+    return count
 
 
-@compiled
+@compiled_leaf
+def _precedes(state: _State, lane: int, other: int) -> bool:
+    return bool((state.asked[lane], lane) < (state.asked[other], other))
+
+
+@compiled_leaf
+def _push(state: _State, count: int, lane: int) -> None:
+    """heapq works on lists, which cannot be used without counting references."""
+    heap, place = state.requests, count
+    while place and _precedes(state, lane, heap[(place - 1) // 2]):
+        heap[place] = heap[(place - 1) // 2]
+        place = (place - 1) // 2
+    heap[place] = lane
+
+
+@compiled_leaf
+def _pop(state: _State, left: int) -> int:
+    """The earliest request. So many are `left` after it."""
+    heap = state.requests
+    first: int = heap[0]
+    place = 0
+    while 2 * place + 1 < left:
+        child = 2 * place + 1
+        if child + 1 < left and _precedes(state, heap[child + 1], heap[child]):
+            child += 1
+        if _precedes(state, heap[left], heap[child]):
+            break
+        heap[place] = heap[child]
+        place = child
+    heap[place] = heap[left]
+    return first
+
+
+@compiled_leaf
 def _run(stream: Stream, state: _State, clusters: int) -> None:
-    requests = [(0, 0)][:0]
-    channel_free = np.zeros(2, np.int64)
+    count = 0
     announced = -1
     while True:
         while announced != state.finished[0]:  # the end of a kernel can release any lane
             announced = state.finished[0]
             for cluster in range(clusters):
-                _advance(stream, state, cluster, requests)
-        if not requests:
+                count = _advance(stream, state, cluster, count)
+        if not count:
             return
-        start, lane = heapq.heappop(requests)
-        row = state.row[lane]
-        core = lane // _LANES_PER_CORE
+        lane = _pop(state, count - 1)
+        start = state.asked[lane]
+        row, core = state.row[lane], lane // _LANES_PER_CORE
         channel = stream.channel[row]
         service = stream.service[stream.first_price[row] + core]
-        channel_free[channel] = max(channel_free[channel], start) + service
-        state.queued[lane] = False
-        _retire(stream, state, lane, start, channel_free[channel])
-        _advance(stream, state, core // stream.cluster_size, requests)
+        state.channel_free[channel] = max(state.channel_free[channel], start) + service
+        state.asked[lane] = UNKNOWN
+        _retire(stream, state, lane, start, state.channel_free[channel])
+        count = _advance(stream, state, core // stream.cluster_size, count - 1)
 
 
 def play(stream: Stream, clusters: int) -> tuple[Array, Array, Array]:
@@ -169,10 +205,12 @@ def play(stream: Stream, clusters: int) -> tuple[Array, Array, Array]:
         row=rows.ravel(),
         free=np.zeros(rows.size, np.int64),
         done=np.zeros(rows.size, np.int64),
-        queued=np.zeros(rows.size, np.bool_),
+        asked=np.full(rows.size, UNKNOWN, np.int64),
         pending=stream.cells.copy(),
         finish=np.zeros(len(stream.cores), np.int64),
         finished=np.zeros(1, np.int64),
+        channel_free=np.zeros(2, np.int64),
+        requests=np.zeros(rows.size, np.int64),
         start=np.zeros(cells, np.int64),
         end=np.full(cells, UNKNOWN, np.int64),
     )

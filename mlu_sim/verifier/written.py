@@ -7,7 +7,7 @@ import numpy as np
 from mlu_sim import isa
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.isa.operands import SRAM, Tile
+from mlu_sim.isa.operands import SRAM, Tile, axes_within
 from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import Site, Trace
 
@@ -47,7 +47,8 @@ def check_written(trace: Trace) -> None:
     doubtful: list[tuple[Site, Tile]] = []
     for site in trace.work:
         for tile in isa.tiles_read(site.work):
-            if not any(tile == out and site.scope.within(writer.scope) for writer, out in writes):
+            before = (out for writer, out in writes if site.scope.within(writer.scope))
+            if all(axes_within(tile, out) is None for out in before):
                 doubtful.append((site, tile))
         if out := isa.tile_written(site.work):
             writes.append((site, out))

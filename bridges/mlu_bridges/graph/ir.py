@@ -62,9 +62,13 @@ class Operator:
 
     @property
     def reads(self) -> list[Name]:
-        values = (value for key, value in vars(self).items() if key != "out")
-        items = (item for v in values for item in (v if isinstance(v, tuple) else (v,)))
-        return [item for item in items if isinstance(item, Name)]
+        found: list[Name] = []
+        for value in vars(self).values():
+            if type(value) is Name:
+                found.append(value)
+            elif type(value) is tuple and value and type(value[0]) is Name:
+                found += value
+        return found[1:]  # the first is `out`
 
     @property
     def origin(self) -> Origin:

@@ -50,7 +50,7 @@ class Axis:
         """Of a full tile."""
         return self.tile or self.size
 
-    @property
+    @cached_property
     def tiles(self) -> int:
         return int(ceil_div(self.size, self.extent))
 

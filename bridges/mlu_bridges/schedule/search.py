@@ -22,8 +22,8 @@ from mlu_sim.isa.program import Kernel
 from mlu_sim.timing.rehearsal import HeadStart, Loading, Rehearsal
 from mlu_sim.trace import Trace
 
-_FINALISTS = 4
-_CLOSE = 1.15  # the estimate is seldom further off
+_FINALISTS = 3
+_CLOSE = 1.08  # the estimate is seldom further off
 _LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long kernels
 
 
