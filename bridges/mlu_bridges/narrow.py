@@ -33,7 +33,7 @@ def packed(narrow: Narrow) -> Packed | None:
     parameters = [own for own in (narrow.zero, narrow.scale) if isinstance(own, Constant)]
     if codes.dtype not in (*STORED.values(), *NIBBLES, *FLOAT8S):
         return None
-    parameters = [own if own.dtype in STORED.values() else _as_bytes(own) for own in parameters]
+    parameters = [own if own.dtype in STORED.values() else _storable(own) for own in parameters]
     if codes.dtype in FLOAT8S:
         codes = codes.derived("bits", UINT8, codes.shape, lambda array: array.view(UINT8))
     in_nibbles = codes.dtype in NIBBLES
@@ -51,8 +51,9 @@ def packed(narrow: Narrow) -> Packed | None:
     return Packed([_in_blocks(codes, block), *halves, *parameters], _widening(narrow), depth_axes=3)
 
 
-def _as_bytes(zeros: Constant) -> Constant:
-    return zeros.derived(INT8, INT8, zeros.shape, lambda array: array.astype(INT8))
+def _storable(parameter: Constant) -> Constant:
+    dtype = INT8 if parameter.dtype in NIBBLES else FLOAT32
+    return parameter.derived(dtype, dtype, parameter.shape, lambda array: array.astype(dtype))
 
 
 def _in_blocks(codes: Constant, block: int) -> Constant:

@@ -54,7 +54,9 @@ class Model:
         )
         decoder = Decoder.of(network)
         if decoder and not decoder.open_size and not self.default_shapes:
-            self.default_shapes = decoder.shapes(batch=1, past=0, new=_DEFAULT_PROMPT)
+            prompt = decoder.shapes(batch=1, past=0, new=_DEFAULT_PROMPT)
+            if not any(mismatch(spec, prompt[spec.name]) for spec in self.inputs):
+                self.default_shapes = prompt
         self.strategy = Strategy(
             options.chip,
             options.for_bridges(),
@@ -87,12 +89,14 @@ class Model:
         steps = self._padded_steps
         if steps is None:
             return self._run(arrays)
-        if (count := steps.padding_for(arrays)) is None:
-            result = self._run(arrays)
-            steps.note(arrays, result.outputs)
-            return result
-        result = self._run(steps.padded(arrays, count))
-        return replace(result, outputs=steps.trimmed(result.outputs, count))
+        if (count := steps.padding_for(arrays)) is not None:
+            # The padded length may pass a limit of the model that the real one keeps.
+            with contextlib.suppress(Error):
+                result = self._run(steps.padded(arrays, count))
+                return replace(result, outputs=steps.trimmed(result.outputs, count))
+        result = self._run(arrays)
+        steps.note(arrays, result.outputs)
+        return result
 
     @cached_property
     def _padded_steps(self) -> PaddedSteps | None:

@@ -227,3 +227,14 @@ def test_external_weights_are_mapped_and_not_read(tmp_path):
     tracemalloc.stop()
     assert peak < w.nbytes / 4
     assert_close(only(model.run(net.feeds).outputs), net.feeds["x"] @ w)
+
+
+def test_a_decoder_with_fixed_sizes_keeps_them_as_its_defaults():
+    net = Net()
+    for name in ("input_ids", "attention_mask"):
+        net.input(np.zeros((1, 1), np.int64), name, [1, 1])
+    past = net.input(floats(1, 1, 3, 5), "past_key_values.0.key", [1, 1, 3, 5])
+    for name in ("logits", "present.0.key"):
+        net.Neg(past)
+        net.nodes[-1].output[0] = name
+    assert lite_mlu.load(net.model("logits", "present.0.key")).shapes()[past] == (1, 1, 3, 5)

@@ -69,7 +69,7 @@ def read_archive(path: Path) -> tuple[Network, Options, dict[str, Shape]]:
     with (
         reading(path, "a .lmlu file", *DAMAGED_ARCHIVE, LookupError, TypeError, OverflowError),
         zipfile.ZipFile(path) as archive,
-        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
     ):
         too_large = archive.getinfo(_MANIFEST).file_size > _MANIFEST_BYTES
         if (

@@ -1,4 +1,4 @@
-"""A network that takes tokens and a cache, by the names that exporters have agreed on."""
+"""A network that takes tokens and a cache of any length, by the names that exporters have agreed on."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ class Decoder:
         known = {IDS, MASK} <= inputs.keys() - cache.keys() <= {IDS, MASK, POSITIONS}
         gives = {LOGITS, *cache.values()} <= network.outputs.keys()
         ranked = all(len(inputs[name].shape or ()) == 4 for name in cache)
-        return Decoder(inputs, cache) if cache and known and gives and ranked else None
+        if not (cache and known and gives and ranked):
+            return None
+        lengths = [(inputs[name].shape or ())[TOKEN_AXIS] for name in cache]
+        grows = not any(isinstance(length, int) for length in lengths)
+        return Decoder(inputs, cache) if grows else None
 
     @property
     def may_be_padded(self) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from lite_mlu.network.decoder import IDS, MASK, TOKEN_AXIS, Decoder
-from mlu_sim.dtypes import FLOAT32, Array, is_float
+from mlu_sim.dtypes import FLOAT32, Array
 from mlu_sim.errors import Error
 from mlu_sim.isa.index import round_up
 
@@ -25,12 +25,10 @@ class _Step(NamedTuple):
 def agree(exact: Mapping[str, Array], padded: Mapping[str, Array]) -> bool:
     """As closely as two orders of summing do. The least precise type among them decides."""
     tolerance = 1e-3 if all(own.dtype.itemsize >= 4 for own in exact.values()) else 5e-2
-    for name, want in exact.items():
-        if padded[name].shape != want.shape:
+    for name, own in exact.items():
+        got, want = (np.asarray(values).astype(FLOAT32) for values in (padded[name], own))
+        if got.shape != want.shape:
             return False
-        got, want = (
-            own.astype(FLOAT32) if is_float(own.dtype) else own for own in (padded[name], want)
-        )
         if not np.abs(got - want).max(initial=0) <= tolerance * np.abs(want).max(initial=0):
             return False
     return True
