@@ -101,7 +101,7 @@ class Model:
     @cached_property
     def _padded_steps(self) -> PaddedSteps | None:
         decoder = Decoder.of(self.network)
-        if not (decoder and decoder.may_be_padded):
+        if decoder is None:
             return None
         model = weakref.proxy(self)
         return PaddedSteps(decoder, lambda arrays: model._run(arrays).outputs)

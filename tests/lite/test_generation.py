@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import tokenizers
+from onnx import TensorProto
 
 import lite_mlu
 from lite_mlu.generation.estimate import step_plan
@@ -20,6 +21,7 @@ from support.graphs import (
     floats,
     mlp,
     only,
+    onnxruntime_outputs,
     save_with_external_data,
 )
 
@@ -238,3 +240,26 @@ def test_a_decoder_with_fixed_sizes_keeps_them_as_its_defaults():
         net.Neg(past)
         net.nodes[-1].output[0] = name
     assert lite_mlu.load(net.model("logits", "present.0.key")).shapes()[past] == (1, 1, 3, 5)
+
+
+def test_a_loop_over_group_query_attention_is_not_built_for_each_token():
+    net = Net()
+    ids, mask = (net.input(np.zeros((1, 1), np.int64), n) for n in ("input_ids", "attention_mask"))
+    names = [f"past_key_values.0.{kind}" for kind in ("key", "value")]
+    cache = [net.input(floats(1, 1, 0, 8), name, [None, 1, None, 8]) for name in names]
+    last = net.Sub(net.ReduceSum(mask, [1], keepdims=0), [1])
+    lengths = (
+        net.Cast(n, to=TensorProto.INT32) for n in (last, net.Gather(net.Shape(mask), np.int64(1)))
+    )
+    heads = {"domain": "com.microsoft", "num_heads": 2, "kv_num_heads": 1, "outputs": 3}
+    net.GroupQueryAttention(net.Gather(floats(16, 32), ids), None, None, *cache, *lengths, **heads)
+    net.nodes[-1].output[:] = "logits", "present.0.key", "present.0.value"
+    model = lite_mlu.load(net.model())
+    feeds = net.feeds | {ids: np.array([[3, 1]]), mask: np.ones((1, 2), np.int64)}
+    for token in range(8):
+        got, want = model.run(feeds).outputs.values(), onnxruntime_outputs(net.model(), feeds)
+        for pair in zip(got, want, strict=True):
+            assert_close(*pair)
+        feeds = {ids: np.array([[token]]), mask: np.ones((1, token + 3), np.int64)}
+        feeds |= zip(names, want[1:], strict=True)
+    assert model.builds == 3

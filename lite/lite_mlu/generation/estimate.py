@@ -49,7 +49,8 @@ def decoder_of(model: Model) -> Decoder:
     if decoder is None:
         raise Error(
             f"{model.network.source} cannot generate. That needs the inputs input_ids, "
-            "attention_mask and past_key_values.* of any length, and the outputs logits and present.*."
+            "attention_mask and past_key_values.* of any length, and the outputs logits and "
+            "present.*."
         )
     if name := decoder.open_size:
         raise Error(

@@ -63,7 +63,7 @@ def stream_tokens(model: Model, prompt: Array, new_tokens: int) -> Iterator[Arra
             before = outputs
             cache = {name: before[present] for name, present in decoder.cache.items()}
             outputs = model.run(_feeds(decoder, ids, past, past + 1) | cache).outputs
-            if past == seen and decoder.may_be_padded:
+            if past == seen and decoder.takes_positions:
                 window = WindowedCache(decoder, step_plan(model, batch, context), before, context)
                 padded = _in_window(model, window, _feeds(decoder, ids, past, context))
                 exact = {

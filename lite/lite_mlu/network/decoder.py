@@ -1,4 +1,4 @@
-"""A network that takes tokens and a cache of any length, by the names that exporters have agreed on."""
+"""A network that takes tokens and a growing cache, by the names that exporters have agreed on."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ class Decoder:
         return Decoder(inputs, cache) if grows else None
 
     @property
-    def may_be_padded(self) -> bool:
-        """Whether it can be told that its cache starts with entries that mean nothing."""
+    def takes_positions(self) -> bool:
+        """If so, its cache can start with entries that mean nothing."""
         return POSITIONS in self.inputs
 
     @property

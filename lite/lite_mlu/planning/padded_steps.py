@@ -1,6 +1,7 @@
 """Spares a decoder a build for each token, by padding its cache to one of a few lengths.
 
-The padding comes first, and the mask hides it. One step is run both ways to see that it does.
+The mask hides the padding. That comes first, unless the model finds its place by counting the mask,
+as those with GroupQueryAttention do. One step is run both ways to see that this is right.
 """
 
 from collections.abc import Callable, Mapping
@@ -64,12 +65,14 @@ class PaddedSteps:
         for name, axis in {MASK: 1, **dict.fromkeys(self._decoder.cache, TOKEN_AXIS)}.items():
             own = feeds[name]
             zeros = np.zeros((*own.shape[:axis], count, *own.shape[axis + 1 :]), own.dtype)
-            padded[name] = np.concatenate([zeros, own], axis)
+            parts = [zeros, own] if self._decoder.takes_positions else [own, zeros]
+            padded[name] = np.concatenate(parts, axis)
         return padded
 
     def trimmed(self, outputs: Arrays, count: int) -> Arrays:
         presents = self._decoder.cache.values()
-        return outputs | {name: outputs[name][:, :, count:].copy() for name in presents}
+        real = slice(count, None) if self._decoder.takes_positions else slice(-count or None)
+        return outputs | {name: outputs[name][:, :, real].copy() for name in presents}
 
     def _past_of(self, feeds: Arrays) -> int:
         """0 unless it is a step of one token."""
