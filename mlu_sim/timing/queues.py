@@ -45,10 +45,11 @@ class Stream(NamedTuple):
 
 
 class _State(NamedTuple):
-    row: Array  # by lane, as are the next three
+    row: Array  # by lane, as are the next four
     free: Array  # when it can start another instruction
     done: Array  # when all that it has started is finished
     asked: Array  # since when it waits for a channel, or UNKNOWN
+    missing: Array  # the cell of the signal that it was last seen to lack, or UNKNOWN
     pending: Array  # by kernel: cells not passed yet
     finish: Array  # by kernel
     finished: Array  # one number: how many kernels are over
@@ -84,6 +85,7 @@ def _ready_time(stream: Stream, state: _State, lane: int) -> int:
         for sender in range(first, stop):
             sent = state.end[stream.first_cell[awaited] + sender]
             if sent == UNKNOWN:
+                state.missing[lane] = stream.first_cell[awaited] + sender
                 return UNKNOWN
             time = max(time, sent)
     return time
@@ -122,6 +124,9 @@ def _advance(stream: Stream, state: _State, cluster: int, count: int) -> int:
     while moved:
         moved = False
         for lane in range(first, first + stream.cluster_size * _LANES_PER_CORE):
+            if state.missing[lane] != UNKNOWN and state.end[state.missing[lane]] == UNKNOWN:
+                continue
+            state.missing[lane] = UNKNOWN
             core = lane // _LANES_PER_CORE
             while state.row[lane] < len(stream.kernel) and state.asked[lane] == UNKNOWN:
                 row = state.row[lane]
@@ -206,6 +211,7 @@ def play(stream: Stream, clusters: int) -> tuple[Array, Array, Array]:
         free=np.zeros(rows.size, np.int64),
         done=np.zeros(rows.size, np.int64),
         asked=np.full(rows.size, UNKNOWN, np.int64),
+        missing=np.full(rows.size, UNKNOWN, np.int64),
         pending=stream.cells.copy(),
         finish=np.zeros(len(stream.cores), np.int64),
         finished=np.zeros(1, np.int64),
