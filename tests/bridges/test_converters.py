@@ -147,6 +147,7 @@ CASES = [
     case(
         "LayerNormalization", X + 100, floats(5, 19), floats(19), axis=1, outputs=3, tolerance=2e-4
     ),
+    case("TensorScatter", X, Fed(floats(2, 2, 19)), Fed(np.array([3, 0])), opset=24),
     case("RMSNormalization", X, floats(19), opset=23),
     case("SimplifiedLayerNormalization", X, floats(19)),
     case("InstanceNormalization", IMAGE, floats(6), floats(6, seed=1)),

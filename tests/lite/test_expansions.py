@@ -62,6 +62,11 @@ CASES = [
         [X, floats(2, 3, 8, seed=1), floats(8), floats(8, seed=1), floats(8, seed=2)],
         {},
     ),
+    (
+        MS + "SkipSimplifiedLayerNormalization",
+        [floats(2, 3, 8), floats(2, 3, 8, seed=1), floats(8)],
+        {},
+    ),
 ]
 
 

@@ -66,7 +66,7 @@ def fused_conv():
 def packed_product():
     net, sizes = Net(), {"K": 32, "N": 4, "bits": 4, "block_size": 32}
     codes = integers(np.uint8, 4, 1, 16)
-    net.Neg(net.MatMulNBits(net.input(floats(3, 32)), codes, floats(4), **sizes, **MS))
+    net.Neg(net.MatMulNBits(net.input(floats(3, 32)), codes, net.input(floats(4)), **sizes, **MS))
     return net
 
 

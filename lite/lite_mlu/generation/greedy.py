@@ -60,19 +60,14 @@ def stream_tokens(model: Model, prompt: Array, new_tokens: int) -> Iterator[Arra
         if window:
             outputs = _in_window(model, window, _feeds(decoder, ids, past, context))
         else:
-            before = outputs
-            cache = {name: before[present] for name, present in decoder.cache.items()}
-            outputs = model.run(_feeds(decoder, ids, past, past + 1) | cache).outputs
+            cache = {name: outputs[present] for name, present in decoder.cache.items()}
             if past == seen and decoder.takes_positions:
-                window = WindowedCache(decoder, step_plan(model, batch, context), before, context)
-                padded = _in_window(model, window, _feeds(decoder, ids, past, context))
-                exact = {
-                    name: outputs[name][..., -1:, :] for name in (LOGITS, *decoder.cache.values())
-                }
-                # A model that ignores its mask has to be run at each exact length.
-                window = (
-                    window if agree(exact, window.newest() | {LOGITS: padded[LOGITS]}) else None
-                )
+                window = WindowedCache(decoder, step_plan(model, batch, context), outputs, context)
+            outputs = model.run(_feeds(decoder, ids, past, past + 1) | cache).outputs
+            if window and not _confirms(
+                model, window, _feeds(decoder, ids, past, context), outputs
+            ):
+                window = None
         yield (tokens := _likeliest(outputs))
 
 
@@ -91,6 +86,15 @@ def _in_window(model: Model, window: WindowedCache, feeds: dict[str, Array]) -> 
     outputs = {label: values[name] for label, name in model.network.outputs.items()}
     window.advance(outputs)
     return outputs
+
+
+def _confirms(
+    model: Model, window: WindowedCache, feeds: dict[str, Array], exact: Mapping[str, Array]
+) -> bool:
+    """Take a step in the window. A model that ignores its mask gives other results there."""
+    logits = _in_window(model, window, feeds)[LOGITS]
+    results = window.newest() | {LOGITS: logits}
+    return agree({name: exact[name][..., -1:, :] for name in results}, results)
 
 
 def _likeliest(outputs: Mapping[str, Array]) -> Array:
