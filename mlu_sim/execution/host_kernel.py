@@ -58,7 +58,7 @@ class HostKernel:
         self, first: int, stop: int, memories: int, abandoned: threading.Event | None = None
     ) -> None:
         """Run some of the clusters. `memories` is the address of a table of addresses."""
-        (table, order) = self._addresses
+        table, order = self._addresses
         end = self._edges[stop]
         for start in range(self._edges[first], end, self._calls_at_once):
             if abandoned and abandoned.is_set():

@@ -38,7 +38,7 @@ def cycles_at(amount: Ints, per_cycle: float) -> Ints:
 
 def matrix_cycles(chip: Chip, number_format: str, gemm: Gemm) -> Ints:
     matrix = chip.matrix
-    (m, n, k, groups, count) = gemm
+    m, n, k, groups, count = gemm
     if matrix.dataflow == "ws":
         # Small groups share a pass, as blocks on the array's diagonal.
         abreast = np.maximum(np.minimum(matrix.rows // k, matrix.cols // n), 1)

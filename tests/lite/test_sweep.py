@@ -88,7 +88,7 @@ def test_another_models_journal_is_not_resumed(tmp_path):
     ):
         lite_mlu.sweep(MODEL, {"batch": [1, 2]}, journal=tmp_path / "journal")
     other = lite_mlu.load(mlp().model())
-    (row, _) = lite_mlu.sweep(other, {"batch": [1, 2]}, journal=tmp_path / "journal").rows
+    row, _ = lite_mlu.sweep(other, {"batch": [1, 2]}, journal=tmp_path / "journal").rows
     assert row.figures["cycles"] == other.estimate().cycles
 
 

@@ -47,7 +47,7 @@ def _axes(op: Op) -> list[int]:
 def reduce(graph: Builder, op: Op) -> Node:
     x = op[0]
     axes = _axes(op)
-    (kind, before, after) = _REDUCTIONS[op.type]
+    kind, before, after = _REDUCTIONS[op.type]
     y = graph.cast(x, INT32) if x.dtype == BOOL else x
     y = graph.map(before, y, dtype=register_of(y.dtype)) if before else y
     y = graph.reduce(kind, y, axes)

@@ -123,7 +123,7 @@ def split(graph: Builder, op: Op) -> list[Node]:
 
 @bridge("DepthToSpace")
 def depth_to_space(graph: Builder, op: Op) -> Node:
-    (n, c, h, w) = op[0].shape
+    n, c, h, w = op[0].shape
     b = op.get("blocksize")
     if op.get("mode") == "CRD":
         shape = (n, c // b**2, b, b, h, w)
@@ -137,7 +137,7 @@ def depth_to_space(graph: Builder, op: Op) -> Node:
 
 @bridge("SpaceToDepth")
 def space_to_depth(graph: Builder, op: Op) -> Node:
-    (n, c, h, w) = op[0].shape
+    n, c, h, w = op[0].shape
     b = op.get("blocksize")
     order = (0, 1, 3, 5, 2, 4) if op.get("mode") == "CRD" else (0, 3, 5, 1, 2, 4)
     blocks = graph.transpose(graph.reshape(op[0], (n, c, h // b, b, w // b, b)), order)

@@ -140,9 +140,10 @@ class _Candidates:
         ]
         depth = max(len(own.members) for own in directions)
         self.possible = np.ones(len(self.chunks), bool)
-        self.on_chip, self.spilled, self.resident, self.live = np.zeros(
-            (4, depth, len(self.chunks))
-        )
+        self.on_chip = np.zeros((depth, len(self.chunks)))  # cycles of a chunk without DRAM
+        self.spilled = np.zeros_like(self.on_chip)  # bytes that it moves to and from DRAM
+        self.resident = np.zeros_like(self.on_chip)  # and those of outer tensors in gsram
+        self.live = np.zeros_like(self.on_chip)  # bytes of gsram that inner tensors take
         self.fixed = 0.0
         self.moved: dict[str, list[tuple[int, Array]]] = {}  # by owner: each user and its bytes
         self.outer_residents: dict[str, int] = {}

@@ -1,28 +1,25 @@
 """Puts the kernels of a graph together into a program."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from mlu_bridges.graph import Depthwise, Graph, Layout, Node
+from mlu_bridges.graph import Graph
 from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Address, Launch
 from mlu_bridges.kernel.spec import fault_in
 from mlu_bridges.lowering.program import lower
 from mlu_bridges.schedule.across_layers import in_chunks
 from mlu_bridges.schedule.allocate import Allocation, Scratch, allocate
+from mlu_bridges.schedule.declarations import declare
 from mlu_bridges.schedule.holds import Holds
 from mlu_bridges.schedule.kernels import kernels_of
 from mlu_bridges.schedule.placement import place
 from mlu_bridges.schedule.search import best_choice, scheduled
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
 from mlu_sim.isa.operands import GSRAM
-from mlu_sim.isa.program import Buffer, Program
+from mlu_sim.isa.program import Program
 
 
 class Schedule(NamedTuple):
@@ -32,41 +29,27 @@ class Schedule(NamedTuple):
 
 def schedule(graph: Graph, chip: Chip, grouping: bool, states: Mapping[str, str]) -> Schedule:
     placement = place(graph, states)
-    nodes = graph.nodes
     launches = list(kernels_of(placement, chip))
-    used = {address.memory for launch in launches for address in launch.addresses.values()}
-    constants = [node for node in nodes.values() if node.constant and node.name in used]
-    inputs = tuple(
-        _buffer(name, label, nodes[name])
-        for label, name in graph.inputs.items()
-        if placement.views[name].memory == name
-    )
-    outputs = tuple(
-        _buffer(owner, label, nodes[graph.outputs[label]], placement.kept.get(owner))
-        for label, owner in placement.outputs.items()
-    )
-    useful = {
-        op.w: _unshifted_bytes(op, graph) for op in graph.operators if isinstance(op, Depthwise)
-    }
-    stored = tuple(
-        Buffer(node.name, node.kind, node.dtype, _stored_shape(node), useful.get(node.name))
-        for node in constants
-    )
-    declared = {buffer.memory for buffer in inputs + outputs + stored}
+    declared = declare(graph, placement, {owner for own in launches for owner in own.owners})
     if grouping:
-        launches, lives = in_chunks(launches, placement.nodes, declared, chip)
+        launches, lives = in_chunks(launches, placement.nodes, declared.memories, chip)
     else:
-        lives = Scratch(launches, placement.nodes, declared).lives()
+        lives = Scratch(launches, placement.nodes, declared.memories).lives()
     allocation = allocate(lives, chip)
     launches = [_placed(launch, allocation) for launch in launches]
     holds = Holds(chip)
     for turn, launch in enumerate(launches):
         tiled = _tiled(launch, chip)
         launches[turn] = holds.add(launch.kernel, tiled) if grouping else tiled
-    sizes = allocation.dram_bytes, allocation.gsram_bytes
-    data = {str(node.name): _bound(node) for node in constants}
     program = Program(
-        chip, inputs, outputs, stored, *sizes, lower(launches, chip, holds.found), data
+        chip,
+        declared.inputs,
+        declared.outputs,
+        declared.constants,
+        allocation.dram_bytes,
+        allocation.gsram_bytes,
+        lower(launches, chip, holds.found),
+        declared.data,
     )
     return Schedule(launches, program)
 
@@ -93,31 +76,3 @@ def _tiled(launch: Launch, chip: Chip) -> Launch:
     if fault := fault_in(kernel):
         raise AssertionError(f"The kernel of {launch.layer!r} is illegal: {fault}")
     return replace(launch, kernel=kernel)
-
-
-def _buffer(memory: str, label: str, node: Node, kept: Layout | None = None) -> Buffer:
-    shape = _stored_shape(replace(node, layout=kept)) if kept else node.shape
-    return Buffer(memory, label, node.dtype, shape, kept=bool(kept))
-
-
-def _stored_shape(node: Node) -> Shape:
-    return tuple(node.shape[axis] for axis in node.layout)
-
-
-def _unshifted_bytes(op: Depthwise, graph: Graph) -> int:
-    w = graph.nodes[op.w]
-    channels, shifts, *taps, span = w.shape
-    width = span - (shifts - 1) * op.strides[-1]
-    return channels * math.prod(taps) * width * w.dtype.itemsize
-
-
-def _bound(node: Node) -> Callable[[], Array]:
-    """The constant's values as they lie in DRAM."""
-    assert node.constant
-    layout = node.layout
-    shape = _stored_shape(node)
-
-    def lay_out(array: Array) -> Array:
-        return np.require(array.transpose(layout), requirements="C")
-
-    return node.constant.derived(("laid out", layout), node.dtype, shape, lay_out).array

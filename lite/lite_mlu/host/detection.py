@@ -60,7 +60,7 @@ def _box_coder(
 
 def _yolo_box(attributes: Attributes, x: Array, image_sizes: Array) -> list[Array]:
     anchors = np.reshape(attributes["anchors"], (-1, 1, 1, 2))
-    (batch, _, height, width) = x.shape
+    batch, _, height, width = x.shape
     count = len(anchors)
 
     def sigmoid(value: Array) -> Array:

@@ -38,7 +38,7 @@ def _quantize(g: Emitter, op: Call) -> Value:
     dtype = op[2].dtype if op.optional(2) else UINT8
     if dtype.kind not in "iu":
         return codes
-    (low, high) = value_range(dtype)
+    low, high = value_range(dtype)
     zero = op.optional(2)
     if low == 0 if zero is None else zero.constant and (g.read(zero) == low).all():
         codes = g("Max", codes, low)  # quantizers drop a relu that this clipping performs

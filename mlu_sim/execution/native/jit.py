@@ -84,7 +84,7 @@ def address_of(specification: Specification) -> int:
         if specification not in _addresses:
             digest = hashlib.sha256(_generator_digest() + repr(specification).encode())
             name = f"routine_{digest.hexdigest()[:32]}"
-            (_, engine) = _compiler()
+            _, engine = _compiler()
             engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(specification, name)))
             engine.finalize_object()
             _addresses[specification] = engine.get_function_address(name)

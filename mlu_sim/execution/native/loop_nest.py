@@ -223,7 +223,7 @@ class _Writer:
 
     def _load(self, position: int, pointer: Value) -> Value:
         code = self.code
-        (dtype, along_vector) = self.nest.operands[position]
+        dtype, along_vector = self.nest.operands[position]
         element = stored_element(dtype)
         if not is_vector(pointer) and along_vector == "strided":
             pointer = code.offset(pointer, self._lane_offsets(position))
@@ -238,7 +238,7 @@ class _Writer:
 
     def _store(self, value: Value, pointer: Value) -> None:
         code = self.code
-        (dtype, along_vector) = self.nest.operands[0]
+        dtype, along_vector = self.nest.operands[0]
         raw = self.math.narrow(value, dtype)
         if along_vector == "same":
             code.write(code.first_lane(raw), pointer)
