@@ -30,7 +30,7 @@ def matmul(graph: Builder, x: Factor, w: Factor) -> Node:
         layout = (*range(b.rank - 2), *range(b.rank - 1, rank), b.rank - 2)
         depth = math.prod(broadcast_shapes(*(part.shape for part in narrow.parts))[b.rank - 1 :])
         padded = graph.pad(a, [0] * a.rank, [*[0] * (a.rank - 1), depth - a.shape[-1]])
-        kind = partial(ops.MatMul, depth_axes=narrow.depth_axes)
+        kind = partial(ops.MatMul, depth_axes=narrow.depth_axes, padding=depth - a.shape[-1])
         return _widened_sums(graph, kind, shape, padded, narrow, layout)
     return _sums(graph, ops.MatMul, shape, x, _filter(graph, w, row_major(b.rank)), b.shape[-1])
 

@@ -51,7 +51,9 @@ WEIGHTS = {
 def test_they_cross_dram_as_they_are_stored(weights, bits):
     net = Net()
     net.MatMul(net.input(floats(1, K)), weights(net))
-    assert bits <= bits_a_weight(check(net).report) < bits + 1.5
+    report = check(net).report
+    assert bits <= bits_a_weight(report) < bits + 1.5
+    assert report.macs == {"float32": K * N}
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])

@@ -164,6 +164,7 @@ class MatMul(Product):
     """x[..., M, K] by w[..., N, K]. With a filter as `w` this is an fc."""
 
     depth_axes: int = field(default=1, kw_only=True)  # how many axes of a narrow w make up K
+    padding: int = field(default=0, kw_only=True)  # of K, to fill the last block
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,10 @@ def matmul_kernel(op: ops.MatMul, placement: Placement) -> Launch:
     x, w, out = _sides(op, placement)
     batch = range(len(out.main.shape) - 2)
     w = w.changed(partial(arranged, axes=[*batch, None, *range(-op.depth_axes - 1, 0)]))
-    return _matmul(op, _Sides(x, w, out), Draft(placement))
+    launch = _matmul(op, _Sides(x, w, out), Draft(placement))
+    if not op.padding:
+        return launch
+    return replace(launch, useful_macs=math.prod(out.main.shape) * (x.main.shape[-1] - op.padding))
 
 
 def _matmul(op: ops.Product, sides: _Sides, draft: Draft) -> Launch:

@@ -35,6 +35,7 @@ class GenerationReport:
     def to_dict(self) -> dict[str, Any]:
         return {
             "version": REPORT_VERSION,
+            "caveat": self.step.caveat or self.prompt.caveat,
             "first_token_seconds": self.first_token_seconds,
             "tokens_per_second": self.tokens_per_second,
             "joules_per_token": self.joules_per_token,
