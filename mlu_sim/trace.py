@@ -35,6 +35,7 @@ class Scope:
     length: int = 0  # steps in one iteration
     start: int = 0  # the loop's first step within an iteration of the parent
     _values: dict[Index, Ints] = field(default_factory=dict)
+    _hulls: dict[Tile, Region] = field(default_factory=dict)
     _spans: dict[Tile, tuple[Ints, Ints]] = field(default_factory=dict)
 
     @cached_property
@@ -80,8 +81,11 @@ class Scope:
         return self._spans[tile]
 
     def hull(self, tile: Tile) -> Region:
-        start, end = self.span(tile)
-        return Region(tile.memory, least(start), greatest(end))
+        hull = self._hulls.get(tile)
+        if hull is None:
+            start, end = self.span(tile)
+            hull = self._hulls[tile] = Region(tile.memory, least(start), greatest(end))
+        return hull
 
     def within(self, other: Scope) -> bool:
         return self is other or (self.parent is not None and self.parent.within(other))
@@ -120,7 +124,7 @@ class Site:
     position: int  # its step within an iteration of the scope
     number: int  # among the kernel's instructions, in the order of the text
 
-    @property
+    @cached_property
     def steps(self) -> Array:
         return self.scope.first_steps.ravel() + self.position
 

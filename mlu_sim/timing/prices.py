@@ -49,10 +49,10 @@ class Prices:
         chosen = trace.performed(site)
 
         def each(values: Ints) -> Ints:
-            return values if chosen is True or np.ndim(values) == 0 else values[chosen]
+            return values if chosen is True or not _varies(values) else values[chosen]
 
         def total(values: Ints) -> int:
-            return int(values) * len(cores) if np.ndim(values) == 0 else int(each(values).sum())
+            return int(each(values).sum()) if _varies(values) else int(values) * len(cores)
 
         self.busy[steps, cores] = each(demand.busy)
         self.latency[steps] = demand.latency
@@ -70,6 +70,10 @@ class Prices:
             usage.vector_steps += total(demand.vector_steps)
         if demand.number_format:
             usage.macs[demand.number_format] += total(demand.macs)
+
+
+def _varies(values: Ints) -> bool:
+    return isinstance(values, np.ndarray) and values.ndim > 0
 
 
 def performers(trace: Trace, site: Site) -> tuple[Array, Array]:

@@ -37,6 +37,8 @@ class _Emitter:
         self.launch = launch
         self.kernel = launch.kernel
         self.layout = layout
+        full = self.kernel.tile
+        self._strides = {own.name: dense_strides(own.extents(full)) for own in self.kernel.buffers}
         self.turns: dict[Name, Index] = {}  # how many tiles each buffer has held before
 
     def block(self, body: Sequence[ir.Statement], at: Position) -> Iterator[program.Statement]:
@@ -145,7 +147,7 @@ class _Emitter:
         assert isinstance(buffer, ir.Buffer)
         bank_bytes = (region.end - region.start) // buffer.banks
         offset = region.start + self.turns.get(name, 0) % buffer.banks * bank_bytes
-        strides = dense_strides(buffer.extents(self.kernel.tile))
+        strides = self._strides[name]
         return Tile(buffer.memory, offset, buffer.dtype, tuple(buffer.extents(at.extents)), strides)
 
     def _along(
@@ -163,7 +165,8 @@ class _Emitter:
                 extents |= {axis: at.extents[axis] for axis in dim.axes}
                 strides |= {dim.axis: stride * dim.stride, dim.tap: stride * dim.dilation}
         shape = tuple(extents.get(axis, 1) for axis in axes)
-        return replace(tile, shape=shape, strides=tuple(strides.get(axis, 0) for axis in axes))
+        steps = tuple(strides.get(axis, 0) for axis in axes)
+        return Tile(tile.memory, tile.offset, tile.dtype, shape, steps)
 
     def _all_along(
         self, names: Sequence[Name], axes: Sequence[Name | None], at: Position
@@ -173,6 +176,8 @@ class _Emitter:
 
 def _joined(tile: Tile, count: int) -> Tile:
     """With its last axes, which lie side by side, as one."""
+    if count == 1:
+        return tile
     extent = functools.reduce(operator.mul, tile.shape[-count:])
     return replace(
         tile,

@@ -46,4 +46,5 @@ def _fills(
         if isinstance(statement, ir.Loop):
             yield from _fills(statement.body, kernel, turns * kernel.turns(statement))
         elif isinstance(statement, ir.Copy):
-            yield from ((name, turns) for name in (statement.out, statement.source))
+            yield statement.out, turns
+            yield statement.source, turns
