@@ -61,8 +61,8 @@ class NativeCall(NamedTuple):
     wanted: Array | bool = True  # which instances make the call
     # It only prepares an operand in the workspace, where the next core may find it ready.
     prepares: bool = False
-    # The columns of a pointer. The last two get that of the next such call, to be fetched early.
-    streamed: slice | None = None
+    # Where a pointer starts. The last two columns get that of the next such call, to fetch early.
+    streamed: int | None = None
 
 
 def is_one(extent: Ints) -> bool:

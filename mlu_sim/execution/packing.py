@@ -145,8 +145,8 @@ def packed_once(w: Factor, packing: Packing, memories: Memories) -> Packing:
         sources = w.with_operands(list(map(at_firsts, w.operands)))
         for call in pack_calls(sources, replace(packing, layout=targets)):
             rows, _ = tabulate(call, len(distinct))
-            starts = np.arange(len(rows)) * rows.shape[1]
-            driver()(rows.ctypes.data, starts.ctypes.data, len(rows), addresses.ctypes.data)
+            starts = rows.ctypes.data + np.arange(len(rows)) * rows.shape[1] * rows.itemsize
+            driver()(starts.ctypes.data, len(rows), addresses.ctypes.data)
 
     origins = tuple((id(memories.constants[o.memory]), o.dtype, o.strides) for o in w.operands)
     key = (origins, w.centred, layout.dtype, layout.strides, size, distinct.tobytes())

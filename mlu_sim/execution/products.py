@@ -189,4 +189,4 @@ def _product_call(
     pointer = len(row) + 2 + len(axes)
     row += [*pointers_and_strides(operands, axes), tables.memory, tables.offset]
     row += [int(adds), filters.panel_bytes]
-    return NativeCall([*row, w.memory, w.offset], streamed=slice(pointer, pointer + 2))
+    return NativeCall([*row, w.memory, w.offset], streamed=pointer)

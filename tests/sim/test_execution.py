@@ -10,8 +10,9 @@ import pytest
 
 import lite_mlu
 from mlu_sim import Error, isa
-from mlu_sim.execution import Executable, host_kernel
+from mlu_sim.execution import Executable
 from mlu_sim.execution.forwarding import forward
+from mlu_sim.execution.native.dispatcher import dispatcher
 from mlu_sim.isa.text import assemble
 from mlu_sim.verifier import verify
 from support.graphs import (
@@ -111,7 +112,7 @@ def test_a_bad_index_is_an_error_and_reads_nothing_outside(index):
 def test_any_number_of_threads_gives_the_same_bits(clusters):
     net = mlp((300, 500, 200), batch=700)
     executable = Executable(verify(program_of(net, overrides={"clusters": clusters})))
-    assert max(kernel.shares for kernel in executable._kernels) > 1
+    assert executable._itinerary.useful_threads > 1
     alone, *shared = (only(executable.run(net.feeds, threads)) for threads in (1, 2, 3, 8))
     assert all(np.array_equal(alone, result) for result in shared)
 
@@ -214,15 +215,15 @@ def test_scratch_memory_carries_nothing_into_the_next_run():
 @pytest.mark.parametrize("threads", [1, 2])
 def test_ctrl_c_does_not_wait_for_the_layer(threads, monkeypatch):
     net = mlp((64, 64), batch=4096)
-    monkeypatch.setattr(host_kernel, "_ELEMENTS_AT_ONCE", 1)
-    calls, native = [], host_kernel.driver()
+    monkeypatch.setattr("mlu_sim.execution.threads._ELEMENTS_AT_ONCE", 1)
+    calls, native = [], dispatcher()
 
     def counted(*arguments):
         calls.append(native(*arguments))
         if interrupts and threading.current_thread() is threading.main_thread():
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(host_kernel, "driver", lambda: counted)
+    monkeypatch.setattr("mlu_sim.execution.threads.dispatcher", lambda: counted)
     interrupts = False
     executable = Executable(verify(program_of(net, overrides=TINY_CHIP)))
     executable.run(net.feeds, threads)

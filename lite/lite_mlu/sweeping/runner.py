@@ -22,7 +22,7 @@ from lite_mlu.sweeping.workers import Finished, on_cluster, on_processes
 from mlu_bridges.registry import ENTRY_POINT_GROUP, converters
 from mlu_sim.dtypes import Shape
 from mlu_sim.errors import Error
-from mlu_sim.execution.executable import host_threads
+from mlu_sim.execution.threads import host_threads
 from mlu_sim.files import write_text
 from mlu_sim.sources import check_not_a_source
 

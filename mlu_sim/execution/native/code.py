@@ -151,9 +151,14 @@ class Code(_Builder):  # type: ignore[misc]
         for_reading, second_level, as_data = I32(0), I32(2), I32(1)
         self.call_llvm(VOID, "prefetch.p0", pointer, for_reading, second_level, as_data)
 
-    def word(self, table: Value, index: Value, type_: Type = I64) -> Value:
+    def record(self, table: Value, index: Value | int, words: int) -> Value:
+        """Where an entry starts, in a table with so many 64-bit words to an entry."""
+        index = I64(int(index)) if isinstance(index, int) else index
+        return self.offset(table, self.mul(index, words * WORD_BYTES))
+
+    def word(self, table: Value, index: Value | int, type_: Type = I64) -> Value:
         """An entry of a table of 64-bit words."""
-        return self.read(type_, self.offset(table, self.mul(index, WORD_BYTES)))
+        return self.read(type_, self.record(table, index, 1))
 
     def variable(self, initial: Value) -> Value:
         """A slot, which LLVM turns into a register."""
@@ -173,6 +178,21 @@ class Code(_Builder):  # type: ignore[misc]
             self.store(self.add(index, step, flags=["nsw"]), counter)
             self.branch(head)
 
+    @contextlib.contextmanager
+    def until(self) -> Iterator[Callable[[Value], None]]:
+        """An endless loop. It gives a function that leaves it if a condition holds."""
+        head, after = map(self.append_basic_block, ("until", "after"))
+
+        def leave_if(condition: Value) -> None:
+            with self.if_then(condition):
+                self.branch(after)
+
+        self.branch(head)
+        self.position_at_end(head)
+        yield leave_if
+        self.branch(head)
+        self.position_at_end(after)
+
 
 class Routine(Code):
     """A function that the driver calls with a row of arguments and the memories' addresses."""
@@ -186,7 +206,7 @@ class Routine(Code):
 
     def take(self, count: int) -> list[Value]:
         """The next arguments of the row."""
-        return [self.word(self._row, I64(next(self._taken))) for _ in range(count)]
+        return [self.word(self._row, next(self._taken)) for _ in range(count)]
 
     def take_pointer(self) -> Value:
         """Two arguments: a memory's number and an offset into it."""

@@ -20,6 +20,7 @@ from mlu_sim.execution.native.code import (
     WORD_BYTES,
     Code,
     Routine,
+    Value,
 )
 from mlu_sim.execution.native.processor import processor
 
@@ -93,22 +94,25 @@ def address_of(specification: Specification) -> int:
         return _addresses[specification]
 
 
+def call_row(code: Code, rows: Value, position: Value, memories: Value) -> None:
+    """`rows` points to addresses of rows. A row is a routine's address and its arguments."""
+    row = code.word(rows, position, POINTER)
+    routine = code.read(Routine.SIGNATURE.as_pointer(), row)
+    code.call(routine, [code.offset(row, I64(WORD_BYTES)), memories])
+
+
 @dataclass(frozen=True)
 class _Driver:
-    """Calls rows of a table in a given order. A row is a routine's address and its arguments."""
-
     def define(self, module: ir.Module, name: str) -> None:
-        code = Code(module, name, POINTER, POINTER, I64, POINTER)
-        table, order, count, memories = code.parameters
-        with code.loop(count) as turn:
-            row = code.offset(table, code.mul(code.word(order, turn), WORD_BYTES))
-            routine = code.read(Routine.SIGNATURE.as_pointer(), row)
-            code.call(routine, [code.offset(row, I64(WORD_BYTES)), memories])
+        code = Code(module, name, POINTER, I64, POINTER)
+        rows, count, memories = code.parameters
+        with code.loop(count) as position:
+            call_row(code, rows, position, memories)
         code.finish()
 
 
 @functools.cache
-def driver() -> Callable[[int, int, int, int], None]:
-    """Takes the table, the positions of the rows, their count and the memories. Frees the GIL."""
+def driver() -> Callable[[int, int, int], None]:
+    """Takes the addresses of some rows, their count and the memories. Frees the GIL."""
     pointer = ctypes.c_void_p
-    return ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.c_int64, pointer)(address_of(_Driver()))
+    return ctypes.CFUNCTYPE(None, pointer, ctypes.c_int64, pointer)(address_of(_Driver()))

@@ -30,6 +30,11 @@ class Processor(NamedTuple):
         return "+avx512f" in self.features
 
     @property
+    def can_pause(self) -> bool:
+        """Whether it has x86's hint for a loop that waits."""
+        return platform.machine() in ("x86_64", "AMD64")
+
+    @property
     def converts_float16(self) -> bool:
         return "+f16c" in self.features or platform.machine() in ("arm64", "aarch64")
 
