@@ -23,6 +23,11 @@ LOCAL, WORKSPACE, FLAGS = range(3)
 _MOST_UNROLLED = 25
 
 
+class Pointer(NamedTuple):
+    memory: int
+    offset: Ints
+
+
 @dataclass(frozen=True, eq=False)
 class Strided:
     """An operand in the host's memory. Its strides count bytes."""
@@ -32,6 +37,17 @@ class Strided:
     dtype: DType
     shape: tuple[Ints, ...]
     strides: tuple[int, ...]
+
+    @property
+    def pointer(self) -> Pointer:
+        return Pointer(self.memory, self.offset)
+
+    def at(self, instances: Array) -> Strided:
+        """At some of its instances only."""
+        shape = tuple(values_at(extent, instances) for extent in self.shape)
+        return Strided(
+            self.memory, values_at(self.offset, instances), self.dtype, shape, self.strides
+        )
 
     def step(self, axis: int) -> int:
         """The stride, or 0 along an axis that broadcasts."""
@@ -69,6 +85,29 @@ def is_one(extent: Ints) -> bool:
     return isinstance(extent, int) and extent == 1
 
 
+def values_at(values: Ints, instances: Array) -> Ints:
+    return values if isinstance(values, int) else values[instances]
+
+
+def distinct_rows(rows: Array) -> tuple[Array, Array]:
+    """Where each distinct row first stands, in their order, and which of them each row is."""
+    order = np.lexsort(rows.T[::-1]) if rows.shape[1] else np.arange(len(rows))
+    ordered = rows[order]
+    is_new = np.ones(len(rows), bool)
+    is_new[1:] = (ordered[1:] != ordered[:-1]).any(1)
+    which = np.empty(len(rows), np.int64)
+    which[order] = np.cumsum(is_new) - 1
+    return order[is_new], which
+
+
+def side_by_side(columns: Sequence[Ints]) -> Array:
+    """One row for each instance, or just one if all agree."""
+    rows = np.empty((max(map(np.size, columns), default=1), len(columns)), np.int64)
+    for position, column in enumerate(columns):
+        rows[:, position] = column
+    return rows
+
+
 def axes_of(operands: Sequence[Strided], positions: Sequence[int]) -> list[HostLoop]:
     """The loops over some axes of operands that broadcast together, as few as possible."""
     axes = []
@@ -85,13 +124,6 @@ def axes_of(operands: Sequence[Strided], positions: Sequence[int]) -> list[HostL
                 continue
         merged.append(inner)
     return merged
-
-
-def pointers_and_strides(operands: Sequence[Strided], axes: Sequence[HostLoop]) -> list[Ints]:
-    row: list[Ints] = []
-    for position, operand in enumerate(operands):
-        row += [operand.memory, operand.offset, *(axis.strides[position] for axis in axes)]
-    return row
 
 
 def loop_call(
@@ -125,7 +157,9 @@ def loop_call(
         gather is not None,
     )
     axes = [*outer, *reduced, lanes]
-    row = [address_of(nest), *(axis.extent for axis in axes), *pointers_and_strides(operands, axes)]
+    row = [address_of(nest), *(axis.extent for axis in axes)]
+    for position, operand in enumerate(operands):
+        row += [*operand.pointer, *(axis.strides[position] for axis in axes)]
     row += [*map(_bits, literals), FLAGS, 0, *(gather or ())]
     wanted = functools.reduce(np.logical_and, [axis.extent > 0 for axis in axes])
     return NativeCall(row, wanted)

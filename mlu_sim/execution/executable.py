@@ -76,7 +76,7 @@ class Executable:
     def host_bytes(self) -> int:
         """Roughly what it holds of the host's memory, besides the program's constants."""
         rooms = sum(room.bytes for room in list(self._spare_rooms))
-        return rooms + self._memories.packed_bytes + self._itinerary.bytes
+        return rooms + self._memories.added_bytes + self._itinerary.bytes
 
     def run(self, inputs: Mapping[str, Array], threads: int | None = None) -> dict[str, Array]:
         """The outputs by name. Inputs have exactly the declared types and shapes.

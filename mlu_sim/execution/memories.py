@@ -70,7 +70,7 @@ class Memories:
         self._starts = {SRAM: 0, NRAM: sram, WRAM: sram + nram}
         self._core_bytes = nram + wram
         self.local_bytes = sram + self._core_bytes * self._cluster_size
-        self.workspace_bytes = self.packed_bytes = 0
+        self.workspace_bytes = self.added_bytes = 0
 
     def resolve(self, place: Place, tile: Tile, scope: Scope) -> Strided:
         """The host's operand for `tile`, whose elements are at `place`."""
@@ -107,9 +107,13 @@ class Memories:
             array = aligned_zeros(size)
             fill(array)
             _PACKED[key] = array
+        return self.add(array)
+
+    def add(self, array: Array) -> int:
+        """The number of a new constant memory."""
         self.constants[self.count] = array
         self.count += 1
-        self.packed_bytes += size
+        self.added_bytes += array.nbytes
         return self.count - 1
 
 

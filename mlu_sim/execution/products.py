@@ -7,21 +7,22 @@ from dataclasses import replace
 import numpy as np
 
 from mlu_sim import isa
-from mlu_sim.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, DType, is_float
+from mlu_sim.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, Array, DType, is_float
 from mlu_sim.execution.calls import (
     WORKSPACE,
     HostLoop,
     NativeCall,
     Strided,
     axes_of,
+    distinct_rows,
     is_one,
     loop_call,
-    pointers_and_strides,
+    side_by_side,
+    values_at,
 )
 from mlu_sim.execution.memories import Memories, Workspace
 from mlu_sim.execution.native.code import LANES
-from mlu_sim.execution.native.jit import address_of
-from mlu_sim.execution.native.product import TABLE_ENTRY_BYTES, ProductRoutine, panel_width
+from mlu_sim.execution.native.product import panel_width
 from mlu_sim.execution.packing import (
     Factor,
     Packing,
@@ -30,14 +31,19 @@ from mlu_sim.execution.packing import (
     pack_calls,
     packed_once,
 )
+from mlu_sim.execution.product_tables import (
+    Band,
+    offsets_along,
+    product_call,
+    product_table,
+    stored,
+)
 from mlu_sim.formula import IDENTITY, Formula, Term
 from mlu_sim.isa.index import Ints, greatest, round_up
 
 # The host multiplies in the narrowest type that keeps the sums exact. Less its zero point, an
 # 8-bit value fits int16, and float64 holds sums of 2^21 products of 16-bit values.
 _HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16, INT64: FLOAT64}
-# Loops are padded to these counts, so that nearly all products share one routine.
-_LEAST_AXES = (2, 3, 2)
 _MOST_BYTES_COPIED = 1 << 28
 _FEW_USES = 4
 
@@ -121,7 +127,7 @@ def sum_calls(
     rows = lines.x(rows)
     if dtype == INT16:
         rows = rows.part(-1, 0, filters.layout.shape[-1], every=2)
-    calls.append(_product_call(rows, filters, lines.out(sums), adds, workspace))
+    calls.append(_product_call(rows, filters, lines.out(sums), adds, memories))
     if dtype == FLOAT64:
         exact = replace(sums, dtype=INT64)
         return [*calls, loop_call(exact, [sums], IDENTITY)], exact
@@ -169,24 +175,29 @@ def _plain_call(lines: Contraction, sums: Strided, x: Factor, w: Factor) -> Nati
 
 
 def _product_call(
-    x: Strided, filters: Packing, out: Strided, adds: bool, room: Workspace
+    x: Strided, filters: Packing, out: Strided, adds: bool, memories: Memories
 ) -> NativeCall:
     w, columns = filters.layout, filters.lanes_axis
     operands = [x, w, out]
-    still = HostLoop(1, (0, 0, 0))
     batch = axes_of(operands, [p for p in range(columns) if not is_one(w.shape[p])])
     rows = axes_of(operands, [p for p in range(columns) if is_one(w.shape[p])])
-    *taps, depth = axes_of(operands, range(columns + 1, len(x.shape))) or [still]
-    groups = [
-        [still] * (least - len(group)) + group
-        for group, least in zip((batch, rows, taps), _LEAST_AXES, strict=True)
-    ]
-    entries = sum(math.prod(greatest(axis.extent) for axis in group) for group in groups[1:])
-    tables = room.take(INT64, [entries * TABLE_ENTRY_BYTES // INT64.itemsize])
-    axes = [*groups[0], *groups[1], *groups[2], depth]
-    row = [address_of(ProductRoutine(w.dtype, panel_width(w.dtype) // LANES, *map(len, groups)))]
-    row += [*(axis.extent for axis in axes), out.shape[columns]]
-    pointer = len(row) + 2 + len(axes)
-    row += [*pointers_and_strides(operands, axes), tables.memory, tables.offset]
-    row += [int(adds), filters.panel_bytes]
-    return NativeCall([*row, w.memory, w.offset], streamed=pointer)
+    *taps, depth = axes_of(operands, range(columns + 1, len(x.shape))) or [HostLoop(1, (0, 0, 0))]
+    extents = side_by_side([loop.extent for loop in (*batch, *rows, *taps, depth)])
+    firsts, which = distinct_rows(extents)
+    x_step, w_step, _ = depth.strides
+    tables = []
+    for first in firsts:
+        x_rows, _, out_rows = _offsets(rows, first)
+        x_taps, w_taps, _ = _offsets(taps, first)
+        runs = side_by_side([x_taps, w_taps, values_at(depth.extent, first)])
+        batches = side_by_side(_offsets(batch, first))
+        bands = [Band(x_rows, out_rows, runs)]
+        tables.append(product_table(bands, x_step, w_step, filters, batches))
+    table = stored(tables, which, memories)
+    return product_call(x.pointer, filters, out.pointer, table, out.shape[columns], adds)
+
+
+def _offsets(loops: Sequence[HostLoop], instance: Array) -> list[Array]:
+    """Those of x, w and out."""
+    extents = [values_at(loop.extent, instance) for loop in loops]
+    return [offsets_along(extents, [loop.strides[own] for loop in loops]) for own in range(3)]

@@ -13,6 +13,7 @@ from mlu_sim import Error, isa
 from mlu_sim.execution import Executable
 from mlu_sim.execution.forwarding import forward
 from mlu_sim.execution.native.dispatcher import dispatcher
+from mlu_sim.execution.native.processor import Processor
 from mlu_sim.isa.text import assemble
 from mlu_sim.verifier import verify
 from support.graphs import (
@@ -119,7 +120,8 @@ def test_any_number_of_threads_gives_the_same_bits(clusters):
 
 @pytest.mark.parametrize("width", [16, 64])
 def test_panels_of_either_width_on_any_processor(width, monkeypatch):
-    monkeypatch.setattr("mlu_sim.execution.products.panel_width", lambda dtype: width)
+    processor = Processor("any", "+avx512f" if width == 64 else "")
+    monkeypatch.setattr("mlu_sim.execution.native.product.processor", lambda: processor)
     net = Net()
     x = net.Conv(net.input(floats(2, 6, 9, 9)), floats(150, 3, 3, 3), group=2)
     x = net.MatMul(net.Reshape(x, [2, 49, 150]), net.input(floats(2, 150, 100, seed=1)))
