@@ -19,7 +19,7 @@ from mlu_sim.isa import Reduction
 from mlu_sim.isa.index import Ints, greatest, round_up
 
 # Host memories by number. The program's own come after these.
-LOCAL, WORKSPACE, FLAGS = range(3)
+LOCAL, WORKSPACE, STAGE, FLAGS = range(4)
 _MOST_UNROLLED = 25
 
 

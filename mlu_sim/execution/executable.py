@@ -8,7 +8,7 @@ import numpy as np
 from mlu_sim import limits
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE
+from mlu_sim.execution.calls import FLAGS, LOCAL, STAGE, WORKSPACE
 from mlu_sim.execution.host_kernel import phases_of
 from mlu_sim.execution.memories import Memories, aligned_zeros
 from mlu_sim.execution.native.loop_nest import Fault
@@ -33,6 +33,7 @@ class _Room:
         for name in SCRATCH_MEMORIES:
             self._shared[memories.numbers[name]] = self._allocate(sizes[name])
         self._scratch = list(self._arrays)
+        self._shared[STAGE] = self._allocate(memories.stage_bytes)
         self._tables: list[Array] = []
 
     def clear(self) -> None:

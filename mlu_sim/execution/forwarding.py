@@ -22,6 +22,7 @@ class Standin(NamedTuple):
     place: Place
     tile: Tile
     axes: Sequence[int | None]  # for each of the wanted tile's, the one of `tile`, or None
+    fill: float | None = None  # what stands outside the view, if a box reaches there
 
     @staticmethod
     def itself(tile: Tile) -> "Standin":
@@ -41,14 +42,16 @@ class Forwarding:
         return self.sources.get((site, tile)) or Standin.itself(tile)
 
 
-def forward(trace: Trace) -> Forwarding:
+def forward(trace: Trace, through_padding: bool = False) -> Forwarding:
+    """`through_padding` is for a reader that can supply the fill itself."""
     found = Forwarding()
     sites = trace.work
     writes = {site: site.scope.hull(out) for site in sites if (out := isa.tile_written(site.work))}
     for site in sites:
         for tile in isa.tiles_read(site.work):
             copy = _latest_copy(site, tile, sites, writes)
-            if copy and (source := _source(copy, site, found, sites, writes)):
+            source = copy and _source(copy, site, found, sites, writes)
+            if copy and source and (through_padding or source.fill is None):
                 assert isinstance(copy.work.out, Tile)
                 found.sources[site, tile] = source.arranged(axes_within(tile, copy.work.out) or [])
 
@@ -83,8 +86,9 @@ def _source(
 ) -> Standin | None:
     """Where the reader finds what `copy` copied."""
     if isinstance(copy.work, isa.Load):
-        padded = not lies_inside(copy.work.source, copy.work.out, copy.scope)
-        return None if padded else Standin.itself(copy.work.out)._replace(place=copy.work.source)
+        load = copy.work
+        fill = None if lies_inside(load.source, load.out, copy.scope) else load.fill
+        return Standin.itself(load.out)._replace(place=load.source, fill=fill)
     assert isinstance(copy.work, isa.Move)
     source = found.source(copy, copy.work.source)
     if isinstance(source.place, Tile):

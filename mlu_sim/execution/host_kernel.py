@@ -6,6 +6,7 @@ import numpy as np
 
 from mlu_sim.execution.calls import tabulate
 from mlu_sim.execution.forwarding import Forwarding, forward
+from mlu_sim.execution.joining import joined_phases
 from mlu_sim.execution.lowering import lower
 from mlu_sim.execution.memories import Memories
 from mlu_sim.execution.phases import Phase, PlacedCalls
@@ -18,6 +19,8 @@ _ENOUGH_SHARES = 4
 
 
 def phases_of(trace: Trace, memories: Memories) -> list[Phase]:
+    if joined := joined_phases(trace, memories):
+        return joined
     forwarding = forward(trace)
     sites = [site for site in trace.work if site not in forwarding.skipped]
     placed = list(_step_by_step(trace, sites, forwarding, memories))

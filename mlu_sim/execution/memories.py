@@ -10,6 +10,7 @@ import numpy as np
 from mlu_sim import isa
 from mlu_sim.dtypes import UINT8, Array, DType
 from mlu_sim.execution.calls import FLAGS, LOCAL, WORKSPACE, Strided
+from mlu_sim.execution.forwarding import Standin
 from mlu_sim.isa.index import Index, Ints, greatest, least, round_up
 from mlu_sim.isa.operands import (
     LOCAL_MEMORIES,
@@ -70,19 +71,17 @@ class Memories:
         self._starts = {SRAM: 0, NRAM: sram, WRAM: sram + nram}
         self._core_bytes = nram + wram
         self.local_bytes = sram + self._core_bytes * self._cluster_size
-        self.workspace_bytes = self.added_bytes = 0
+        self.workspace_bytes = self.stage_bytes = self.added_bytes = 0
 
     def resolve(self, place: Place, tile: Tile, scope: Scope) -> Strided:
         """The host's operand for `tile`, whose elements are at `place`."""
         shape = tuple(scope.values(tile.shape))
         size = tile.dtype.itemsize
         if isinstance(place, Box):
-            view = place.view
-            origin = scope.values(place.origin)
-            strides = _in_bytes(view.strides, view.shape, size)
-            memory, start = self._start_of(view)
-            offset = start + sum(i * step for i, step in zip(origin, strides, strict=True))
-            return Strided(memory, offset, tile.dtype, shape, strides)
+            whole = self.whole(place.view)
+            origin = zip(scope.values(place.origin), whole.strides, strict=True)
+            offset = whole.offset + sum(index * stride for index, stride in origin)
+            return Strided(whole.memory, offset, tile.dtype, shape, whole.strides)
         offset = self._starts[place.memory] + self._parts[place.memory].find(
             scope.value(place.offset)
         )
@@ -90,6 +89,13 @@ class Memories:
             offset = offset + scope.instances[1] % self._cluster_size * self._core_bytes
         strides = _in_bytes(place.strides, list(map(greatest, shape)), size)
         return Strided(LOCAL, offset, tile.dtype, shape, strides)
+
+    def find(self, standin: Standin, scope: Scope) -> Strided:
+        return self.resolve(standin.place, standin.tile, scope).arranged(standin.axes)
+
+    def whole(self, view: View) -> Strided:
+        strides = _in_bytes(view.strides, view.shape, view.dtype.itemsize)
+        return Strided(*self._start_of(view), view.dtype, view.shape, strides)
 
     def _start_of(self, view: View) -> tuple[int, int]:
         memory = self.numbers[view.memory]

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,14 @@ from mlu_sim.dtypes import FLOAT32, INT16, INT32, Array, DType, is_float
 from mlu_sim.execution.calls import (
     WORKSPACE,
     NativeCall,
+    Pointer,
     Strided,
+    distinct_rows,
     fill_call,
     is_one,
     loop_call,
     tabulate,
+    values_at,
 )
 from mlu_sim.execution.memories import Memories
 from mlu_sim.execution.native.code import LANES
@@ -123,32 +127,67 @@ def pack_calls(w: Factor, packing: Packing) -> list[NativeCall]:
     return calls
 
 
-def packed_once(w: Factor, packing: Packing, memories: Memories) -> Packing:
-    """Constant filters are packed ahead of the runs, each distinct tile once."""
-    layout, size = packing.layout, packing.size
-    varying = [value for operand in w.operands for value in (operand.offset, *operand.shape)]
-    described = np.stack(np.broadcast_arrays(*map(np.atleast_1d, varying)), 1)
-    distinct, firsts, which = np.unique(described, axis=0, return_index=True, return_inverse=True)
+class Piece(NamedTuple):
+    """The tiles of a filter that one instruction reads."""
 
-    def at_firsts(operand: Strided) -> Strided:
-        offset, *shape = (
-            v if isinstance(v, int) else v[firsts] for v in (operand.offset, *operand.shape)
-        )
-        return replace(operand, offset=offset, shape=tuple(shape))
+    w: Factor
+    packing: Packing  # its layout has an offset for each tile, from the start of the filter
+    instances: Array  # by filter, then by tile
+
+
+def packed_once(w: Factor, packing: Packing, memories: Memories) -> Packing:
+    """Each instance's tile is a whole filter."""
+    instances = np.arange(max(map(np.size, _varying(w))))
+    return packing.at(*packed_in_pieces([Piece(w, packing, instances[:, None])], memories))
+
+
+def packed_in_pieces(pieces: Sequence[Piece], memories: Memories) -> Pointer:
+    """Constant filters are packed ahead of the runs, each distinct one once."""
+    size = pieces[0].packing.size
+    described = np.hstack([_described(piece) for piece in pieces])
+    firsts, which = distinct_rows(described)
+    starts = np.arange(len(firsts)) * size
 
     def fill(array: Array) -> None:
-        addresses = np.zeros(memories.count, np.int64)
-        addresses[WORKSPACE] = array.ctypes.data
-        for operand in w.operands:
-            addresses[operand.memory] = memories.constants[operand.memory].ctypes.data
-        targets = replace(at_firsts(layout), offset=np.arange(len(distinct)) * size)
-        sources = w.with_operands(list(map(at_firsts, w.operands)))
-        for call in pack_calls(sources, replace(packing, layout=targets)):
-            rows, _ = tabulate(call, len(distinct))
-            starts = rows.ctypes.data + np.arange(len(rows)) * rows.shape[1] * rows.itemsize
-            driver()(starts.ctypes.data, len(rows), addresses.ctypes.data)
+        for piece in pieces:
+            _pack_now(piece._replace(instances=piece.instances[firsts]), starts, array, memories)
 
+    forms = tuple(_form(piece, memories) for piece in pieces)
+    memory = memories.packed((forms, described[firsts].tobytes()), len(firsts) * size, fill)
+    return Pointer(memory, which * size if len(firsts) > 1 else 0)
+
+
+def _varying(w: Factor) -> list[Ints]:
+    return [value for operand in w.operands for value in (operand.offset, *operand.shape)]
+
+
+def _described(piece: Piece) -> Array:
+    """For each filter, where its tiles lie and how large they are."""
+    shape = piece.instances.shape
+    values = (values_at(value, piece.instances) for value in _varying(piece.w))
+    return np.hstack([np.broadcast_to(value, shape) for value in values])
+
+
+def _form(piece: Piece, memories: Memories) -> Hashable:
+    """With where its tiles lie, all that a packed piece depends on."""
+    w, packing, _ = piece
+    layout = packing.layout
     origins = tuple((id(memories.constants[o.memory]), o.dtype, o.strides) for o in w.operands)
-    key = (origins, w.centred, layout.dtype, layout.strides, size, distinct.tobytes())
-    memory = memories.packed(key, len(distinct) * size, fill)
-    return packing.at(memory, which.ravel() * size if len(distinct) > 1 else 0)
+    places = np.asarray(layout.offset).tobytes()
+    return origins, w.centred, layout.dtype, layout.strides, places, packing.panel_bytes
+
+
+def _pack_now(piece: Piece, starts: Array, array: Array, memories: Memories) -> None:
+    w, packing, instances = piece
+    addresses = np.zeros(memories.count, np.int64)
+    addresses[WORKSPACE] = array.ctypes.data
+    for operand in w.operands:
+        addresses[operand.memory] = memories.constants[operand.memory].ctypes.data
+    chosen = instances.ravel()
+    offsets = (starts[:, None] + packing.layout.offset).ravel()
+    targets = replace(replace(packing.layout, offset=0).at(chosen), offset=offsets)
+    sources = w.with_operands([operand.at(chosen) for operand in w.operands])
+    for call in pack_calls(sources, replace(packing, layout=targets)):
+        rows, _ = tabulate(call, len(chosen))
+        positions = rows.ctypes.data + np.arange(len(rows)) * rows.shape[1] * rows.itemsize
+        driver()(positions.ctypes.data, len(rows), addresses.ctypes.data)

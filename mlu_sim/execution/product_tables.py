@@ -66,13 +66,9 @@ def product_table(
         HeadField.PANEL_BYTES: filters.panel_bytes,
         HeadField.FETCH_STEP: fetch_step,
     }
-    parts = [
-        [head[field] for field in HeadField],
-        all_blocks,
-        *(own.runs for own in bands),
-        batches,
-    ]
-    return np.concatenate(parts, axis=None)
+    runs = (band.runs.ravel() for band in bands)
+    words = np.array([head[field] for field in HeadField])
+    return np.concatenate([words, all_blocks.ravel(), *runs, batches.ravel()])
 
 
 def _blocks(band: Band) -> Array:

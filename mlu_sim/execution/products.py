@@ -99,10 +99,10 @@ def sum_calls(
     if isinstance(work, isa.Conv) and _runs_along_groups(shape, w.values.shape[-1]):
         turned = (*range(len(shape) - 2), -1, -2)
         sums = workspace.take(work.sum_type, [shape[axis] for axis in turned]).arranged(turned)
-        if _is_worth_keeping(w, memories):
+        if is_worth_keeping(w, memories):
             w = Factor(packed_once(w, groups_last(w.values, lines.rank - 2), memories).layout, 0)
         return [_plain_call(lines, sums, x, w)], sums
-    packs_once = _is_worth_keeping(w, memories)
+    packs_once = is_worth_keeping(w, memories)
     if not packs_once and _runs_along_the_sum(shape, x, w, memories):
         sums = workspace.take(work.sum_type, shape)
         return [_plain_call(lines, sums, x, w)], sums
@@ -145,7 +145,7 @@ def _runs_along_groups(out: Sequence[Ints], channels: Ints) -> bool:
     return groups > filters and (is_one(out[-1]) or (is_one(channels) and filters <= LANES // 2))
 
 
-def _is_worth_keeping(w: Factor, memories: Memories) -> bool:
+def is_worth_keeping(w: Factor, memories: Memories) -> bool:
     """Packed filters are a second copy, which a large model gets only of tiles that it reuses."""
     if any(operand.memory not in memories.constants for operand in w.operands):
         return False

@@ -41,8 +41,6 @@ from mlu_sim.execution.native.code import (
 from mlu_sim.execution.native.processor import processor
 
 BLOCK_ROWS = 6
-_LINE_BYTES = 64
-_MOST_PREFETCHED = 1024  # bytes of a row, after which the processor's own prefetcher has caught on
 # What a lane holds. Two int16 values, neighbours along k, share one.
 _LANE = {FLOAT32: FLOAT, FLOAT64: DOUBLE, INT16: I32}
 
@@ -129,9 +127,6 @@ class ProductRoutine:
             ahead = code.select(is_last, next_w, code.offset(w, panel_bytes))
             number = loops.enter_context(code.loop(head[HeadField.BLOCK_COUNT]))
             block = code.record(blocks, number, BlockField.END)
-            has_next = code.compare(code.add(number, 1), "<", head[HeadField.BLOCK_COUNT])
-            with code.if_then(code.and_(code.compare(first, "==", 0), has_next)):
-                _prefetch_rows(code, x, table, code.record(block, 1, BlockField.END))
             height = code.word(block, BlockField.HEIGHT)
             for (tall, wide), kind in kinds.items():
                 fits = code.and_(code.compare(height, "==", tall), code.compare(width, "==", wide))
@@ -151,13 +146,6 @@ class ProductRoutine:
         columns = [I64(column * self.vector_bytes) for column in range(vectors)]
         sums = [[code.variable(splat(lane, 0)) for _ in columns] for _ in x_rows]
         fetched = code.variable(code.offset(ahead, code.word(block, BlockField.FETCH_START)))
-
-        def places() -> list[Value]:
-            offsets = (code.word(block, BlockField.OUT_ROWS + row) for row in range(rows))
-            return [code.offset(code.offset(out, row), at) for row in offsets for at in columns]
-
-        for place in places():
-            code.prefetch(place)
         runs = code.record(table, code.word(block, BlockField.RUNS), 1)
         with code.loop(code.word(block, BlockField.RUN_COUNT)) as number:
             run = code.record(runs, number, len(RunField))
@@ -175,7 +163,11 @@ class ProductRoutine:
                     for weight, slot in zip(weights, slots, strict=True):
                         total = code.read(vector(lane), slot)
                         code.write(_multiply_add(code, value, weight, total), slot)
-        results = list(zip(places(), itertools.chain(*sums), strict=True))
+        out_rows = (
+            code.offset(out, code.word(block, BlockField.OUT_ROWS + r)) for r in range(rows)
+        )
+        places = [code.offset(out_row, at) for out_row in out_rows for at in columns]
+        results = list(zip(places, itertools.chain(*sums), strict=True))
         with code.if_then(code.compare(adds, "!=", 0)):
             for place, slot in results:
                 terms = code.read(vector(lane), place), code.read(vector(lane), slot)
@@ -184,17 +176,6 @@ class ProductRoutine:
             code.write(code.read(vector(lane), slot), place)
         code.finish()
         return code
-
-
-def _prefetch_rows(code: Code, x: Value, table: Value, block: Value) -> None:
-    """The first panel is the one that finds x far away."""
-    run = code.record(table, code.word(block, BlockField.RUNS), 1)
-    length = code.mul(code.word(run, RunField.LENGTH), code.word(table, HeadField.X_STEP))
-    x = code.offset(x, code.word(run, RunField.X))
-    with code.loop(code.word(block, BlockField.HEIGHT)) as row:
-        start = code.offset(x, code.word(block, code.add(row, BlockField.X_ROWS.value)))
-        with code.loop(code.intrinsic("smin", length, I64(_MOST_PREFETCHED)), _LINE_BYTES) as at:
-            code.prefetch(code.offset(start, at))
 
 
 def _multiply_add(code: Code, a: Value, b: Value, total: Value) -> Value:

@@ -1,0 +1,111 @@
+"""Products that the host joins give what one instruction at a time gives."""
+
+import numpy as np
+import pytest
+
+from mlu_sim.execution import Executable
+from mlu_sim.execution.joining import joined_phases
+from mlu_sim.execution.memories import Memories
+from mlu_sim.isa.text import assemble
+from mlu_sim.reference.machine import run_plainly
+from mlu_sim.verifier import verify
+from support.graphs import TINY_CHIP, Net, floats, integers, only, program_of
+
+
+def whole(*shape):
+    """Their sums are exact in any order."""
+    return (floats(*shape) * 3).round()
+
+
+def is_joined(verified):
+    return any(joined_phases(trace, Memories(verified)) for trace in verified.traces)
+
+
+def convolution(x, w, **attributes):
+    net = Net()
+    if x.dtype == np.float32:
+        net.Relu(net.Conv(net.input(x), w, whole(len(w)), **attributes))
+    else:
+        net.ConvInteger(net.input(x), w, np.uint8(77), **attributes)
+    return net
+
+
+def product_with_a_fed_zero_point():
+    net = Net()
+    x, zero = net.input(integers(np.uint8, 9, 301)), net.input(np.array(200, np.uint8))
+    net.MatMulInteger(x, integers(np.int8, 301, 7), zero, integers(np.int8, 7))
+    return net
+
+
+NETS = {
+    "padded": convolution(whole(2, 20, 7, 7), whole(19, 20, 3, 3), pads=[1] * 4),
+    "uneven": convolution(whole(1, 5, 9, 8), whole(4, 5, 3, 2), pads=[2, 0, 0, 3], strides=[2, 1]),
+    "dilated": convolution(whole(1, 3, 30), whole(7, 3, 5), pads=[9, 9], dilations=[2]),
+    "one channel": convolution(whole(1, 1, 12, 12), whole(6, 1, 5, 5)),
+    "odd channels of integers": convolution(
+        integers(np.uint8, 1, 37, 6, 6), integers(np.int8, 5, 37, 3, 3), pads=[1] * 4
+    ),
+    "fed zero point": product_with_a_fed_zero_point(),
+}
+
+
+@pytest.mark.parametrize("chip", [TINY_CHIP, None])
+@pytest.mark.parametrize("name", NETS)
+def test_compiled_layers_are_joined_and_exact(name, chip):
+    net = NETS[name]
+    verified = verify(program_of(net, overrides=chip))
+    assert is_joined(verified)
+    got = only(Executable(verified).run(net.feeds))
+    np.testing.assert_array_equal(got, only(run_plainly(verified.program, net.feeds)))
+
+
+def tile(memory, offset):
+    return f"{memory}[{offset}]:float32[4, 4] by [4, 1]"
+
+
+# Each core sums four rows of x by w, in two halves.
+TWO_HALVES = f"""\
+input x, "x", float32, [8, 8]
+output y, "y", float32, [8, 4]
+constant w, "w", float32, [4, 8]
+kernel "halves", [], cores=2
+  load {tile("nram", 0)}, x[0]:float32[8, 8] by [8, 1] @ [4*core, 0]
+  load {tile("nram", 64)}, x[0]:float32[8, 8] by [8, 1] @ [4*core, 4]
+  load {tile("wram", 0)}, w[0]:float32[4, 8] by [8, 1] @ [0, 0]
+  load {tile("wram", 64)}, w[0]:float32[4, 8] by [8, 1] @ [0, 4]
+  signal load, a
+  wait compute, a
+  matmul {tile("nram", 128)}, {tile("nram", 0)}, {tile("wram", 0)}
+  matmul {tile("nram", 192)}, {tile("nram", 64)}, {tile("wram", 64)}, partial={tile("nram", 128)}
+  signal compute, b
+  wait store, b
+  store y[0]:float32[8, 4] by [4, 1] @ [4*core, 0], {tile("nram", 192)}
+end
+"""
+PARTIAL = f"partial={tile('nram', 128)}"
+FIRST = f"{tile('nram', 0)}, {tile('wram', 0)}"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "stays_joined"),
+    [
+        ("", "", True),
+        ("@ [4*core, 4]", "@ [4*core, 3]", True),
+        ("@ [4*core, 4]", "@ [4*core + 2, 6], fill=3", True),
+        ("@ [0, 4]", "@ [0, 4 - core]", True),
+        ("@ [4*core, 4]", "@ [4 - 4*core, 4]", False),
+        ("@ [0, 4]", "@ [1, 4]", False),
+        (PARTIAL, PARTIAL.replace("[4, 1]", "[1, 4]"), False),
+        (PARTIAL, PARTIAL.replace("[4, 4]", "[1, 4]"), False),
+        (PARTIAL, f"partial={tile('nram', 0)}", False),
+        (f", {PARTIAL}", "", False),
+        (FIRST, FIRST + ", epilogue={s -> r = max(s, 0.0)}", False),
+    ],
+)
+def test_an_edit_takes_effect_whether_or_not_it_can_be_joined(old, new, stays_joined):
+    verified = verify(assemble(TWO_HALVES.replace(old, new), {"w": whole(4, 8)}))
+    assert is_joined(verified) == stays_joined
+    feeds = {"x": whole(8, 8)}
+    got = Executable(verified).run(feeds)["y"]
+    np.testing.assert_array_equal(got, run_plainly(verified.program, feeds)["y"])
+    assert np.array_equal(got, feeds["x"] @ whole(4, 8).T) == (not old)
