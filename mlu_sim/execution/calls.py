@@ -102,7 +102,8 @@ def distinct_rows(rows: Array) -> tuple[Array, Array]:
 
 def side_by_side(columns: Sequence[Ints]) -> Array:
     """One row for each instance, or just one if all agree."""
-    rows = np.empty((max(map(np.size, columns), default=1), len(columns)), np.int64)
+    counts = (len(column) for column in columns if np.ndim(column))
+    rows = np.empty((next(counts, 1), len(columns)), np.int64)
     for position, column in enumerate(columns):
         rows[:, position] = column
     return rows

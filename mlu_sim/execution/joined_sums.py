@@ -18,7 +18,7 @@ from mlu_sim.execution.product_tables import offsets_along
 from mlu_sim.execution.products import Contraction, is_worth_keeping
 from mlu_sim.execution.staging import Copy, stage_for
 from mlu_sim.isa.index import greatest
-from mlu_sim.isa.operands import Tile
+from mlu_sim.isa.operands import Tile, dense_strides
 
 # Sums in int64 are not joined: the host has them exact only up to a certain length.
 _HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16}
@@ -38,6 +38,7 @@ class Terms(NamedTuple):
 
     x: Array
     w: Array
+    taps: Array  # numbered from 0. The terms of one differ only in their channel.
 
 
 class JoinedSums(NamedTuple):
@@ -119,6 +120,8 @@ def _terms(chains: Chains, xs: Sequence[Strided], pieces: Sequence[Piece]) -> Te
     if (starts != starts[0]).any() or (extents != extents[0]).any():
         return None
     along = functools.cache(offsets_along)
+    tap_counts = extents[0, :, :-1].prod(1)
+    first_taps = np.cumsum(tap_counts) - tap_counts
     by_place = {}
     for links, x, piece in zip(chains.links, xs, pieces, strict=True):
         w = piece.packing.layout
@@ -126,7 +129,10 @@ def _terms(chains: Chains, xs: Sequence[Strided], pieces: Sequence[Piece]) -> Te
         x_strides = (*taps, channel * (2 if w.dtype == INT16 else 1))
         for place, w_start in zip(links.places.tolist(), w.offset.tolist(), strict=True):
             shape = tuple(extents[0, place].tolist())
-            x_terms = starts[0, place] + along(shape, x_strides)
-            by_place[place] = Terms(x_terms, w_start + along(shape, w.strides[summed]))
+            by_place[place] = Terms(
+                starts[0, place] + along(shape, x_strides),
+                w_start + along(shape, w.strides[summed]),
+                first_taps[place] + along(shape, (*dense_strides(shape[:-1]), 0)),
+            )
     in_order = [by_place[place] for place in sorted(by_place)]
     return Terms(*map(np.concatenate, zip(*in_order, strict=True)))

@@ -7,30 +7,25 @@ address is still that of an instruction, and a kernel of any other form runs ste
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.dtypes import Array
 from mlu_sim.execution.calls import (
     Pointer,
     Strided,
     loop_call,
-    side_by_side,
     tabulate,
     values_at,
 )
 from mlu_sim.execution.chains import Links, chains_in
 from mlu_sim.execution.forwarding import Forwarding, forward
-from mlu_sim.execution.joined_sums import JoinedSums, Rows, Terms, joined_sums
+from mlu_sim.execution.gang_tables import GangTables
+from mlu_sim.execution.joined_sums import JoinedSums, joined_sums
 from mlu_sim.execution.memories import Memories, Workspace
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.phases import Phase, PlacedCalls
 from mlu_sim.execution.product_tables import (
-    Band,
-    offsets_along,
     product_call,
-    product_table,
     stored,
 )
 from mlu_sim.isa import Product
@@ -38,15 +33,7 @@ from mlu_sim.isa.index import ceil_div, greatest, round_up
 from mlu_sim.trace import Trace
 
 _ROWS_IN_A_GANG = 128
-_LANE_BYTES = 4  # a float32, or two int16
 _TERMS_TO_AN_ELEMENT = 32  # the host multiplies so many in the time that it moves one
-
-
-class _Member(NamedTuple):
-    """A chain's rows of x, from the start of its gang's."""
-
-    start: int
-    extents: tuple[int, ...]
 
 
 def joined_phases(trace: Trace, memories: Memories) -> list[Phase] | None:
@@ -99,44 +86,19 @@ def _products(
     sums: JoinedSums, gangs: Sequence[list[int]], seating: Strided, last: Links, memories: Memories
 ) -> PlacedCalls:
     rows = sums.rows
-    starts, extents = rows.starts.tolist(), list(map(tuple, rows.extents.tolist()))
-    numbers: dict[tuple[_Member, ...], int] = {}
-    which = []
-    for gang in gangs:
-        members = tuple(_Member(starts[own] - starts[gang[0]], extents[own]) for own in gang)
-        which.append(numbers.setdefault(members, len(numbers)))
-    w_step = sums.filters.panel_width * _LANE_BYTES
-    runs = _runs(sums.terms, w_step)
-    tables = [
-        product_table([_band(members, rows, seating, runs)], _LANE_BYTES, w_step, sums.filters)
-        for members in numbers
-    ]
+    tables = GangTables(sums, seating, memories)
+    which = np.array(list(map(tables.number_for, gangs)))
     leaders = np.array([gang[0] for gang in gangs])
     filters = sums.filters.layout
     call = product_call(
         Pointer(rows.memory, rows.starts[leaders]),
         sums.filters.at(filters.memory, values_at(filters.offset, leaders)),
         seating.pointer,
-        stored(tables, np.array(which), memories),
+        stored(tables.made, which, memories),
         values_at(seating.shape[-1], last.instances[leaders, 0]),
     )
     table, shares = tabulate(call, len(gangs))
     return PlacedCalls(call, table, shares, np.zeros_like(shares))
-
-
-def _band(members: Sequence[_Member], rows: Rows, seating: Strided, runs: Array) -> Band:
-    seat_bytes, *strides, _ = seating.strides
-    x_rows = [own.start + offsets_along(own.extents, rows.strides) for own in members]
-    out_rows = [
-        seat * seat_bytes + offsets_along(own.extents, strides) for seat, own in enumerate(members)
-    ]
-    return Band(np.concatenate(x_rows), np.concatenate(out_rows), runs)
-
-
-def _runs(terms: Terms, w_step: int) -> Array:
-    goes_on = (np.diff(terms.x) == _LANE_BYTES) & (np.diff(terms.w) == w_step)
-    firsts = np.flatnonzero(np.r_[True, ~goes_on])
-    return side_by_side([terms.x[firsts], terms.w[firsts], np.diff(np.r_[firsts, len(terms.x)])])
 
 
 def _epilogues(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.dtypes import DType
+from mlu_sim.dtypes import Array, DType
 from mlu_sim.execution.calls import STAGE, Strided, is_one, tabulate
 from mlu_sim.execution.chains import Chains, Links
 from mlu_sim.execution.forwarding import Forwarding
@@ -52,6 +52,27 @@ class Copy:
     @property
     def elements(self) -> int:
         return math.prod(self.target.shape)
+
+    @property
+    def blank_share(self) -> float:
+        """How much of it is padding that has become 0."""
+        if self.source.fill != self.source.zero:
+            return 0
+        axes = zip(self.origin, self.target.shape, self.source.view.shape, strict=True)
+        inside = (
+            max(min(start + extent, limit) - max(start, 0), 0) for start, extent, limit in axes
+        )
+        return 1 - math.prod(inside) / self.elements
+
+    def is_padding(self, offsets: Array) -> Array:
+        """Whether all channels are, at these bytes."""
+        outside = np.zeros(offsets.shape, bool)
+        for axis, limit in enumerate(self.source.view.shape):
+            start, extent = self.origin[axis], self.target.shape[axis]
+            if axis != self.source.channel and (start < 0 or start + extent > limit):
+                position = start + offsets // self.target.strides[axis] % extent
+                outside |= (position < 0) | (position >= limit)
+        return outside
 
     def tile(self, reading: _Reading) -> Strided:
         tile = self.target

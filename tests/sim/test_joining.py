@@ -41,6 +41,7 @@ NETS = {
     "padded": convolution(whole(2, 20, 7, 7), whole(19, 20, 3, 3), pads=[1] * 4),
     "uneven": convolution(whole(1, 5, 9, 8), whole(4, 5, 3, 2), pads=[2, 0, 0, 3], strides=[2, 1]),
     "dilated": convolution(whole(1, 3, 30), whole(7, 3, 5), pads=[9, 9], dilations=[2]),
+    "mostly padding": convolution(whole(1, 4, 2, 3), whole(3, 4, 2, 2), pads=[6] * 4),
     "one channel": convolution(whole(1, 1, 12, 12), whole(6, 1, 5, 5)),
     "odd channels of integers": convolution(
         integers(np.uint8, 1, 37, 6, 6), integers(np.int8, 5, 37, 3, 3), pads=[1] * 4
@@ -109,3 +110,12 @@ def test_an_edit_takes_effect_whether_or_not_it_can_be_joined(old, new, stays_jo
     got = Executable(verified).run(feeds)["y"]
     np.testing.assert_array_equal(got, run_plainly(verified.program, feeds)["y"])
     assert np.array_equal(got, feeds["x"] @ whole(4, 8).T) == (not old)
+
+
+def test_padding_times_an_infinite_weight_is_not_a_number():
+    w = whole(4, 3, 3, 3)
+    w[0, 0, 0, 0] = np.inf
+    net = Net()
+    net.Conv(net.input(np.ones((1, 3, 7, 7), np.float32)), w, pads=[1] * 4)
+    got = only(Executable(verify(program_of(net))).run(net.feeds))[0, 0]
+    assert np.isnan(got[0]).all() and np.isnan(got[:, 0]).all() and np.isposinf(got[1:, 1:]).all()
