@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +36,7 @@ class Scope:
     length: int = 0  # steps in one iteration
     start: int = 0  # the loop's first step within an iteration of the parent
     _values: dict[Index, Ints] = field(default_factory=dict)
+    _ranges: dict[Index, range] = field(default_factory=dict)
     _hulls: dict[Tile, Region] = field(default_factory=dict)
     _spans: dict[Tile, tuple[Ints, Ints]] = field(default_factory=dict)
 
@@ -51,10 +53,15 @@ class Scope:
         """The first step and the core of each instance."""
         return self.select(self.first_steps), self.select(np.arange(self.active.shape[-1]))
 
+    @cached_property
+    def is_full(self) -> bool:
+        """Whether every core takes every iteration."""
+        return bool(self.active.all())
+
     def select(self, grid: Array) -> Array:
         full = np.empty(self.active.shape, np.int64)
         full[...] = grid
-        return full[self.active]
+        return full.ravel() if self.is_full else full[self.active]
 
     def value(self, index: Index) -> Ints:
         """The index at each instance, or one integer if it is the same at all."""
@@ -65,20 +72,37 @@ class Scope:
             high = greatest(value)
             if max(-low, high) > _INDEX_LIMIT:
                 raise Error(f"The value of {index} is too large.")
+            self._ranges[index] = range(low, high + 1)
             self._values[index] = value = low if low == high else value
         return value
 
     def values(self, indices: Sequence[Index]) -> list[Ints]:
-        return [self.value(index) for index in indices]
+        return [index if isinstance(index, int) else self.value(index) for index in indices]
+
+    def least(self, index: Index) -> int:
+        value = self.value(index)
+        return value if isinstance(value, int) else self._ranges[index][0]
+
+    def greatest(self, index: Index) -> int:
+        value = self.value(index)
+        return value if isinstance(value, int) else self._ranges[index][-1]
+
+    def stays_within(self, start: Index, extent: Index, limit: int) -> bool:
+        """Whether a stretch lies in 0..limit at every instance."""
+        if self.least(start) < 0:
+            return False
+        surely = self.greatest(start) + self.greatest(extent) <= limit
+        return surely or greatest(self.value(start) + self.value(extent)) <= limit
 
     def span(self, tile: Tile) -> tuple[Ints, Ints]:
         """The tile's first byte and the one after its last, at each instance."""
-        if tile not in self._spans:
+        span = self._spans.get(tile)
+        if span is None:
             extents = zip(self.values(tile.shape), tile.strides, strict=True)
             elements = sum((extent - 1) * stride for extent, stride in extents) + 1
             start = self.value(tile.offset)
-            self._spans[tile] = start, start + elements * tile.dtype.itemsize
-        return self._spans[tile]
+            span = self._spans[tile] = start, start + elements * tile.dtype.itemsize
+        return span
 
     def hull(self, tile: Tile) -> Region:
         hull = self._hulls.get(tile)
@@ -134,6 +158,14 @@ class Site:
         return self.instruction
 
 
+class _EventSteps(NamedTuple):
+    """The steps of waits or of signals: by event, and then in order."""
+
+    steps: Array
+    events: Array
+    edges: Array  # where each event's start, and the last one's end
+
+
 class Trace:
     """The order in which a kernel issues its instructions.
 
@@ -146,80 +178,96 @@ class Trace:
         self.sites: list[Site] = []
         self._passed = 0
         root = Scope(None, np.ones(kernel.cores, bool), {CORE.name: np.arange(kernel.cores)})
-        self._unfold(kernel.body, root)
+        self._site_of = self._unfold(kernel.body, root)  # by step: a position in `sites`
         self.length = root.length
-
-    @property
-    def work(self) -> list[Site]:
-        return [site for site in self.sites if not isinstance(site.instruction, Sync)]
+        self.work = _working(self.sites)
 
     def of_same_form(self, kernel: Kernel) -> Trace:
         """The trace of a kernel with the same loops and tiles. It shares the arrays."""
         twin = copy.copy(self)
         instructions = list(instructions_in(kernel.body))
         twin.kernel = kernel
-        twin.sites = [replace(site, instruction=instructions[site.number]) for site in self.sites]
+        twin.sites = [
+            Site(instructions[site.number], site.scope, site.position, site.number)
+            for site in self.sites
+        ]
+        twin.work = _working(twin.sites)
         return twin
 
-    def _unfold(self, body: Sequence[Statement], scope: Scope) -> None:
+    def _unfold(self, body: Sequence[Statement], scope: Scope) -> Array:
+        """Returns the site of each step in one iteration."""
+        stretches: list[Array] = []
+        latest: list[int] = []
         for statement in body:
             if isinstance(statement, Let):
                 _define(scope.variables, statement.name, evaluate(statement.value, scope.variables))
-            elif isinstance(statement, Loop):
-                if inner := _enter(statement, scope):
-                    self._unfold(statement.body, inner)
-                    scope.length += inner.length * len(inner.active)
-                else:
-                    self._passed += len(list(instructions_in(statement.body)))
-            else:
+            elif not isinstance(statement, Loop):
+                latest.append(len(self.sites))
                 self.sites.append(Site(statement, scope, scope.length, self._passed))
                 self._passed += 1
                 scope.length += 1
-            check_issued(scope.length * scope.active.size)
+            elif inner := _enter(statement, scope):
+                iteration = self._unfold(statement.body, inner)
+                scope.length += inner.length * len(inner.active)
+                check_issued(scope.length * scope.active.size)
+                stretches += [np.array(latest, np.int32), np.tile(iteration, len(inner.active))]
+                latest = []
+            else:
+                self._passed += len(list(instructions_in(statement.body)))
+        check_issued(scope.length * scope.active.size)
+        return np.concatenate([*stretches, np.array(latest, np.int32)])
+
+    def _by_step(self, by_site: Sequence[int]) -> Array:
+        return np.array(by_site, np.int64)[self._site_of]
 
     @cached_property
     def queues(self) -> Array:
         """The queue of each step, as a position in QUEUES."""
-        queues = np.zeros(self.length, np.int64)
-        for site in self.sites:
-            queues[site.steps] = QUEUES.index(queue_of(site.instruction))
-        return queues
+        return self._by_step([QUEUES.index(queue_of(site.instruction)) for site in self.sites])
 
     @cached_property
     def awaited(self) -> Array:
         """For each step, the signal's step that it waits for, NOTHING or EARLIER_KERNELS."""
-        awaited = np.full(self.length, NOTHING, np.int64)
-        credits = np.zeros(self.length, np.int64)
-        signals: dict[str, list[Array]] = {}
-        waits: dict[str, list[Array]] = {}
-        for site in self.sites:
-            match site.instruction:
-                case Barrier():
-                    awaited[site.steps] = EARLIER_KERNELS
-                case Signal(event=event):
-                    signals.setdefault(event, []).append(site.steps)
-                case Wait(event=event, credit=credit):
-                    waits.setdefault(event, []).append(site.steps)
-                    credits[site.steps] = credit
-        for event, groups in waits.items():
-            steps = np.sort(np.concatenate(groups))
-            sent = np.sort(np.concatenate([*signals.get(event, []), [self.length]]))
-            turns = np.arange(len(steps)) - credits[steps]
-            steps = steps[turns >= 0]
-            needed = sent[np.minimum(turns[turns >= 0], len(sent) - 1)]
-            if (needed > steps).any():
-                raise Error(f"Deadlock: a wait for {event!r} comes before the signal it needs.")
-            awaited[steps] = needed
+        instructions = [site.instruction for site in self.sites]
+        marks = [EARLIER_KERNELS if isinstance(own, Barrier) else NOTHING for own in instructions]
+        awaited = self._by_step(marks)
+        events = list(dict.fromkeys(own.event for own in instructions if isinstance(own, Wait)))
+        waits, signals = (self._by_event(kind, events) for kind in (Wait, Signal))
+        credits = self._by_step(
+            [own.credit if isinstance(own, Wait) else 0 for own in instructions]
+        )
+        turns = np.arange(len(waits.steps)) - waits.edges[waits.events] - credits[waits.steps]
+        steps, wanted = waits.steps[turns >= 0], waits.events[turns >= 0]
+        places = signals.edges[wanted] + turns[turns >= 0]
+        places[places >= signals.edges[wanted + 1]] = -1  # never sent
+        awaited[steps] = np.append(signals.steps, self.length)[places]
+        for event in wanted[awaited[steps] > steps][:1]:
+            raise Error(f"Deadlock: a wait for {events[event]!r} comes before the signal it needs.")
         return awaited
 
+    def _by_event(self, kind: type[Wait | Signal], events: Sequence[str]) -> _EventSteps:
+        numbers = {event: number for number, event in enumerate(events)}
+        instructions = (site.instruction for site in self.sites)
+        by_step = self._by_step(
+            [numbers.get(own.event, -1) if isinstance(own, kind) else -1 for own in instructions]
+        )
+        steps = np.flatnonzero(by_step >= 0)
+        steps = steps[np.argsort(by_step[steps], kind="stable")]
+        edges = np.searchsorted(by_step[steps], np.arange(len(events) + 1))
+        return _EventSteps(steps, by_step[steps], edges)
+
     def site_at(self, step: int) -> Site:
-        return next(site for site in self.sites if step in site.steps)
+        return self.sites[int(self._site_of[step])]
 
     def performed(self, site: Site) -> Array | bool:
         """Which instances do the work. The first core of a cluster stands for its fetch queue."""
         if queue_of(site.instruction) != "fetch":
             return True
         return np.asarray(site.scope.instances[1] % self.chip.cores_per_cluster == 0)
+
+
+def _working(sites: Sequence[Site]) -> list[Site]:
+    return [site for site in sites if not isinstance(site.instruction, Sync)]
 
 
 def check_issued(count: int, limit: int = limits.ISSUED_INSTRUCTIONS) -> None:
@@ -239,7 +287,7 @@ def _define(variables: dict[str, Ints], name: str, value: Ints) -> None:
 def _enter(loop: Loop, scope: Scope) -> Scope | None:
     if scope.active.ndim > limits.NESTING:
         raise Error(f"Loops nest more than {limits.NESTING} deep, which is the limit.")
-    longest = greatest(scope.value(loop.count))
+    longest = scope.greatest(loop.count)
     if longest <= 0:
         return None
     check_issued(longest * math.prod(scope.active.shape))

@@ -148,3 +148,12 @@ def greatest(values: Ints) -> int:
 
 def least(values: Ints) -> int:
     return values if isinstance(values, int) else int(values.min())
+
+
+def larger(a: Ints, b: Ints) -> Ints:
+    """numpy takes far longer than Python for two plain numbers."""
+    return np.maximum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else max(a, b)
+
+
+def smaller(a: Ints, b: Ints) -> Ints:
+    return np.minimum(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else min(a, b)

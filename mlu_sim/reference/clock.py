@@ -3,6 +3,7 @@
 Only the cost of a single instruction is shared with the fast model.
 """
 
+import functools
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -60,7 +61,8 @@ def _tickets(
     starts_by_row = Counter(place.row for place in set(places.values()) if place)
     for core, scope in busy.items():
         place = places[core]
-        cost = demand_of(instruction, scope, chip, starts_by_row[place.row] if place else 1)
+        sharers = starts_by_row[place.row] if place else 1
+        cost = demand_of(instruction, scope, chip, functools.partial(int, sharers))
         tickets[core] = _Ticket(
             kernel,
             instruction,

@@ -13,7 +13,7 @@ from mlu_sim.chip import Chip
 from mlu_sim.chip.description import LANE_BYTES
 from mlu_sim.chip.dram_kinds import KINDS, DramKind
 from mlu_sim.formula import PRIMITIVES, Formula
-from mlu_sim.isa.index import Ints, ceil_div, round_up
+from mlu_sim.isa.index import Ints, ceil_div, larger, round_up, smaller
 from mlu_sim.isa.operands import GSRAM
 
 # The stride along an axis of a gather's indices: each is taken to lead somewhere else.
@@ -35,7 +35,8 @@ class Gemm(NamedTuple):
 
 
 def cycles_at(amount: Ints, per_cycle: float) -> Ints:
-    return np.ceil(amount / per_cycle).astype(np.int64)
+    cycles = amount / per_cycle
+    return np.ceil(cycles).astype(np.int64) if isinstance(cycles, np.ndarray) else math.ceil(cycles)
 
 
 def matrix_cycles(chip: Chip, number_format: str, gemm: Gemm) -> Ints:
@@ -43,7 +44,7 @@ def matrix_cycles(chip: Chip, number_format: str, gemm: Gemm) -> Ints:
     m, n, k, groups, count = gemm
     if matrix.dataflow == "ws":
         # Small groups share a pass, as blocks on the array's diagonal.
-        abreast = np.maximum(np.minimum(matrix.rows // k, matrix.cols // n), 1)
+        abreast = larger(smaller(matrix.rows // k, matrix.cols // n), 1)
         passes = ceil_div(groups, abreast) * ceil_div(k, matrix.rows) * ceil_div(n, matrix.cols)
         streamed = m
         preload = matrix.rows
@@ -54,7 +55,7 @@ def matrix_cycles(chip: Chip, number_format: str, gemm: Gemm) -> Ints:
     streaming = cycles_at(streamed, chip.rate(number_format))
     skew = matrix.rows + matrix.cols - 2
     if matrix.overlap:
-        return count * passes * np.maximum(streaming, matrix.rows) + preload + skew
+        return count * passes * larger(streaming, matrix.rows) + preload + skew
     return count * passes * (preload + streaming + skew)
 
 
@@ -129,8 +130,8 @@ def access(
     if kind is None:
         return Access(moved, moved)
     nearby = _runs(extents, strides, size, gap=kind.row_bytes)
-    rows = nearby.number * np.maximum(nearby.span / kind.row_bytes, 1)
-    return Access(moved, moved / np.maximum(rows, 1))
+    rows = nearby.number * larger(nearby.span / kind.row_bytes, 1)
+    return Access(moved, moved / larger(rows, 1))
 
 
 def service(chip: Chip, memory: str, copy: Access, row_sharers: Ints = 1) -> Service:
@@ -139,10 +140,17 @@ def service(chip: Chip, memory: str, copy: Access, row_sharers: Ints = 1) -> Ser
     kind = kind_of(chip, memory)
     if kind is None:
         return Service(copy.bytes, cycles_at(copy.bytes, peak))
-    share = np.maximum(copy.per_row * row_sharers / kind.opening, kind.scattered)
-    cycles = cycles_at(copy.bytes / np.minimum(share, kind.streaming), peak)
-    turn = np.minimum(copy.bytes * kind.turning, kind.longest_turn)
-    return Service(copy.bytes, cycles, np.rint(turn / peak).astype(np.int64))
+    share = larger(copy.per_row * row_sharers / kind.opening, kind.scattered)
+    cycles = cycles_at(copy.bytes / smaller(share, kind.streaming), peak)
+    turn = smaller(copy.bytes * kind.turning, kind.longest_turn) / peak
+    turn = np.rint(turn).astype(np.int64) if isinstance(turn, np.ndarray) else round(turn)
+    return Service(copy.bytes, cycles, turn)
+
+
+def streams_alone(kind: DramKind, copy: Access) -> bool:
+    """Whether its rows are so full that no other copy can make it faster."""
+    per_row = copy.per_row.min() if isinstance(copy.per_row, np.ndarray) else copy.per_row
+    return bool(per_row / kind.opening >= kind.streaming)
 
 
 def kind_of(chip: Chip, memory: str) -> DramKind | None:
@@ -154,7 +162,7 @@ def port_cycles(chip: Chip, elements: Ints, size: int, run: Ints, cluster: bool 
     """The time for which a copy holds its queue when nothing contends with it."""
     bandwidth = chip.sram.bytes_per_cycle if cluster else chip.port.bytes_per_cycle
     by_runs = cycles_at(elements / run, chip.port.runs_per_cycle)
-    return np.maximum(cycles_at(elements * size, bandwidth), by_runs)
+    return larger(cycles_at(elements * size, bandwidth), by_runs)
 
 
 def channel_bandwidth(chip: Chip, memory: str) -> float:

@@ -1,15 +1,14 @@
 """What each instance of an instruction asks of the chip."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import matrix_format
-from mlu_sim.isa.index import Ints
+from mlu_sim.isa.index import Index, Ints, larger, smaller
 from mlu_sim.isa.operands import DRAM, GSRAM, SRAM, WRAM, Box, Tile
 from mlu_sim.timing import costs
 from mlu_sim.trace import Scope
@@ -33,7 +32,8 @@ class Demand:
     number_format: str | None = None
 
 
-def demand_of(work: isa.Work, scope: Scope, chip: Chip, row_sharers: Ints = 1) -> Demand:
+def demand_of(work: isa.Work, scope: Scope, chip: Chip, row_sharers: Callable[[], Ints]) -> Demand:
+    """Few copies need `row_sharers`, which is slow."""
     match work:
         case isa.Load(held=True):
             return Demand(busy=0)
@@ -90,15 +90,18 @@ def _operand_bytes(work: isa.Map | isa.Reduce | isa.MatMul | isa.Conv, scope: Sc
 
 
 def _copy(
-    tile: Tile, box: Box, indices: Tile | None, scope: Scope, chip: Chip, row_sharers: Ints
+    tile: Tile,
+    box: Box,
+    indices: Tile | None,
+    scope: Scope,
+    chip: Chip,
+    row_sharers: Callable[[], Ints],
 ) -> Demand:
     view = box.view
     size = tile.dtype.itemsize
     extents = scope.values(tile.shape)
-    inside = [
-        _overlap(start, extent, limit)
-        for start, extent, limit in zip(scope.values(box.origin), extents, view.shape, strict=True)
-    ]
+    axes = zip(box.origin, tile.shape, view.shape, strict=True)
+    inside = [_overlap(*axis, scope) for axis in axes]
     strides = list(view.strides)
     if indices:
         strides = [
@@ -107,20 +110,23 @@ def _copy(
     elements = math.prod(extents)
     access = costs.access(chip, view.memory, inside, strides, size)
     run = costs.run_length(extents, strides, tile.strides)
+    kind = costs.kind_of(chip, view.memory)
+    sharers = row_sharers() if kind and not costs.streams_alone(kind, access) else 1
     return Demand(
         busy=costs.port_cycles(chip, elements, size, run, cluster=tile.memory == SRAM),
         latency=costs.channel_latency(chip, view.memory),
         channel=GSRAM if view.memory == GSRAM else DRAM,
-        service=costs.service(chip, view.memory, access, row_sharers),
+        service=costs.service(chip, view.memory, access, sharers),
         wanted_bytes=math.prod(inside) * size,
         local_bytes=elements * size,
     )
 
 
-def _overlap(start: Ints, extent: Ints, limit: int) -> Ints:
-    if isinstance(start, int) and isinstance(extent, int):
-        return max(min(start + extent, limit) - max(start, 0), 0)
-    return np.maximum(np.minimum(start + extent, limit) - np.maximum(start, 0), 0)
+def _overlap(start: Index, extent: Index, limit: int, scope: Scope) -> Ints:
+    if scope.stays_within(start, extent, limit):
+        return scope.value(extent)
+    first = scope.value(start)
+    return larger(smaller(first + scope.value(extent), limit) - larger(first, 0), 0)
 
 
 def _vector(
@@ -147,7 +153,7 @@ def _product(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Demand:
     matrix = costs.matrix_cycles(chip, number_format, gemm)
     vector = costs.vector_cycles(chip, gemm.outputs, costs.spilled_passes(chip, work.epilogue))
     return Demand(
-        busy=chip.issue_cycles + np.maximum(matrix, vector),
+        busy=chip.issue_cycles + larger(matrix, vector),
         local_bytes=_operand_bytes(work, scope),
         matrix_cycles=matrix,
         vector_cycles=vector,

@@ -47,8 +47,9 @@ class Prices:
 
     def _enter(self, site: Site, trace: Trace) -> None:
         usage = self.usage
-        demand = demand_of(site.work, site.scope, self.chip, _row_sharers(site, self.chip))
+        demand = demand_of(site.work, site.scope, self.chip, lambda: _row_sharers(site, self.chip))
         steps, cores = performers(trace, site)
+        cells = steps * trace.kernel.cores + cores
         chosen = trace.performed(site)
 
         def each(values: Ints) -> Ints:
@@ -57,20 +58,20 @@ class Prices:
         def total(values: Ints) -> int:
             return int(each(values).sum()) if _varies(values) else int(values) * len(cores)
 
-        self.busy[steps, cores] = each(demand.busy)
+        self.busy.put(cells, each(demand.busy))
         self.latency[steps] = demand.latency
         usage.local_bytes += total(demand.local_bytes)
         if demand.channel:
             self.copied[site.number] = total(demand.wanted_bytes)
             self.channel[steps] = SCRATCH_MEMORIES.index(demand.channel)
-            self.service[steps, cores] = each(demand.service.cycles)
-            self.turn[steps, cores] = each(demand.service.turn_cycles)
+            self.service.put(cells, each(demand.service.cycles))
+            self.turn.put(cells, each(demand.service.turn_cycles))
             if demand.channel == DRAM:
                 usage.dram_bytes += total(demand.service.bytes)
                 usage.dram_cycles += total(demand.service.cycles)
             else:
                 usage.gsram_bytes += total(demand.service.bytes)
-        else:
+        elif isa.queue_of(site.work) == "compute":
             np.add.at(self._matrix, cores, demand.matrix_cycles)
             np.add.at(self._vector, cores, demand.vector_cycles)
             usage.vector_steps += total(demand.vector_steps)
@@ -85,7 +86,10 @@ def _row_sharers(site: Site, chip: Chip) -> Ints:
         return 1
     steps, _ = site.scope.instances
     order = np.lexsort((place.byte, place.row, steps))
-    new_step, new_row, new_byte = (np.diff(own[order], prepend=-1) != 0 for own in (steps, *place))
+    ordered = np.stack([steps, *place])[:, order]
+    changes = np.ones(ordered.shape, bool)
+    changes[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    new_step, new_row, new_byte = changes
     opens = new_step | new_row
     openings = opens.cumsum() - 1
     sharers = np.empty_like(order)

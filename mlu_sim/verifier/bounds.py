@@ -9,7 +9,7 @@ import numpy as np
 from mlu_sim import isa, limits
 from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
-from mlu_sim.isa.index import Index, Operation, ceil_div, evaluate, greatest, least
+from mlu_sim.isa.index import Index, Operation, ceil_div, evaluate
 from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, SCRATCH_MEMORIES, SRAM, WRAM, Box, Tile, View
 from mlu_sim.isa.program import Kernel, Program, Repeat
 from mlu_sim.trace import Scope, Site
@@ -50,8 +50,7 @@ def _check_repeats(body: Sequence[Kernel | Repeat], defined: frozenset[str]) -> 
 
 def lies_inside(box: Box, tile: Tile, scope: Scope) -> bool:
     """Whether a copy between the two never needs padding."""
-    axes = zip(scope.values(box.origin), scope.values(tile.shape), box.view.shape, strict=True)
-    return all(least(start) >= 0 and greatest(start + n) <= size for start, n, size in axes)
+    return all(map(scope.stays_within, box.origin, tile.shape, box.view.shape))
 
 
 def view_reached(work: isa.Work, repeats: Sequence[Repeat]) -> View | None:
@@ -91,8 +90,8 @@ def check_tile_bounds(site: Site, program: Program) -> None:
     room = capacities(program.chip, program.gsram_bytes)
     for tile in isa.tiles_of(work):
         # In Python's integers first, where a huge stride cannot wrap around.
-        extents = zip(scope.values(tile.shape), tile.strides, strict=True)
-        reach = sum((greatest(extent) - 1) * stride for extent, stride in extents)
+        extents = zip(tile.shape, tile.strides, strict=True)
+        reach = sum((scope.greatest(extent) - 1) * stride for extent, stride in extents)
         expect(reach <= limits.MEMORY_BYTES, f"Overflow: a tile reaches far outside {tile.memory}.")
         hull = scope.hull(tile)
         if hull.start < 0 or hull.end > room[tile.memory]:

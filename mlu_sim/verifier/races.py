@@ -1,5 +1,6 @@
 """Any two accesses to the same bytes are ordered, unless both only read."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from mlu_sim import isa
 from mlu_sim.compiled import compiled
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.isa.index import Ints, greatest
+from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import LOCAL_MEMORIES, Tile, View
 from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import EARLIER_KERNELS, Region, Scope, Site, Trace
@@ -143,20 +144,17 @@ def _distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def _check_tiles(trace: Trace, uses: Sequence[tuple[Site, Tile, bool]], clocks: Array) -> None:
-    tables = [np.zeros((0, 4), np.int64)]
+    table = np.empty((sum(len(site.steps) for site, _, _ in uses), 4), np.int64)
+    extremes = functools.cache(_extremes)
+    filled = 0
     for site, tile, writes in uses:
         if writes:
             _check_result(site, tile)
-        # Memories lie far apart on one line, so that one comparison covers both.
-        base = LOCAL_MEMORIES.index(tile.memory) << 40
-        start, end = site.scope.span(tile)
-        table = np.empty((len(site.steps), 4), np.int64)
-        table[:, 0] = site.steps
-        table[:, 3] = writes
-        table[:, 1] = base - _over_cores(-start, site.scope)
-        table[:, 2] = base + _over_cores(end, site.scope)
-        tables.append(table)
-    table = np.concatenate(tables)
+        rows = table[filled : filled + len(site.steps)]
+        rows[:, 0] = site.steps
+        rows[:, 1], rows[:, 2] = extremes(tile, site.scope)
+        rows[:, 3] = writes
+        filled += len(rows)
     table = table[table[:, 1] < table[:, 2]]
     table = table[np.argsort(table[:, 0], kind="stable")]
     row, other = _first_race(table, trace.queues, clocks)
@@ -170,7 +168,7 @@ def _check_tiles(trace: Trace, uses: Sequence[tuple[Site, Tile, bool]], clocks: 
 def _check_result(site: Site, out: Tile) -> None:
     """An instruction may work in place, but its result must not otherwise overlap an operand."""
     scope, work = site.scope, site.work
-    clean = _distinct_elements(list(map(greatest, scope.values(out.shape))), out.strides)
+    clean = _distinct_elements(list(map(scope.greatest, out.shape)), out.strides)
     for tile in isa.tiles_read(work):
         if tile != out and scope.hull(tile).overlaps(scope.hull(out)):
             (a, b), (c, d) = scope.span(tile), scope.span(out)
@@ -179,10 +177,18 @@ def _check_result(site: Site, out: Tile) -> None:
         raise Error(f"The result overlaps itself or an operand: {spell_instruction(work)}")
 
 
+def _extremes(tile: Tile, scope: Scope) -> tuple[Ints, Ints]:
+    """For each iteration, where the tile starts and ends on any core."""
+    # Memories lie far apart on one line, so that one comparison covers both.
+    base = LOCAL_MEMORIES.index(tile.memory) << 40
+    start, end = scope.span(tile)
+    return -_over_cores(-base - start, scope), _over_cores(base + end, scope)
+
+
 def _over_cores(values: Ints, scope: Scope) -> Ints:
     """The greatest value among the cores, for each iteration."""
-    if isinstance(values, int):
-        return np.where(scope.active.any(-1).ravel(), values, -_FAR)
+    if isinstance(values, int) and scope.is_full:
+        return values
     grid = np.full(scope.active.shape, -_FAR, np.int64)
     grid[scope.active] = values
     return grid.max(-1).ravel()

@@ -3,14 +3,12 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from mlu_sim import isa, limits
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import BOOL, INT32, INT64, is_float, matrix_format, value_range
 from mlu_sim.errors import Error, suggestion
 from mlu_sim.formula import NARROWING, PRIMITIVES, Formula
-from mlu_sim.isa.index import Index, Ints, greatest, least
+from mlu_sim.isa.index import Index, Ints
 from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, WRAM, Box, Tile, window_span
 from mlu_sim.trace import Scope
 
@@ -24,9 +22,8 @@ def check_signature(work: isa.Work, scope: Scope, chip: Chip) -> None:
     for tile in isa.tiles_of(work):
         expect(tile.memory in LOCAL_MEMORIES, "A tile lies in nram, wram or sram.")
         expect(min(tile.strides, default=0) >= 0, "A tile's strides are not negative.")
-        extents = scope.values(tile.shape)
-        expect(min(map(least, extents), default=1) >= 1, "A tile's extents are positive.")
-        limits.check_tensor("A tile", list(map(greatest, extents)), tile.dtype.itemsize)
+        expect(min(map(scope.least, tile.shape), default=1) >= 1, "A tile's extents are positive.")
+        limits.check_tensor("A tile", list(map(scope.greatest, tile.shape)), tile.dtype.itemsize)
     match work:
         case isa.Load(tile, box, fill):
             _check_copy(tile, box)
@@ -110,7 +107,7 @@ def _check_product(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Non
 
 def _check_effort(extents: Sequence[Index], scope: Scope) -> None:
     """Operands that broadcast or overlap can ask for far more work than their bytes suggest."""
-    terms = math.prod(map(greatest, scope.values(extents)))
+    terms = math.prod(map(scope.greatest, extents))
     expect(terms <= limits.TERMS, f"An instruction sums at most {limits.TERMS:,} terms.")
 
 
@@ -130,7 +127,9 @@ def _check_ranks(tiles: Sequence[Tile], rank: int) -> None:
 
 
 def _equal(a: Ints, b: Ints) -> bool:
-    return a is b or bool(np.all(a == b))
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return a is b or bool((a == b).all())
 
 
 def _check_same(a: Sequence[Index], b: Sequence[Index], scope: Scope) -> None:

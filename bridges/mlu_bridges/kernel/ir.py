@@ -273,7 +273,7 @@ class Kernel:
         stops = (axis.stop for axis in self.axes if axis.stop is not None)
         return set().union(*map(variables_of, stops))
 
-    @property
+    @cached_property
     def cores(self) -> int:
         loops = (loop for loop in walk(self.body) if isinstance(loop, Loop))
         return max((loop.cores * loop.spacing for loop in loops), default=1)
