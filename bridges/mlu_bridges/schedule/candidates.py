@@ -1,7 +1,7 @@
 """The tilings that a kernel could have on a chip."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ from mlu_bridges.kernel import ir
 from mlu_bridges.lowering.buffer import route_of
 from mlu_bridges.lowering.layout import alignment, capacity
 from mlu_bridges.lowering.pipeline import BANKS
-from mlu_bridges.schedule.tile import Grid, Side, running_sums
+from mlu_bridges.schedule.tile import SIDES, Grid, running_sums
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.isa.index import Ints, ceil_div, round_up
@@ -114,12 +114,14 @@ class Footprint:
         routes = ((tensor.name, route_of(tensor, kernel)) for tensor in kernel.tensors)
         self._tiles = [(name, own.memory, size(own)) for name, route in routes for own in route]
 
-    def fits(self, banks: Mapping[Name, Ints], shared: Collection[Name] = ()) -> Ints:
-        """With so many banks for each tensor. The `shared` ones take as much of the SRAM."""
+    def fits(self, banks: Mapping[Name, Ints], shared: Mapping[Name, Ints] = {}) -> Ints:
+        """With so many banks for each tensor. A `shared` one takes as much of the SRAM."""
         room = dict(self._room)
         for name, memory, size in self._tiles:
-            for own in (memory, SRAM) if name in shared else (memory,):
-                room[own] = room[own] - banks[name] * size
+            taken = banks[name] * size
+            room[memory] = room[memory] - taken
+            if name in shared:
+                room[SRAM] = room[SRAM] - shared[name] * taken
         return (room[NRAM] >= 0) & (room[WRAM] >= 0) & (room[SRAM] >= 0)
 
 
@@ -153,24 +155,22 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int
     return {name: np.broadcast_to(tile[name], sides)[fits] for name in tile}, int(fits.sum())
 
 
-def grids_for(kernel: ir.Kernel, chip: Chip) -> list[list[Grid]]:
-    """The candidates, in families that differ only in their numbers of cores."""
+def grids_for(kernel: ir.Kernel, chip: Chip) -> list[Grid]:
     if not kernel.axes_with("columns"):
-        return [[Grid(chip.cores, 1)]]
+        return [Grid(chip.cores, 1)]
     size = chip.cores_per_cluster
-    families = []
+    grids = []
     by_cluster = _splits(chip.clusters)
     by_core = _splits(chip.cores)
     if chip.compiler.whole_items:  # clusters differ only in their rows
         by_core = [(chip.clusters * rows, columns) for rows, columns in _splits(size)]
         by_cluster = [(chip.clusters, 1)]
-    outer: Side
-    for outer in ("rows", "columns"):
-        families.append([Grid(rows, columns, outer) for rows, columns in by_core])
+    for outer in SIDES:
+        grids += [Grid(rows, columns, outer) for rows, columns in by_core]
         if size > 1:
-            families.append([Grid(a * size, b, outer, "rows", size) for a, b in by_cluster])
-            families.append([Grid(a, b * size, outer, "columns", size) for a, b in by_cluster])
-    return families
+            grids += [Grid(a * size, b, outer, "rows", size) for a, b in by_cluster]
+            grids += [Grid(a, b * size, outer, "columns", size) for a, b in by_cluster]
+    return grids
 
 
 def _splits(total: int) -> list[tuple[int, int]]:

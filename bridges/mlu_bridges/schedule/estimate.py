@@ -14,10 +14,10 @@ from mlu_bridges.lowering.buffer import is_factor, route_of
 from mlu_bridges.lowering.pipeline import BANKS
 from mlu_bridges.schedule.candidates import CUT_ROLES, Footprint, Tiles
 from mlu_bridges.schedule.stage_costs import stage_cycles
-from mlu_bridges.schedule.tile import Grid, Side, cores_used, other, summing_stages
+from mlu_bridges.schedule.tile import SIDES, Grid, Side, cores_used, other, summing_stages
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
-from mlu_sim.isa.index import Ints, ceil_div, evaluate
+from mlu_sim.isa.index import Ints, ceil_div, evaluate, larger
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import DRAM, GSRAM, dense_strides
 from mlu_sim.timing import costs
@@ -43,37 +43,52 @@ class _Count(NamedTuple):
     in_all: Ints
 
 
+class _Copies(NamedTuple):
+    on_one_core: Ints
+    in_all: Ints
+    are_innermost: Ints
+
+
 class _Deal:
-    """How many tiles each core gets. Arrays are [grid, tile]; the grids differ only in size."""
+    """How many tiles each core gets. Arrays are [grid, tile]."""
 
     def __init__(self, grids: Sequence[Grid], tiles: dict[ir.Role, Ints]) -> None:
+        self.grids = grids
         self.tiles = tiles
-        self.outer = grids[0].outer
         self.cores: dict[Side, Ints] = {
-            "rows": cores_used(tiles["rows"], np.array([[grid.row_cores] for grid in grids])),
-            "columns": cores_used(
-                tiles["columns"], np.array([[grid.column_cores] for grid in grids])
-            ),
+            side: cores_used(tiles[side], _column([grid.cores_along(side) for grid in grids]))
+            for side in SIDES
         }
         self.turns = {side: ceil_div(tiles[side], cores) for side, cores in self.cores.items()}
         self.busy_cores = self.cores["rows"] * self.cores["columns"]
         self.results = _Count(
             self.turns["rows"] * self.turns["columns"], tiles["rows"] * tiles["columns"]
         )
-        neighbours = self.cores[grids[0].fast]
-        self.sharers = neighbours / ceil_div(neighbours, grids[0].sharers)
+        rows_are_fast = _column([grid.fast == "rows" for grid in grids])
+        neighbours = np.where(rows_are_fast, self.cores["rows"], self.cores["columns"])
+        self.sharers = neighbours / ceil_div(neighbours, _column([grid.sharers for grid in grids]))
 
-    def copies(self, follows: frozenset[ir.Role], innermost: Ints) -> _Count:
-        """How often a tile of an input is copied."""
-        inner = other(self.outer)
+    def copies(self, follows: frozenset[ir.Role], sum_is_a_loop: Ints) -> _Copies:
+        """Of the tiles of an input."""
+        changes_with_sum = sum_is_a_loop & ("sum" in follows)
+        innermost = changes_with_sum | _column(
+            [other(grid.outer) in follows for grid in self.grids]
+        )
         steps = self.tiles["sum"] if "sum" in follows else 1
+        # Otherwise it follows one side at most, whose loop is the outer one.
         hoisted = _Count(1, self.busy_cores)
-        if self.outer in follows:
-            hoisted = _Count(self.turns[self.outer], self.tiles[self.outer] * self.cores[inner])
-        return _Count(
+        for side in SIDES:
+            if side in follows:
+                hoisted = _Count(self.turns[side], self.tiles[side] * self.cores[other(side)])
+        return _Copies(
             np.where(innermost, self.results.on_one_core * steps, hoisted.on_one_core),
             np.where(innermost, self.results.in_all * steps, hoisted.in_all),
+            innermost,
         )
+
+
+def _column(by_grid: Sequence[object]) -> Array:
+    return np.array(by_grid)[:, None]
 
 
 class Outlook(NamedTuple):
@@ -89,13 +104,13 @@ class _Traffic:
 
     total: defaultdict[str, Ints] = field(default_factory=lambda: defaultdict(int))
     first: defaultdict[str, Ints] = field(default_factory=lambda: defaultdict(int))
-    latency: int = 0
+    latency: Ints = 0
     tail: Ints = 0  # after the last step
     streamed: set[str] = field(default_factory=set)  # the channels that each step needs
     bursts: Ints = 0
     held: Ints = 0  # the time for which earlier kernels hold DRAM for this one
     banks: dict[Name, Ints] = field(default_factory=dict)
-    shared: set[Name] = field(default_factory=set)
+    shared: dict[Name, Ints] = field(default_factory=dict)  # whether it passes through the SRAM
     # For each factor that stays while other tiles change: the wait if it had only one bank.
     stalls: dict[Name, Ints] = field(default_factory=dict)
 
@@ -169,13 +184,13 @@ class Estimate:
         dense = {
             dim.axis for dim, stride in zip(tensor.dims, tensor.strides, strict=True) if stride == 1
         }
-        sides: tuple[Side, ...] = ("rows", "columns")
-        last = ((side, self.kernel.axes_with(side)[-1:]) for side in sides)
+        last = ((side, self.kernel.axes_with(side)[-1:]) for side in SIDES)
         return next((side for side, axes in last if axes and axes[0].name in dense), None)
 
     def _channel_cycles(self, copy: _Copy, deal: _Deal) -> Ints:
         sharers: Ints = 1
-        if copy.across_rows:
+        kind = costs.kind_of(self.chip, copy.tensor.memory)
+        if copy.across_rows and kind and not costs.streams_alone(kind, copy.access):
             axis = self.kernel.axes_with(copy.across_rows)[-1]
             sharers = np.minimum(deal.cores[copy.across_rows], self._tiles_along(axis))
         return costs.service(self.chip, copy.tensor.memory, copy.access, sharers).cycles
@@ -183,8 +198,9 @@ class Estimate:
     def judge(self, grids: Sequence[Grid]) -> Outlook:
         deal = _Deal(grids, self.tiles)
         traffic = _Traffic()
+        copies = functools.cache(lambda follows: deal.copies(follows, self.sum_is_a_loop))
         for copy in self.inputs:
-            self._copy_in(copy, grids[0], deal, traffic)
+            self._copy_in(copy, copies(copy.follows), deal, traffic)
         # A store has the whole of the next sum to finish in.
         single = {
             copy.tensor.name: self.sum_is_cut & (self.tiles["sum"] > 2) for copy in self.outputs
@@ -198,31 +214,41 @@ class Estimate:
         cycles = self._cycles(deal, traffic, cramped * sum(traffic.stalls.values()))
         return Outlook(np.where(self.footprint.fits(banks, traffic.shared), cycles, np.inf), single)
 
-    def _copy_in(self, copy: _Copy, grid: Grid, deal: _Deal, traffic: _Traffic) -> None:
+    def _copy_in(self, copy: _Copy, copies: _Copies, deal: _Deal, traffic: _Traffic) -> None:
         tensor, follows, port, *_ = copy
         channel = self._channel_cycles(copy, deal)
-        fast = [axis.name for axis in self.kernel.axes_with(grid.fast)]
-        shared = len(route_of(tensor, self.kernel, fast if grid.sharers > 1 else None)) > 1
-        sharers = deal.sharers if shared else 1
-        innermost = (self.sum_is_a_loop & ("sum" in follows)) | (other(deal.outer) in follows)
-        copies = deal.copies(follows, innermost)
         if tensor.held:
             traffic.banks[tensor.name] = copies.on_one_core
             traffic.held = copies.in_all * channel
             return
-        all_at_once = deal.busy_cores * channel / sharers
-        traffic.add("move" if shared else "load", copies.on_one_core * port, port)
-        traffic.add(tensor.memory, copies.in_all * channel / sharers, all_at_once)
-        latency = costs.channel_latency(self.chip, tensor.memory) + self.chip.sram.latency * shared
-        traffic.latency = max(traffic.latency, latency)
+        all_at_once = deal.busy_cores * channel
+        in_all = copies.in_all * channel
+        latency = costs.channel_latency(self.chip, tensor.memory)
+        shared = self._is_shared(tensor, deal.grids)
+        if shared.any():
+            sharers = np.where(shared, deal.sharers, 1)
+            all_at_once, in_all = all_at_once / sharers, in_all / sharers
+            latency += self.chip.sram.latency * shared
+            traffic.shared[tensor.name] = shared
+            traffic.add("move", copies.on_one_core * (shared * port), shared * port)
+            traffic.add("load", copies.on_one_core * (~shared * port), ~shared * port)
+        else:
+            traffic.add("load", copies.on_one_core * port, port)
+        traffic.add(tensor.memory, in_all, all_at_once)
+        traffic.latency = larger(traffic.latency, latency)
         traffic.banks[tensor.name] = np.minimum(copies.on_one_core, BANKS)
         if "sum" in follows:
             traffic.streamed.add(tensor.memory)
-        if shared:
-            traffic.shared.add(tensor.name)
         if is_factor(tensor, self.kernel):
             refill = latency + np.maximum(port, all_at_once) + shared * port
-            traffic.stalls[tensor.name] = ~innermost * (copies.on_one_core - 1) * refill
+            traffic.stalls[tensor.name] = ~copies.are_innermost * (copies.on_one_core - 1) * refill
+
+    def _is_shared(self, tensor: ir.Tensor, grids: Sequence[Grid]) -> Array:
+        """Whether a cluster fetches it once for all its cores."""
+        kernel = self.kernel
+        axes = {side: [axis.name for axis in kernel.axes_with(side)] for side in SIDES}
+        along = {side: len(route_of(tensor, kernel, axes[side])) > 1 for side in SIDES}
+        return _column([grid.sharers > 1 and along[grid.fast] for grid in grids])
 
     def _copy_out(self, copy: _Copy, deal: _Deal, traffic: _Traffic) -> None:
         tensor, _, port, *_ = copy

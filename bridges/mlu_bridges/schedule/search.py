@@ -110,9 +110,7 @@ def _rehearsal(template: ir.Kernel, rank: int, chip: Chip) -> Rehearsal:
 @remembered
 def _shortlist(template: ir.Kernel, chip: Chip) -> list[Choice]:
     """The best first."""
-    found = _estimated(template, chip, fine=False) or _estimated(template, chip, fine=True)
-    best = [value for value in sorted(found)[:_FINALISTS] if value < min(found) * _CLOSE]
-    choices = [Choice(found[value], value) for value in best]
+    choices = _estimated(template, chip, fine=False) or _estimated(template, chip, fine=True)
     if not choices or not ends_in_a_sliver(template, choices[0].tiling):
         return choices
     # A core waits longest for its first banks, and a sliver fills one sooner than a full tile.
@@ -121,22 +119,19 @@ def _shortlist(template: ir.Kernel, chip: Chip) -> list[Choice]:
     return choices + [Choice(replace(tiling, rotation=turn), cycles) for turn in turns]
 
 
-def _estimated(kernel: ir.Kernel, chip: Chip, fine: bool) -> dict[float, Tiling]:
-    """Good tilings by their cycles. Equal ones are nearly always one schedule under two names."""
+def _estimated(kernel: ir.Kernel, chip: Chip, fine: bool) -> list[Choice]:
+    """One for each figure, since equal ones are nearly always one schedule under two names."""
     tiles, count = fitting_tiles(kernel, chip, fine)
     if not count:
-        return {}
-    estimate = Estimate(kernel, chip, tiles, count)
-    found: dict[float, Tiling] = {}
-    for grids in grids_for(kernel, chip):
-        cycles, single = estimate.judge(grids)
-        close = np.flatnonzero(cycles < cycles.min() * _CLOSE)
-        values, firsts = np.unique(cycles.ravel()[close], return_index=True)
-        for value, place in zip(values[:_FINALISTS].tolist(), close[firsts], strict=False):
-            grid, number = divmod(place, count)
-            extents = {name: int(column[number]) for name, column in tiles.items()}
-            lean = (
-                n for n, own in single.items() if np.broadcast_to(own, cycles.shape).flat[place]
-            )
-            found.setdefault(value, Tiling(extents, grids[grid], frozenset(lean)))
-    return found
+        return []
+    grids = grids_for(kernel, chip)
+    cycles, single = Estimate(kernel, chip, tiles, count).judge(grids)
+    close = np.flatnonzero(cycles < cycles.min() * _CLOSE)
+    values, firsts = np.unique(cycles.ravel()[close], return_index=True)
+    choices = []
+    for value, place in zip(values[:_FINALISTS].tolist(), close[firsts], strict=False):
+        grid, number = divmod(place, count)
+        extents = {name: int(column[number]) for name, column in tiles.items()}
+        lean = (n for n, own in single.items() if np.broadcast_to(own, cycles.shape).flat[place])
+        choices.append(Choice(Tiling(extents, grids[grid], frozenset(lean)), value))
+    return choices

@@ -12,6 +12,7 @@ from mlu_sim.isa.index import Ints, ceil_div, round_up
 from mlu_sim.isa.notation import Name
 
 Side: TypeAlias = Literal["rows", "columns"]
+SIDES: tuple[Side, ...] = ("rows", "columns")
 SUMS = Name("sums")
 _SLIVER = 0.25  # of a full tile
 
