@@ -23,6 +23,8 @@ _OPERATORS: dict[str, Callable[[Ints, Ints], Ints]] = {
     "%": operator.mod,
     "min": np.minimum,
 }
+_LEAVE_ZERO = {("*", 0), ("%", 1)}
+_CHANGE_NOTHING = {("+", 0), ("-", 0), ("*", 1), ("/", 1)}
 _BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "%": 2}
 
 
@@ -97,14 +99,17 @@ def combine(symbol: str, left: Index, right: Index) -> Index:
     """`left symbol right`, simplified where that is obvious."""
     if symbol in "/%" and not (isinstance(right, int) and right > 0):
         raise Error(f"The divisor in {left} {symbol} {right} is not a positive number.")
-    match symbol, left, right:
-        case _, int(), int():
+    if isinstance(right, int):
+        if isinstance(left, int):
             return min(left, right) if symbol == "min" else int(_OPERATORS[symbol](left, right))
-        case ("*", 0, _) | ("*", _, 0) | ("%", _, 1):
+        if (symbol, right) in _LEAVE_ZERO:
             return 0
-        case ("+" | "-", _, 0) | ("*" | "/", _, 1):
+        if (symbol, right) in _CHANGE_NOTHING:
             return left
-        case ("+", 0, _) | ("*", 1, _):
+    elif isinstance(left, int) and symbol in "+*":
+        if (symbol, left) in _LEAVE_ZERO:
+            return 0
+        if (symbol, left) in _CHANGE_NOTHING:
             return right
     return Operation(symbol, left, right)
 

@@ -154,19 +154,15 @@ Sync: TypeAlias = Signal | Wait | Barrier
 Instruction: TypeAlias = Work | Sync
 
 
+_QUEUES_OF_COPIES: dict[type, Queue] = {Load: "load", Gather: "load", Move: "move", Store: "store"}
+
+
 def queue_of(instruction: Instruction) -> Queue:
-    match instruction:
-        case Signal(queue) | Wait(queue) | Barrier(queue):
-            return queue
-        case Load(out):
-            return "fetch" if out.memory == SRAM else "load"
-        case Gather():
-            return "load"
-        case Move():
-            return "move"
-        case Store():
-            return "store"
-    return "compute"
+    if isinstance(instruction, Sync):
+        return instruction.queue
+    if isinstance(instruction, Load) and instruction.out.memory == SRAM:
+        return "fetch"
+    return _QUEUES_OF_COPIES.get(type(instruction), "compute")
 
 
 def tiles_read(instruction: Work) -> list[Tile]:

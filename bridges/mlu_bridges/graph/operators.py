@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias, TypedDict
 
 from mlu_bridges.graph.constants import Constant
@@ -60,14 +61,19 @@ class Operator:
     ops: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
-    def reads(self) -> list[Name]:
+    def settings(self) -> dict[str, Any]:
+        """Its fields by name."""
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @cached_property
+    def reads(self) -> tuple[Name, ...]:
         found: list[Name] = []
-        for value in vars(self).values():
+        for value in self.settings.values():
             if type(value) is Name:
                 found.append(value)
             elif type(value) is tuple and value and type(value[0]) is Name:
                 found += value
-        return found[1:]  # the first is `out`
+        return tuple(found[1:])  # the first is `out`
 
     @property
     def origin(self) -> Origin:
@@ -79,7 +85,7 @@ class Operator:
                 return tuple(map(visit, value))
             return rename(value) if isinstance(value, Name) else value
 
-        return type(self)(**{key: visit(value) for key, value in vars(self).items()})
+        return type(self)(**{key: visit(value) for key, value in self.settings.items()})
 
 
 @dataclass(frozen=True)

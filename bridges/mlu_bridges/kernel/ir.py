@@ -259,6 +259,17 @@ class Kernel:
         return [statement for statement in walk(self.body) if isinstance(statement, Stage)]
 
     @cached_property
+    def products(self) -> list[Product]:
+        return [stage for stage in self.stages if isinstance(stage, Product)]
+
+    @cached_property
+    def factors(self) -> frozenset[Name]:
+        """The operands of its products, and what is widened into one."""
+        filters = {product.w for product in self.products}
+        widened = (stage.reads for stage in self.stages if stage.out in filters)
+        return frozenset(filters.union((product.x for product in self.products), *widened))
+
+    @cached_property
     def written(self) -> frozenset[Name]:
         return frozenset(stage.out for stage in self.stages)
 

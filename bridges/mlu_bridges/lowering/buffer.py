@@ -45,28 +45,14 @@ def route_of(
     tensor: ir.Tensor, kernel: ir.Kernel, shared: Sequence[Name] | None = None
 ) -> list[ir.Buffer]:
     """The buffers that its tiles pass through. A cluster's cores differ along the `shared` axes."""
-    products = [stage for stage in kernel.stages if isinstance(stage, ir.Product)]
     if any(isinstance(s, ir.Gather) and s.source == tensor.name for s in kernel.stages):
         return []
-    own = ir.Buffer(Name(f"{tensor.name}_tile"), tensor.dtype, tensor.dims)
-    if any(product.w == tensor.name for product in products):
-        own = replace(own, memory="wram")
-    if (
-        shared is None
-        or tensor.held
-        or not is_factor(tensor, kernel)
-        or kernel.follows(tensor.name, shared)
-    ):
+    is_filter = any(product.w == tensor.name for product in kernel.products)
+    name, dtype, dims = tensor.name, tensor.dtype, tensor.dims
+    own = ir.Buffer(Name(f"{name}_tile"), dtype, dims, "wram" if is_filter else "nram")
+    if shared is None or tensor.held or name not in kernel.factors or kernel.follows(name, shared):
         return [own]
-    return [replace(own, name=Name(f"{tensor.name}_shared"), memory="sram"), own]
-
-
-def is_factor(tensor: ir.Tensor, kernel: ir.Kernel) -> bool:
-    """Whether it is an operand of a product, or is widened into one."""
-    products = [stage for stage in kernel.stages if isinstance(stage, ir.Product)]
-    factors = {name for product in products for name in (product.x, product.w)}
-    widenings = (stage for stage in kernel.stages if stage.out in {own.w for own in products})
-    return tensor.name in factors.union(*(stage.reads for stage in widenings))
+    return [ir.Buffer(Name(f"{name}_shared"), dtype, dims, "sram"), own]
 
 
 def _changes(name: Name, loop: ir.Loop, kernel: ir.Kernel) -> bool:

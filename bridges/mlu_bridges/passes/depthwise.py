@@ -30,7 +30,7 @@ def shift_depthwise(graph: Graph, chip: Chip) -> Graph:
         if cycles[shifts] > _WORTH_IT * cycles[1]:
             return None
         w = _shifted(op, shifts, rewriter)
-        return [replace(Depthwise(**vars(op)), w=w.name)]
+        return [replace(Depthwise(**op.settings), w=w.name)]
 
     return rewrite(graph, rule)
 

@@ -1,5 +1,6 @@
 """The tilings that a kernel could have on a chip."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -45,11 +46,12 @@ def granules(kernel: ir.Kernel, chip: Chip) -> dict[Name, int]:
     return found or dict.fromkeys(innermost, _VECTOR_GRANULE)
 
 
-def _cuts(axis: ir.Axis, granule: int, chip: Chip, fine: bool) -> list[int]:
+@functools.lru_cache(maxsize=1024)
+def _cuts(axis: ir.Axis, granule: int, cores: int, fine: bool) -> Sequence[int]:
     """Tile sizes that divide an axis evenly, from the whole axis down."""
     counts = doublings = [1 << i for i in range(axis.size.bit_length() + 1)]
     if axis.role != "sum":
-        counts = [*range(1, 9), 14, *(n * d for n in (1, 3, 7, chip.cores) for d in doublings)]
+        counts = [*range(1, 9), 14, *(n * d for n in (1, 3, 7, cores) for d in doublings)]
     sizes = {ceil_div(axis.size, count) for count in counts}
     coarse = {min(round_up(size, granule), axis.size) for size in sizes}
     return sorted(coarse | sizes if fine else coarse, reverse=True)
@@ -63,7 +65,9 @@ def _ladder(
     rungs = [tuple(sizes)]
     for i, axis in enumerate(axes):
         granule = grains.get(axis.name, 1)
-        rungs += [(*[1] * i, cut, *sizes[i + 1 :]) for cut in _cuts(axis, granule, chip, fine)]
+        rungs += [
+            (*[1] * i, cut, *sizes[i + 1 :]) for cut in _cuts(axis, granule, chip.cores, fine)
+        ]
         if granule > 1 and axis.size > 1 and not fine:
             break
     return list(dict.fromkeys(rungs))

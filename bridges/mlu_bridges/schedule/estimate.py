@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_bridges.kernel import ir
-from mlu_bridges.lowering.buffer import is_factor, route_of
+from mlu_bridges.lowering.buffer import route_of
 from mlu_bridges.lowering.pipeline import BANKS
 from mlu_bridges.schedule.candidates import CUT_ROLES, Footprint, Tiles
 from mlu_bridges.schedule.stage_costs import stage_cycles
@@ -239,7 +239,7 @@ class Estimate:
         traffic.banks[tensor.name] = np.minimum(copies.on_one_core, BANKS)
         if "sum" in follows:
             traffic.streamed.add(tensor.memory)
-        if is_factor(tensor, self.kernel):
+        if tensor.name in self.kernel.factors:
             refill = latency + np.maximum(port, all_at_once) + shared * port
             traffic.stalls[tensor.name] = ~copies.are_innermost * (copies.on_one_core - 1) * refill
 

@@ -58,6 +58,5 @@ def _product_cycles(
 
 def macs_of(kernel: ir.Kernel) -> int:
     """Of a kernel that is not tiled yet."""
-    products = (stage for stage in kernel.stages if isinstance(stage, ir.Product))
-    gemms = (gemm_of(stage, kernel, kernel.tile) for stage in products)
+    gemms = (gemm_of(stage, kernel, kernel.tile) for stage in kernel.products)
     return sum(gemm.outputs * gemm.k for gemm in gemms)
