@@ -11,11 +11,14 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import caching, event, serialize
 from numba.core.compiler import CompileResult
-from numba.core.runtime import rtsys
 
 from mlu_sim.cache import keep, recall
 
 F = TypeVar("F", bound=Callable[..., object])
+
+
+# Counting references would take most of a loop's time, and numba's runtime is slow to start.
+_OPTIONS = {"_nrt": False, "no_cfunc_wrapper": True}
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]
@@ -43,7 +46,6 @@ class _CheckedCache(caching.NullCache):  # type: ignore[misc]
         return f"loop_{hashlib.sha256(key).hexdigest()[:32]}"
 
     def load_overload(self, signature: object, context: Any) -> Any:
-        rtsys.initialize(context)  # all that stored code needs; a refresh would import SciPy
         stored = recall(self._name(signature, context.codegen()))
         return stored and CompileResult._rebuild(context, *pickle.loads(stored))
 
@@ -51,13 +53,13 @@ class _CheckedCache(caching.NullCache):  # type: ignore[misc]
         keep(self._name(signature, result.codegen), serialize.dumps(result._reduce()))
 
 
-def compiled(function: F, **options: bool) -> F:
-    """Compiled at its first call, and cached on disk where that works."""
-    dispatcher = numba.njit(nogil=True, **options)(function)
+def compiled(function: F) -> F:
+    """Compiled at its first call, and cached on disk where that works. It must not allocate."""
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     dispatcher._cache = _CheckedCache(function)
     return cast(F, dispatcher)
 
 
-def compiled_leaf(function: F) -> F:
-    """For one that allocates nothing. Counting references would take most of its time."""
-    return compiled(function, _nrt=False)
+def compiled_part(function: F) -> F:
+    """For one that only compiled code calls. An entry for Python takes long to compile."""
+    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.compiled import compiled_leaf
+from mlu_sim.compiled import compiled, compiled_part
 from mlu_sim.dtypes import Array
 from mlu_sim.isa import QUEUES
 from mlu_sim.trace import EARLIER_KERNELS
@@ -59,11 +59,12 @@ class _State(NamedTuple):
     channel_free: Array
     writing: Array  # by channel: whether the last copy was a store
     requests: Array  # a heap of the lanes that wait for a channel
+    request_count: Array  # one number
     start: Array  # by cell
     end: Array
 
 
-@compiled_leaf
+@compiled_part
 def _ready_time(stream: Stream, state: _State, lane: int) -> int:
     """When the lane's next instruction may start, or UNKNOWN."""
     row = state.row[lane]
@@ -97,7 +98,7 @@ def _ready_time(stream: Stream, state: _State, lane: int) -> int:
     return time
 
 
-@compiled_leaf
+@compiled_part
 def _retire(stream: Stream, state: _State, lane: int, start: int, released: int) -> None:
     row = state.row[lane]
     cell = stream.first_cell[row] + lane // _LANES_PER_CORE
@@ -122,9 +123,9 @@ def _retire(stream: Stream, state: _State, lane: int, start: int, released: int)
         state.finished[0] += 1
 
 
-@compiled_leaf
-def _advance(stream: Stream, state: _State, cluster: int, count: int) -> int:
-    """Run a cluster's lanes as far as they go without a channel. Add to the `count` requests."""
+@compiled_part
+def _advance(stream: Stream, state: _State, cluster: int) -> None:
+    """Run a cluster's lanes as far as they go without a channel."""
     first = cluster * stream.cluster_size * _LANES_PER_CORE
     moved = True
     while moved:
@@ -144,33 +145,33 @@ def _advance(stream: Stream, state: _State, cluster: int, count: int) -> int:
                     break
                 if stream.service[stream.first_price[row] + core]:
                     state.asked[lane] = start
-                    _push(state, count, lane)
-                    count += 1
+                    _push(state, lane)
                 else:
                     _retire(stream, state, lane, start, start)
                     moved = True
-    return count
 
 
-@compiled_leaf
+@compiled_part
 def _precedes(state: _State, lane: int, other: int) -> bool:
     return bool((state.asked[lane], lane) < (state.asked[other], other))
 
 
-@compiled_leaf
-def _push(state: _State, count: int, lane: int) -> None:
+@compiled_part
+def _push(state: _State, lane: int) -> None:
     """heapq works on lists, which cannot be used without counting references."""
-    heap, place = state.requests, count
+    heap, place = state.requests, state.request_count[0]
+    state.request_count[0] += 1
     while place and _precedes(state, lane, heap[(place - 1) // 2]):
         heap[place] = heap[(place - 1) // 2]
         place = (place - 1) // 2
     heap[place] = lane
 
 
-@compiled_leaf
-def _pop(state: _State, left: int) -> int:
-    """The earliest request. So many are `left` after it."""
-    heap = state.requests
+@compiled_part
+def _pop(state: _State) -> int:
+    """The earliest request."""
+    state.request_count[0] -= 1
+    heap, left = state.requests, state.request_count[0]
     first: int = heap[0]
     place = 0
     while 2 * place + 1 < left:
@@ -185,18 +186,17 @@ def _pop(state: _State, left: int) -> int:
     return first
 
 
-@compiled_leaf
+@compiled
 def _run(stream: Stream, state: _State, clusters: int) -> None:
-    count = 0
     announced = -1
     while True:
         while announced != state.finished[0]:  # the end of a kernel can release any lane
             announced = state.finished[0]
             for cluster in range(clusters):
-                count = _advance(stream, state, cluster, count)
-        if not count:
+                _advance(stream, state, cluster)
+        if not state.request_count[0]:
             return
-        lane = _pop(state, count - 1)
+        lane = _pop(state)
         start = state.asked[lane]
         row, core = state.row[lane], lane // _LANES_PER_CORE
         channel = stream.channel[row]
@@ -208,7 +208,7 @@ def _run(stream: Stream, state: _State, clusters: int) -> None:
         state.channel_free[channel] = max(state.channel_free[channel], start) + service
         state.asked[lane] = UNKNOWN
         _retire(stream, state, lane, start, state.channel_free[channel])
-        count = _advance(stream, state, core // stream.cluster_size, count - 1)
+        _advance(stream, state, core // stream.cluster_size)
 
 
 def play(stream: Stream, clusters: int) -> tuple[Array, Array, Array]:
@@ -228,6 +228,7 @@ def play(stream: Stream, clusters: int) -> tuple[Array, Array, Array]:
         channel_free=np.zeros(2, np.int64),
         writing=np.zeros(2, bool),
         requests=np.zeros(rows.size, np.int64),
+        request_count=np.zeros(1, np.int64),
         start=np.zeros(cells, np.int64),
         end=np.full(cells, UNKNOWN, np.int64),
     )

@@ -33,7 +33,7 @@ Footprint: TypeAlias = list[Access]
 
 
 def check_tile_races(trace: Trace) -> None:
-    _check_tiles(trace, _tiles_used(trace), _clocks(trace.queues, trace.awaited))
+    _check_tiles(trace, _tiles_used(trace), _clocks(trace))
     for site in trace.work:
         if isinstance(site.work, isa.Store) and not _stores_once(site.work, site.scope):
             memory = site.work.out.view.memory
@@ -43,7 +43,7 @@ def check_tile_races(trace: Trace) -> None:
 
 def check_shared(trace: Trace, views: Mapping[Site, View]) -> Footprint:
     """Nothing orders the cores within a kernel, so what one stores no other may touch."""
-    clocks = _clocks(trace.queues, trace.awaited)
+    clocks = _clocks(trace)
 
     def access(site: Site, region: Region, writes: bool, view: View | None = None) -> Access:
         fenced = bool(clocks[site.steps[0], _QUEUE_COUNT])
@@ -157,7 +157,7 @@ def _check_tiles(trace: Trace, uses: Sequence[tuple[Site, Tile, bool]], clocks: 
         filled += len(rows)
     table = table[table[:, 1] < table[:, 2]]
     table = table[np.argsort(table[:, 0], kind="stable")]
-    row, other = _first_race(table, trace.queues, clocks)
+    row, other = _first_race(table, trace.queues, clocks, np.empty(len(table), np.int64))
     if row < 0:
         return
     site = trace.site_at(table[row, 0])
@@ -194,12 +194,18 @@ def _over_cores(values: Ints, scope: Scope) -> Ints:
     return grid.max(-1).ravel()
 
 
-@compiled
-def _clocks(queues: Array, awaited: Array) -> Array:
+def _clocks(trace: Trace) -> Array:
     """For each step, how many steps of each queue it follows, and whether it follows a barrier."""
-    clocks = np.zeros((len(queues), _QUEUE_COUNT + 1), np.int64)
+    clocks = np.zeros((trace.length, _QUEUE_COUNT + 1), np.int64)
     latest = np.zeros((_QUEUE_COUNT, _QUEUE_COUNT + 1), np.int64)
-    for step, queue in enumerate(queues):
+    _set_clocks(clocks, latest, trace.queues, trace.awaited)
+    return clocks
+
+
+@compiled
+def _set_clocks(clocks: Array, latest: Array, queues: Array, awaited: Array) -> None:
+    for step in range(len(queues)):
+        queue = queues[step]
         latest[queue, queue] = step + 1
         if awaited[step] == EARLIER_KERNELS:
             latest[queue, _QUEUE_COUNT] = 1
@@ -207,14 +213,12 @@ def _clocks(queues: Array, awaited: Array) -> Array:
             if awaited[step] >= 0:
                 latest[queue, other] = max(latest[queue, other], clocks[awaited[step], other])
             clocks[step, other] = latest[queue, other]
-    return clocks
 
 
 @compiled
-def _first_race(accesses: Array, queues: Array, clocks: Array) -> tuple[int, int]:
+def _first_race(accesses: Array, queues: Array, clocks: Array, live: Array) -> tuple[int, int]:
     """The first faulty row of (step, start, end, writes), and the step that it races with."""
-    # Only the latest access of each kind to each range matters: the queue orders the others.
-    live = np.empty(len(accesses), np.int64)
+    # `live` gets the latest access of each kind to each range: the queue orders the others.
     count = 0
     for row in range(len(accesses)):
         step, start, end, writes = accesses[row]
