@@ -8,6 +8,7 @@ import functools
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -186,14 +187,20 @@ def startup(_: Path) -> Table:
         "run",
         str(HERE.parent / "models" / "digits_int8.onnx"),
     ]
-    with tempfile.TemporaryDirectory() as empty:
-        caches = dict.fromkeys(("LITE_MLU_CACHE", "NUMBA_CACHE_DIR", "PYTHONPYCACHEPREFIX"), empty)
+    with tempfile.TemporaryDirectory() as bytecode, tempfile.TemporaryDirectory() as kernels:
+        caches = {"PYTHONPYCACHEPREFIX": bytecode, "LITE_MLU_CACHE": kernels}
         environment = os.environ | caches | {"PYTHONDONTWRITEBYTECODE": ""}
-        for state in ("empty", "warm"):
-            taken = seconds(
-                lambda: subprocess.run(words, env=environment, capture_output=True, check=True)
+
+        def taken(rounds: int = 1) -> str:
+            run = functools.partial(
+                subprocess.run, env=environment, capture_output=True, check=True
             )
-            yield state, f"{taken:.1f} s"
+            return f"{race(lambda: run(words), rounds=rounds)[0]:.2f} s"
+
+        yield "empty, and no package has its bytecode", taken()
+        shutil.rmtree(kernels)
+        yield "empty, as after `pip install`", taken()
+        yield "warm, best of 5", taken(5)
 
 
 def peer(script: str, requirements: Sequence[str], *args: object) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The `lite-mlu` command. Nothing heavy is imported until a command runs."""
 
+import atexit
 import errno
 import gc
 import io
@@ -17,6 +18,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # imports alone would cause a dozen full
 
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # or Python would go through every object on its way out
     if isinstance(sys.stdout, io.TextIOWrapper):  # names and units need not be ASCII
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so as to clean up

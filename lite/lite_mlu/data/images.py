@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from lite_mlu.data.feeds import check_shape
 from lite_mlu.network import Input
@@ -30,11 +29,15 @@ class ImageFormat:
 
 
 def is_image(path: Path) -> bool:
+    from PIL import Image  # few commands read an image
+
     suffix = path.suffix.lower()
     return suffix not in (".npy", ".npz") and Image.registered_extensions().get(suffix) in _FORMATS
 
 
 def read_image(path: Path, spec: Input, images: ImageFormat) -> Array:
+    from PIL import Image, ImageOps
+
     if spec.shape is None or len(spec.shape) != 4:
         raise Error(f"{path} is an image, and the input {spec.name!r} is {spec}.")
     last = spec.channels_last

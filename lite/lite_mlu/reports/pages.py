@@ -4,9 +4,7 @@ import functools
 import html
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import jinja2
+from typing import TYPE_CHECKING, Any
 
 from lite_mlu.reports import charts, timeline
 from lite_mlu.reports.advice import BOUNDS, Change, bound_shares, verdict
@@ -14,9 +12,14 @@ from lite_mlu.reports.report import Report
 from lite_mlu.reports.units import decibels, percent, scaled
 from lite_mlu.reports.wording import Origin, batch_of, details, what_was_run
 
+if TYPE_CHECKING:
+    import jinja2
+
 
 @functools.cache
-def _templates() -> jinja2.Environment:
+def _templates() -> "jinja2.Environment":
+    import jinja2  # few commands write a page
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
