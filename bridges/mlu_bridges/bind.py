@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from mlu_bridges.builder import Builder, scalar
+from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.narrow import narrowed
@@ -44,8 +44,12 @@ class Factor:
 
 def integer_factor(node: Node, zero: Node | None) -> Factor:
     """An operand that the model multiplies as integers."""
-    value = 0 if zero is None else scalar(zero)
-    return Factor(node, _UNIT, zero if zero and value is None else int(value or 0))
+    if zero is None:
+        return Factor(node, _UNIT)
+    # Symmetric weights come with the same zero point for each channel. A number needs no load.
+    if zero.constant and len(values := np.unique(zero.constant.array())) == 1:
+        return Factor(node, _UNIT, int(values[0]))
+    return Factor(node, _UNIT, zero)
 
 
 def bind(graph: Builder, x: Node, w: Node, channel_axis: int) -> tuple[Factor, Factor]:

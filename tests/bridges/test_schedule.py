@@ -199,3 +199,14 @@ def test_whole_items_leave_clusters_idle(batch, clusters):
     chip = {"clusters": 6, "compiler.whole_items": True}
     (kernel,) = program_of(net, overrides=chip).kernels
     assert kernel.cores == 4 * clusters
+
+
+def test_a_zero_point_that_all_channels_share_is_not_loaded():
+    def cycles(zero):
+        net = Net()
+        x = net.input(integers(np.uint8, 9, 40))
+        net.MatMulInteger(x, integers(np.int8, 40, 7), np.uint8(3), np.array(zero, np.int8))
+        check(net)
+        return estimate(net).cycles
+
+    assert cycles([5] * 7) == cycles(5) < cycles([5] * 6 + [4])
