@@ -14,9 +14,9 @@ from mlu_sim.dtypes import Array
 from mlu_sim.execution.calls import Strided, distinct_rows, side_by_side
 from mlu_sim.execution.joined_sums import JoinedSums, Terms
 from mlu_sim.execution.memories import Memories
+from mlu_sim.execution.native.product import LANE_BYTES
 from mlu_sim.execution.product_tables import Band, offsets_along, product_table
 
-_LANE_BYTES = 4  # a float32, or two int16
 _WORTH_SKIPPING = 0.1  # of the elements of x
 _LEAST_ROWS = 4  # fewer take as long, since each sum waits for its own last term
 
@@ -48,7 +48,7 @@ class GangTables:
         self._numbers: dict[tuple[tuple[_Member, ...], bytes], int] = {}
         self._sums = sums
         self._seating = seating
-        self._w_step = sums.filters.panel_width * _LANE_BYTES
+        self._w_step = sums.filters.panel_width * LANE_BYTES
         self._runs = _runs_of(sums.terms, self._w_step)
         self._tap_starts = sums.terms.x[np.unique(sums.terms.taps, return_index=True)[1]]
         self._padded = sums.copy if _has_blanks_to_skip(sums, memories) else None
@@ -68,7 +68,7 @@ class GangTables:
             bands = [whole]
             if is_blank.any():
                 bands = _without_blanks(whole, self._sums.terms, is_blank, self._w_step)
-            self.made.append(product_table(bands, _LANE_BYTES, self._w_step, self._sums.filters))
+            self.made.append(product_table(bands, LANE_BYTES, self._w_step, self._sums.filters))
         return number
 
     def _whole_band(self, members: Sequence[_Member]) -> Band:
@@ -90,7 +90,7 @@ def _has_blanks_to_skip(sums: JoinedSums, memories: Memories) -> bool:
 def _runs_of(terms: Terms, w_step: int) -> Array:
     """The stretches in which both x and w are read in even steps."""
     starts_anew = np.ones(len(terms.x), bool)
-    starts_anew[1:] = (np.diff(terms.x) != _LANE_BYTES) | (np.diff(terms.w) != w_step)
+    starts_anew[1:] = (np.diff(terms.x) != LANE_BYTES) | (np.diff(terms.w) != w_step)
     firsts = np.flatnonzero(starts_anew)
     return side_by_side([terms.x[firsts], terms.w[firsts], np.diff(firsts, append=len(terms.x))])
 

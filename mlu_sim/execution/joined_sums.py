@@ -7,21 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.dtypes import FLOAT32, INT16, INT32, Array, DType
+from mlu_sim.dtypes import INT8, INT64, UINT8, Array, DType
+from mlu_sim.execution.byte_sums import Excess, excess_of, multiplies_as_bytes
 from mlu_sim.execution.calls import WORKSPACE, Strided, values_at
 from mlu_sim.execution.chains import Chains, Links
 from mlu_sim.execution.forwarding import Forwarding
 from mlu_sim.execution.memories import Memories
-from mlu_sim.execution.native.product import panel_width
+from mlu_sim.execution.native.product import panel_width, terms_in_a_lane
 from mlu_sim.execution.packing import Factor, Packing, Piece, in_panels, packed_in_pieces
 from mlu_sim.execution.product_tables import offsets_along
-from mlu_sim.execution.products import Contraction, is_worth_keeping
+from mlu_sim.execution.products import HOST_TYPES, Contraction, is_worth_keeping
 from mlu_sim.execution.staging import Copy, stage_for
 from mlu_sim.isa.index import greatest
 from mlu_sim.isa.operands import Tile, dense_strides
-
-# Sums in int64 are not joined: the host has them exact only up to a certain length.
-_HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16}
 
 
 class Rows(NamedTuple):
@@ -46,17 +44,22 @@ class JoinedSums(NamedTuple):
     terms: Terms
     filters: Packing  # its layout has an offset for each chain
     copy: Copy | None  # to be made first
+    excess: Excess | None
 
 
 def joined_sums(chains: Chains, forwarding: Forwarding, memories: Memories) -> JoinedSums | None:
     """If each chain has one constant filter, and they differ only in that and in their rows."""
-    dtype = _HOST_TYPES.get(chains.last.work.sum_type)
+    sum_type = chains.last.work.sum_type
+    if sum_type == INT64:  # the host has such sums exact only up to a certain length
+        return None
     filters = [_filter(own, forwarding, memories) for own in chains.links]
     columns = len(chains.last.work.out.shape) - 1
     is_batched = any(greatest(extent) > 1 for w in filters for extent in w.values.shape[:columns])
-    if dtype is None or is_batched or not all(is_worth_keeping(w, memories) for w in filters):
+    if is_batched or not all(is_worth_keeping(w, memories) for w in filters):
         return None
-    stage = stage_for(chains, dtype, forwarding, memories)
+    as_bytes = multiplies_as_bytes(filters)
+    dtype = INT8 if as_bytes else HOST_TYPES[sum_type]
+    stage = stage_for(chains, UINT8 if as_bytes else dtype, forwarding, memories)
     if stage is None:
         return None
     xs = [_lines(own).x(tile) for own, tile in zip(chains.links, stage.tiles, strict=True)]
@@ -66,7 +69,7 @@ def joined_sums(chains: Chains, forwarding: Forwarding, memories: Memories) -> J
     if rows is None or terms is None:
         return None
     packed = pieces[0].packing.at(*packed_in_pieces(pieces, memories))
-    return JoinedSums(rows, terms, packed, stage.copy)
+    return JoinedSums(rows, terms, packed, stage.copy, excess_of(stage.zero, packed, memories))
 
 
 def _lines(links: Links) -> Contraction:
@@ -126,7 +129,7 @@ def _terms(chains: Chains, xs: Sequence[Strided], pieces: Sequence[Piece]) -> Te
     for links, x, piece in zip(chains.links, xs, pieces, strict=True):
         w = piece.packing.layout
         *taps, channel = x.strides[summed]
-        x_strides = (*taps, channel * (2 if w.dtype == INT16 else 1))
+        x_strides = (*taps, channel * terms_in_a_lane(w.dtype))
         for place, w_start in zip(links.places.tolist(), w.offset.tolist(), strict=True):
             shape = tuple(extents[0, place].tolist())
             by_place[place] = Terms(

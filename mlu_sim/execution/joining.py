@@ -54,7 +54,7 @@ def joined_phases(trace: Trace, memories: Memories) -> list[Phase] | None:
     seating = Workspace(memories).take(work.sum_type, [seats, *shape], room)
     placed = [
         _products(sums, gangs, seating, chains.last, memories),
-        _epilogues(gangs, seating, chains.last, forwarding, memories),
+        _epilogues(sums, gangs, seating, chains.last, forwarding, memories),
     ]
     results = int(sums.rows.extents.prod(1).sum()) * columns
     layer = trace.kernel.layer
@@ -102,6 +102,7 @@ def _products(
 
 
 def _epilogues(
+    sums: JoinedSums,
     gangs: Sequence[list[int]],
     seating: Strided,
     last: Links,
@@ -114,8 +115,11 @@ def _epilogues(
     seated = instances[np.concatenate(gangs), 0]
     shares[seated] = [share for share, gang in enumerate(gangs) for _ in gang]
     seats[seated] = [seat for gang in gangs for seat in range(len(gang))]
-    sums = seating.part(0, seats, 1).arranged(range(1, len(seating.shape)))
+    seated_sums = seating.part(0, seats, 1).arranged(range(1, len(seating.shape)))
     extras = [memories.find(forwarding.source(site, tile), site.scope) for tile in work.extras]
     out = memories.find(forwarding.results[site], site.scope)
-    call = loop_call(out, [sums, *extras], work.epilogue)
+    epilogue, inputs = work.epilogue, [seated_sums, *extras]
+    if sums.excess:
+        epilogue, inputs = sums.excess.taken_off(epilogue, inputs, np.argsort(instances[:, 0]))
+    call = loop_call(out, inputs, epilogue)
     return PlacedCalls(call, tabulate(call, len(instances))[0], shares, 1 + seats)

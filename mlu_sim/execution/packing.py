@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.dtypes import FLOAT32, INT16, INT32, Array, DType, is_float
+from mlu_sim.dtypes import FLOAT32, INT32, Array, DType, is_float
 from mlu_sim.execution.calls import (
     WORKSPACE,
     NativeCall,
@@ -24,6 +24,7 @@ from mlu_sim.execution.calls import (
 from mlu_sim.execution.memories import Memories
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.jit import driver
+from mlu_sim.execution.native.product import terms_in_a_lane
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa.index import Ints, ceil_div, greatest, round_up
 from mlu_sim.isa.operands import dense_strides
@@ -53,7 +54,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Packing:
-    """For int16, a lane of `layout` is a pair of channels."""
+    """The last axis of `layout` counts lanes, each of which may hold several channels."""
 
     layout: Strided
     size: int  # in bytes
@@ -67,14 +68,14 @@ class Packing:
 
 def in_panels(w: Strided, columns: int, dtype: DType, widest: int) -> Packing:
     """For the product routine, which goes through a panel of columns again for each few rows."""
-    pair = 2 if dtype == INT16 else 1
-    lanes = (*w.shape[:-1], ceil_div(w.shape[-1], pair))
+    together = terms_in_a_lane(dtype)
+    lanes = (*w.shape[:-1], ceil_div(w.shape[-1], together))
     extents = list(map(greatest, lanes))
     width = min(int(round_up(extents[columns], LANES)), widest)
     panels = int(ceil_div(extents[columns], width))
     extents[columns] = width
     order = [*range(columns), *range(columns + 1, len(lanes)), columns]
-    lane_bytes = pair * dtype.itemsize
+    lane_bytes = together * dtype.itemsize
     strides = tuple(step * lane_bytes for step in dense_strides(extents, order))
     panel_bytes = math.prod(extents) * lane_bytes
     layout = Strided(WORKSPACE, 0, dtype, lanes, strides)
@@ -115,12 +116,15 @@ def _by_panel(w: Factor, packing: Packing) -> Iterator[tuple[list[Strided], Stri
 
 def pack_calls(w: Factor, packing: Packing) -> list[NativeCall]:
     calls = []
-    pair = 2 if packing.layout.dtype == INT16 else 1
+    together = terms_in_a_lane(packing.layout.dtype)
     lanes = packing.layout.shape[-1]
-    for (operands, packed), half in itertools.product(_by_panel(w, packing), range(pair)):
-        count = ceil_div(w.values.shape[-1] - half, pair)
-        target = replace(packed, offset=packed.offset + half * packed.dtype.itemsize)
-        sources = [o if is_one(o.shape[-1]) else o.part(-1, half, count, pair) for o in operands]
+    for (operands, packed), seat in itertools.product(_by_panel(w, packing), range(together)):
+        count = ceil_div(w.values.shape[-1] - seat, together)
+        target = replace(packed, offset=packed.offset + seat * packed.dtype.itemsize)
+        sources = [
+            own if is_one(own.shape[-1]) else own.part(-1, seat, count, together)
+            for own in operands
+        ]
         calls.append(loop_call(target.part(-1, 0, count), sources, w.centred))
         if np.any(count < lanes):
             calls.append(fill_call(target.part(-1, count, lanes - count), 0))

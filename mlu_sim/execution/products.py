@@ -43,7 +43,7 @@ from mlu_sim.isa.index import Ints, greatest, round_up
 
 # The host multiplies in the narrowest type that keeps the sums exact. Less its zero point, an
 # 8-bit value fits int16, and float64 holds sums of 2^21 products of 16-bit values.
-_HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16, INT64: FLOAT64}
+HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16, INT64: FLOAT64}
 _MOST_BYTES_COPIED = 1 << 28
 _FEW_USES = 4
 
@@ -107,7 +107,7 @@ def sum_calls(
         sums = workspace.take(work.sum_type, shape)
         return [_plain_call(lines, sums, x, w)], sums
     calls = []
-    dtype = _HOST_TYPES[work.sum_type]
+    dtype = HOST_TYPES[work.sum_type]
     rows = x.values
     if rows.dtype != dtype or not is_float(rows.dtype):
         room = [*map(greatest, rows.shape[:-1]), round_up(greatest(rows.shape[-1]), 2)]

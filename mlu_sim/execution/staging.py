@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.dtypes import Array, DType
+from mlu_sim.dtypes import FLOAT32, UINT8, Array, DType, value_range
 from mlu_sim.execution.calls import STAGE, Strided, is_one, tabulate
 from mlu_sim.execution.chains import Chains, Links
 from mlu_sim.execution.forwarding import Forwarding
@@ -106,6 +106,7 @@ class Copy:
 class Stage(NamedTuple):
     tiles: Sequence[Strided]  # where each instruction finds its x
     copy: Copy | None = None  # if that is not where it lies
+    zero: Factor | int = 0  # the zero point that the copy still has
 
 
 def stage_for(
@@ -116,17 +117,23 @@ def stage_for(
         return None
     view = source.view
     is_dense = source.channel is None or view.strides[source.channel] == 1
-    if source.fill is None and view.dtype == dtype and is_dense:
+    if source.fill is None and view.dtype == dtype == FLOAT32 and is_dense:
         standins = ((forwarding.source(own.site, own.work.x), own.site) for own in chains.links)
         return Stage([memories.find(standin, site.scope) for standin, site in standins])
+    zero: Factor | int = 0
+    if dtype == UINT8:
+        lowest = int(value_range(view.dtype)[0])
+        own = source.zero
+        zero = Factor(own, lowest) if isinstance(own, Strided) else own - lowest
+        source = replace(source, zero=lowest)
     copy = _copy_of(source, dtype)
     read = sum(own.instances * math.prod(map(greatest, own.extents)) for own in source.readings)
     size = copy.elements * dtype.itemsize
     if copy.elements > _MOST_WASTE * read or size > _MOST_BYTES:
         return None
-    # The last pair of an odd number of int16 channels ends one element further on.
+    # The last lane of integers may reach past the last channel.
     memories.stage_bytes = max(memories.stage_bytes, size + ALIGNMENT)
-    return Stage(list(map(copy.tile, source.readings)), copy)
+    return Stage(list(map(copy.tile, source.readings)), copy, zero)
 
 
 def _source(chains: Chains, forwarding: Forwarding, memories: Memories) -> _Source | None:

@@ -21,19 +21,19 @@ def is_joined(verified):
     return any(joined_phases(trace, Memories(verified)) for trace in verified.traces)
 
 
-def convolution(x, w, **attributes):
+def convolution(x, w, zero=77, **attributes):
     net = Net()
     if x.dtype == np.float32:
         net.Relu(net.Conv(net.input(x), w, whole(len(w)), **attributes))
     else:
-        net.ConvInteger(net.input(x), w, np.uint8(77), **attributes)
+        net.ConvInteger(net.input(x), w, x.dtype.type(zero), **attributes)
     return net
 
 
-def product_with_a_fed_zero_point():
+def product_with_a_fed_zero_point(dtype, w, w_zero):
     net = Net()
-    x, zero = net.input(integers(np.uint8, 9, 301)), net.input(np.array(200, np.uint8))
-    net.MatMulInteger(x, integers(np.int8, 301, 7), zero, integers(np.int8, 7))
+    x, zero = net.input(integers(dtype, 9, len(w))), net.input(np.array(100, dtype))
+    net.MatMulInteger(x, w, zero, w_zero)
     return net
 
 
@@ -46,7 +46,21 @@ NETS = {
     "odd channels of integers": convolution(
         integers(np.uint8, 1, 37, 6, 6), integers(np.int8, 5, 37, 3, 3), pads=[1] * 4
     ),
-    "fed zero point": product_with_a_fed_zero_point(),
+    "signed, with the least zero point": convolution(
+        integers(np.int8, 1, 6, 5, 5), integers(np.int8, 70, 6, 3, 3), -128, pads=[1] * 4
+    ),
+    "signed, with no zero point": convolution(
+        integers(np.int8, 1, 3, 5, 5), integers(np.int8, 150, 3, 3, 3), 0, pads=[1] * 4
+    ),
+    "fed zero point": product_with_a_fed_zero_point(
+        np.uint8, integers(np.int8, 301, 7), integers(np.int8, 7)
+    ),
+    "fed zero point, and weights that are int8 less theirs": product_with_a_fed_zero_point(
+        np.int8, integers(np.uint8, 301, 83), np.uint8(128)
+    ),
+    "weights that are not int8 less their zero point": product_with_a_fed_zero_point(
+        np.uint8, integers(np.int8, 301, 7), np.int8(1)
+    ),
 }
 
 

@@ -30,6 +30,11 @@ class Processor(NamedTuple):
         return "+avx512f" in self.features
 
     @property
+    def byte_product_lanes(self) -> int:
+        """To how many sums one instruction adds four products of bytes each. 0 without VNNI."""
+        return 16 if "+avx512vnni" in self.features else 8 if "+avxvnni" in self.features else 0
+
+    @property
     def can_pause(self) -> bool:
         """Whether it has x86's hint for a loop that waits."""
         return platform.machine() in ("x86_64", "AMD64")

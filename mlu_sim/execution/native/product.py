@@ -22,7 +22,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from mlu_sim.dtypes import FLOAT32, FLOAT64, INT16, DType
+from mlu_sim.dtypes import FLOAT32, FLOAT64, INT8, INT16, DType
 from mlu_sim.execution.native.code import (
     DOUBLE,
     FLOAT,
@@ -34,15 +34,17 @@ from mlu_sim.execution.native.code import (
     Code,
     Routine,
     Value,
-    element_of,
+    sequence,
     splat,
     vector,
 )
 from mlu_sim.execution.native.processor import processor
 
 BLOCK_ROWS = 6
-# What a lane holds. Two int16 values, neighbours along k, share one.
-_LANE = {FLOAT32: FLOAT, FLOAT64: DOUBLE, INT16: I32}
+LANE_BYTES = 4  # but for float64
+# What a lane holds, by the type of w. Integers that are neighbours along k share one.
+# Where w is int8, x is uint8.
+_LANE = {FLOAT32: FLOAT, FLOAT64: DOUBLE, INT16: I32, INT8: I32}
 
 
 class HeadField(enum.IntEnum):
@@ -79,6 +81,10 @@ class BatchField(enum.IntEnum):
     OUT = 2
 
 
+def terms_in_a_lane(dtype: DType) -> int:
+    return max(LANE_BYTES // dtype.itemsize, 1)
+
+
 def panel_width(dtype: DType) -> int:
     """How many columns of a block of sums fit in the host's registers."""
     if not processor().has_wide_vectors:
@@ -93,7 +99,7 @@ class ProductRoutine:
 
     @property
     def vector_bytes(self) -> int:
-        return LANES * (8 if self.dtype == FLOAT64 else 4)
+        return LANES * max(self.dtype.itemsize, LANE_BYTES)
 
     def define(self, module: ir.Module, name: str) -> None:
         shapes = itertools.product(range(1, BLOCK_ROWS + 1), range(1, self.block_vectors + 1))
@@ -162,7 +168,7 @@ class ProductRoutine:
                     value = code.broadcast(code.read(lane, code.offset(x_row, along)))
                     for weight, slot in zip(weights, slots, strict=True):
                         total = code.read(vector(lane), slot)
-                        code.write(_multiply_add(code, value, weight, total), slot)
+                        code.write(self._multiply_add(code, value, weight, total), slot)
         out_rows = (
             code.offset(out, code.word(block, BlockField.OUT_ROWS + r)) for r in range(rows)
         )
@@ -177,12 +183,28 @@ class ProductRoutine:
         code.finish()
         return code
 
+    def _multiply_add(self, code: Code, x: Value, w: Value, total: Value) -> Value:
+        if self.dtype == INT16:
+            return _add_pairs(code, x, w, total)
+        if self.dtype == INT8:
+            return _add_fours(code, x, w, total)
+        return code.intrinsic("fmuladd", x, w, total)
 
-def _multiply_add(code: Code, a: Value, b: Value, total: Value) -> Value:
-    if element_of(total) != I32:
-        return code.intrinsic("fmuladd", a, b, total)
-    # LLVM knows this pattern: it is one instruction with VNNI, and two with AVX2.
-    a, b = (code.sext(code.bitcast(pairs, vector(I16, 2 * LANES)), I32) for pairs in (a, b))
-    products = code.mul(a, b)
+
+def _add_pairs(code: Code, x: Value, w: Value, total: Value) -> Value:
+    """LLVM knows this pattern: it is one instruction with VNNI, and two with AVX2."""
+    x, w = (code.sext(code.bitcast(pairs, vector(I16, 2 * LANES)), I32) for pairs in (x, w))
+    products = code.mul(x, w)
     even, odd = (code.shuffle(products, range(first, 2 * LANES, 2)) for first in (0, 1))
     return code.add(total, code.add(even, odd))
+
+
+def _add_fours(code: Code, x: Value, w: Value, total: Value) -> Value:
+    """VNNI's instruction, which LLVM neither finds in a pattern nor splits."""
+    lanes = processor().byte_product_lanes
+    name = f"x86.avx512.vpdpbusd.{lanes * I32.width}"
+    parts = []
+    for first in range(0, LANES, lanes):
+        operands = (code.shuffle(own, range(first, first + lanes)) for own in (total, x, w))
+        parts.append(code.call_llvm(vector(I32, lanes), name, *operands))
+    return code.shuffle_vector(parts[0], parts[-1], sequence(I32, range(LANES)))
