@@ -29,7 +29,8 @@ _FAULTS = {
     Fault.FLOAT16_OVERFLOW: "A value in or after {!r} overflows float16, whose largest is 65504.",
     Fault.BAD_INDEX: "An index in {!r} is out of range.",
 }
-_ELEMENTS_AT_ONCE = 1 << 23  # some milliseconds, after which Python can notice Ctrl-C
+# Some 40 ms, after which Python can notice Ctrl-C. It comes back to cold caches, so not sooner.
+_ELEMENTS_AT_ONCE = 1 << 27
 _ELEMENTS_FOR_A_THREAD = 200_000  # with fewer, waking it takes longer than its work
 _NAP_SECONDS = 5e-5
 
