@@ -96,7 +96,7 @@ def _steps(kernel: ir.Kernel, tiling: Tiling) -> int:
     return math.prod(int(ceil_div(axis.size, tiling.tile[axis.name])) for axis in kernel.axes)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=8)
 def _rehearsal(template: ir.Kernel, rank: int, chip: Chip) -> Rehearsal:
     """With a tiling of its shortlist."""
     kernel = scheduled(template, _shortlist(template, chip)[rank].tiling)
