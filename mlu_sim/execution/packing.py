@@ -82,6 +82,14 @@ def in_panels(w: Strided, columns: int, dtype: DType, widest: int) -> Packing:
     return Packing(layout, panels * panel_bytes, columns, width, panel_bytes)
 
 
+def as_it_lies(w: Strided, columns: int, widest: int) -> Packing | None:
+    """If the product routine can read floats without a copy: its columns are dense vectors."""
+    size = FLOAT32.itemsize
+    if w.dtype != FLOAT32 or w.strides[columns] != size or np.any(w.shape[columns] % LANES):
+        return None
+    return Packing(w, 0, columns, widest, widest * size)
+
+
 def groups_last(w: Strided, groups: int) -> Packing:
     """For a depthwise filter, whose vectors run along its groups."""
     extents = list(map(greatest, w.shape))

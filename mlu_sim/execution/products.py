@@ -26,6 +26,7 @@ from mlu_sim.execution.native.product import panel_width
 from mlu_sim.execution.packing import (
     Factor,
     Packing,
+    as_it_lies,
     groups_last,
     in_panels,
     pack_calls,
@@ -113,9 +114,12 @@ def sum_calls(
         room = [*map(greatest, rows.shape[:-1]), round_up(greatest(rows.shape[-1]), 2)]
         rows = workspace.take(dtype, rows.shape, room)
         calls.append(loop_call(rows, x.operands, x.centred)._replace(prepares=True))
-    filters = in_panels(w.values, lines.rank - 1, dtype, panel_width(dtype))
+    width = panel_width(dtype)
+    filters = in_panels(w.values, lines.rank - 1, dtype, width)
     if packs_once:
         filters = packed_once(w, filters, memories)
+    elif _has_few_rows(shape) and (unpacked := as_it_lies(w.values, lines.rank - 1, width)):
+        filters = unpacked
     else:
         filters = filters.at(WORKSPACE, workspace.take(UINT8, [filters.size]).offset)
         calls += [call._replace(prepares=True) for call in pack_calls(w, filters)]
@@ -155,10 +159,15 @@ def is_worth_keeping(w: Factor, memories: Memories) -> bool:
 
 
 def _runs_along_the_sum(out: Sequence[Ints], x: Factor, w: Factor, memories: Memories) -> bool:
-    """Whether a stored filter meets so few rows that packing it would take longer than using it."""
+    """Whether a stored filter is best read as it lies, in vectors along the sum."""
     dense = all(own.values.strides[-1] == FLOAT32.itemsize for own in (x, w))
     stored = w.values.memory in memories.constants and x.values.dtype == FLOAT32
-    return dense and stored and math.prod(map(greatest, out[:-1])) <= _FEW_USES
+    return dense and stored and _has_few_rows(out)
+
+
+def _has_few_rows(out: Sequence[Ints]) -> bool:
+    """Packing a filter for so few would take longer than using it."""
+    return math.prod(map(greatest, out[:-1])) <= _FEW_USES
 
 
 def _plain_call(lines: Contraction, sums: Strided, x: Factor, w: Factor) -> NativeCall:

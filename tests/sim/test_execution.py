@@ -129,6 +129,30 @@ def test_panels_of_either_width_on_any_processor(width, monkeypatch):
     check(net)
 
 
+@pytest.mark.parametrize("columns", [16, 24, 144])
+def test_a_fed_filter_with_few_rows_is_right_packed_or_not(columns):
+    rows = "nram[0]:float32[2, 7] by [7, 1]"
+    filter_ = f"wram[0]:float32[{columns}, 7] by [1, {columns}]"
+    sums = f"nram[64]:float32[2, {columns}] by [{columns}, 1]"
+    text = f"""
+        input x, "x", float32, [2, 7]
+        input w, "w", float32, [7, {columns}]
+        output y, "y", float32, [2, {columns}]
+        kernel "product", [], cores=1
+          load {rows}, x[0]:float32[2, 7] by [7, 1] @ [0, 0]
+          load {filter_}, w[0]:float32[{columns}, 7] by [1, {columns}] @ [0, 0]
+          signal load, a
+          wait compute, a
+          matmul {sums}, {rows}, {filter_}
+          signal compute, b
+          wait store, b
+          store y[0]:float32[2, {columns}] by [{columns}, 1] @ [0, 0], {sums}
+        end
+    """
+    x, w = floats(2, 7), floats(7, columns, seed=1)
+    assert_close(run_text(text, x=x, w=w)["y"], x @ w)
+
+
 def run_fresh(tmp_path, **environment):
     """The int8 example in a new process, as bytes."""
     models, out = ROOT / "models", tmp_path / "out.npz"
