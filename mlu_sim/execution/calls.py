@@ -133,10 +133,12 @@ def loop_call(
     formula: Formula,
     reduction: Reduction | None = None,
     gather: tuple[int, int] | None = None,
+    streams: bool = False,
 ) -> NativeCall:
     """out = formula(*inputs), reduced along the axes on which only `out` has size 1.
 
-    `gather` is the count and the stride for the indices in the second input.
+    `gather` is the count and the stride for the indices in the second input. A call that
+    `streams` its inputs from main memory fetches those of the next instance as it goes.
     """
     operands = [out, *inputs]
     positions = range(len(out.shape))
@@ -147,6 +149,11 @@ def loop_call(
     across = any(axis is lanes for axis in reduced)
     outer, reduced = ([axis for axis in group if axis is not lanes] for group in (outer, reduced))
     formula, literals = _without_literals(formula, repr(formula))
+    onward = {
+        position: np.diff(operand.offset, append=operand.offset[-1])
+        for position, operand in enumerate(inputs, 1)
+        if streams and np.ndim(operand.offset)
+    }
     nest = LoopNest(
         formula,
         tuple(map(LaneAccess, (o.dtype for o in operands), map(_pace, operands, lanes.strides))),
@@ -156,12 +163,13 @@ def loop_call(
         _unrolled(reduced) if not across else (None,) * len(reduced),
         across,
         gather is not None,
+        tuple(onward),
     )
     axes = [*outer, *reduced, lanes]
     row = [address_of(nest), *(axis.extent for axis in axes)]
     for position, operand in enumerate(operands):
         row += [*operand.pointer, *(axis.strides[position] for axis in axes)]
-    row += [*map(_bits, literals), FLAGS, 0, *(gather or ())]
+    row += [*map(_bits, literals), FLAGS, 0, *(gather or ()), *onward.values()]
     wanted = functools.reduce(np.logical_and, [axis.extent > 0 for axis in axes])
     return NativeCall(row, wanted)
 

@@ -8,7 +8,7 @@ from mlu_sim.execution.packing import Factor
 from mlu_sim.execution.padding import padded_copy
 from mlu_sim.execution.products import sum_calls
 from mlu_sim.formula import IDENTITY, Formula, Term, apply
-from mlu_sim.isa.operands import Tile
+from mlu_sim.isa.operands import WRAM, Tile
 from mlu_sim.trace import Site
 
 
@@ -36,8 +36,9 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Native
             return [loop_call(out, inputs, IDENTITY, gather=(count, step))]
         case isa.Move(_, source_tile):
             return [loop_call(out, [read(source_tile)], IDENTITY)]
-        case isa.Map(_, tiles):
-            return [loop_call(out, list(map(read, tiles)), work.formula)]
+        case isa.Map(tile, tiles):
+            widens = tile.memory == WRAM
+            return [loop_call(out, list(map(read, tiles)), work.formula, streams=widens)]
         case isa.Reduce(_, tiles, kind, formula):
             direct = work.partial is None and work.epilogue == IDENTITY
             sums = out if direct else workspace.take(work.sum_type, out.shape)

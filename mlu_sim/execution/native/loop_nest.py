@@ -2,7 +2,8 @@
 
 Its row of arguments holds the extents of the outer loops, of the reduced loops and of the vector
 axis; then for each operand, the result first, a pointer and a stride for each of those axes; then
-the literals; a pointer to the fault flags; and for a gather the count and the stride.
+the literals; a pointer to the fault flags; for a gather the count and the stride; and for each
+streamed operand how far on its next tile lies.
 """
 
 import contextlib
@@ -60,6 +61,7 @@ class LoopNest:
     reduced_loops: tuple[int | None, ...] = ()  # a known extent is unrolled
     across_lanes: bool = False  # whether the vector axis is reduced too
     gathers: bool = False  # whether the second input holds indices for the first
+    streamed: tuple[int, ...] = ()  # the operands whose next tile is fetched while one is read
 
     def define(self, module: ir.Module, name: str) -> None:
         _Writer(self, Routine(module, name)).write()
@@ -80,6 +82,7 @@ class _Writer:
         self.literals = [self._literal(register) for register in nest.literals]
         self.flags = code.take_pointer()
         self.index_count, self.index_stride = code.take(2) if nest.gathers else (I64(0), I64(0))
+        self.onward = dict(zip(nest.streamed, code.take(len(nest.streamed)), strict=True))
         self.faults = {fault: code.variable(splat(I1, 0)) for fault in Fault}
         self.mask = _EVERY_LANE
 
@@ -225,6 +228,8 @@ class _Writer:
         code = self.code
         dtype, along_vector = self.nest.operands[position]
         element = stored_element(dtype)
+        if position in self.onward:
+            code.prefetch(code.offset(pointer, self.onward[position]))
         if not is_vector(pointer) and along_vector == "strided":
             pointer = code.offset(pointer, self._lane_offsets(position))
         if not is_vector(pointer) and along_vector == "same":
