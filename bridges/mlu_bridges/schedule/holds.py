@@ -3,15 +3,20 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.lowering.layout import capacity, held_buffer, size_of
 from mlu_bridges.lowering.prefetch import Hold
 from mlu_bridges.schedule.allocate import Arena
 from mlu_bridges.schedule.search import best_choice, head_start, scheduled
+from mlu_bridges.schedule.stage_costs import format_of, gemm_of
 from mlu_sim import limits
 from mlu_sim.chip import Chip
+from mlu_sim.isa.index import ceil_div
 from mlu_sim.isa.operands import WRAM
+from mlu_sim.timing import costs
 from mlu_sim.timing.rehearsal import HeadStart, Loading
 from mlu_sim.trace import Region
 
@@ -58,6 +63,8 @@ class Holds:
 
     def _try(self, untiled: ir.Kernel, unheld_cycles: float) -> ir.Kernel | None:
         chip, turn = self.chip, len(self._own_bytes)
+        if not _might_pay(untiled, unheld_cycles, sum(self._idle[self._earliest :]), chip):
+            return None
         choice = best_choice(untiled, chip)
         if choice is None:
             return None
@@ -115,6 +122,21 @@ def _holding(kernel: ir.Kernel, cycles: float, chip: Chip) -> ir.Kernel | None:
     if math.prod(w.shape) * w.dtype.itemsize < chip.dram.streamed_per_cycle * cycles * 2 / 3:
         return None
     return kernel.with_tensors([replace(own, held=own is w) for own in kernel.tensors])
+
+
+def _might_pay(kernel: ir.Kernel, unheld_cycles: float, idle: float, chip: Chip) -> bool:
+    """False if no tiling can, which saves a search. More cores need more copies of the filter."""
+    (product,) = kernel.products
+    w = kernel.operand[product.w]
+    gemm = gemm_of(product, kernel, kernel.tile)
+    if gemm.count * gemm.groups > 1:
+        return True
+    copies = np.arange(1, chip.cores + 1)
+    share = gemm._replace(m=ceil_div(gemm.m, copies), n=ceil_div(gemm.n, chip.cores // copies))
+    least_cycles = costs.matrix_cycles(chip, format_of(product, kernel), share)
+    needed = copies * w.tile_bytes(kernel.tile) / chip.dram.streamed_per_cycle
+    late = np.maximum(needed - idle, 0)
+    return bool((unheld_cycles - least_cycles - late >= _LEAST_GAIN * (needed - late)).any())
 
 
 def _wram_bytes(kernel: ir.Kernel, chip: Chip) -> int:

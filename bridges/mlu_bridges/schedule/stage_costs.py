@@ -46,14 +46,18 @@ def gemm_of(stage: ir.Product, kernel: ir.Kernel, tile: Mapping[Name, Ints]) -> 
     )
 
 
+def format_of(stage: ir.Product, kernel: ir.Kernel) -> str:
+    number_format = matrix_format(kernel.operand[stage.x].dtype, kernel.operand[stage.w].dtype)
+    assert number_format
+    return number_format
+
+
 def _product_cycles(
     stage: ir.Product, kernel: ir.Kernel, tile: Mapping[Name, Ints], chip: Chip
 ) -> Ints:
-    number_format = matrix_format(kernel.operand[stage.x].dtype, kernel.operand[stage.w].dtype)
-    assert number_format
     gemm = gemm_of(stage, kernel, tile)
     spilled = costs.vector_cycles(chip, gemm.outputs, costs.spilled_passes(chip, stage.epilogue))
-    return np.maximum(costs.matrix_cycles(chip, number_format, gemm), spilled)
+    return np.maximum(costs.matrix_cycles(chip, format_of(stage, kernel), gemm), spilled)
 
 
 def macs_of(kernel: ir.Kernel) -> int:
