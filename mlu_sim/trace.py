@@ -174,7 +174,7 @@ class Trace:
 
     def __init__(self, kernel: Kernel, chip: Chip) -> None:
         self.kernel, self.chip = kernel, chip
-        self.model = self  # the first trace of the same form
+        self._model: Trace | None = None
         self.sites: list[Site] = []
         self._passed = 0
         root = Scope(None, np.ones(kernel.cores, bool), {CORE.name: np.arange(kernel.cores)})
@@ -182,11 +182,17 @@ class Trace:
         self.length = root.length
         self.work = _working(self.sites)
 
+    @property
+    def model(self) -> Trace:
+        """The first trace of the same form."""
+        return self._model or self
+
     def of_same_form(self, kernel: Kernel) -> Trace:
         """The trace of a kernel with the same loops and tiles. It shares the arrays."""
         twin = copy.copy(self)
         instructions = list(instructions_in(kernel.body))
         twin.kernel = kernel
+        twin._model = self.model
         twin.sites = [
             Site(instructions[site.number], site.scope, site.position, site.number)
             for site in self.sites

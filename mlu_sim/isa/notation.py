@@ -28,6 +28,13 @@ class Name(str):
     """An identifier, which is written without quotes."""
 
 
+def renamed(value: Any, rename: Callable[[Name], Name]) -> Any:
+    """A field's value, with the names in it changed."""
+    if isinstance(value, tuple):
+        return tuple(renamed(item, rename) for item in value)
+    return rename(value) if isinstance(value, Name) else value
+
+
 class Arguments(NamedTuple):
     positional: list[Any]
     named: dict[str, Any]

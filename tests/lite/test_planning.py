@@ -161,3 +161,15 @@ def test_an_interrupted_build_leaves_the_model_usable(stage, monkeypatch):
         patch.setattr(build, stage, interrupt)
         model.run(net.feeds)
     assert_close(only(model.run(net.feeds).outputs), onnxruntime_outputs(net.model(), net.feeds)[0])
+
+
+def test_a_build_leaves_nothing_for_the_collector():
+    lite_mlu.load(mlp().model()).estimate()  # imports leave garbage
+    proto = mlp((52, 300, 11), batch=70).model()
+    gc.collect()
+    gc.disable()
+    try:
+        lite_mlu.load(proto).estimate()
+        assert gc.collect() == 0
+    finally:
+        gc.enable()

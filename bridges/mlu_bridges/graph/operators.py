@@ -13,7 +13,7 @@ from mlu_sim.conversion import Function
 from mlu_sim.dtypes import DType, Shape
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa import Reduction
-from mlu_sim.isa.notation import Name
+from mlu_sim.isa.notation import Name, renamed
 
 Layout: TypeAlias = tuple[int, ...]  # the axes in memory, outermost first
 
@@ -80,12 +80,7 @@ class Operator:
         return {"layer": self.layer, "ops": self.ops}
 
     def renamed(self, rename: Callable[[Name], Name]) -> Self:
-        def visit(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(visit, value))
-            return rename(value) if isinstance(value, Name) else value
-
-        return type(self)(**{key: visit(value) for key, value in self.settings.items()})
+        return type(self)(**{key: renamed(value, rename) for key, value in self.settings.items()})
 
 
 @dataclass(frozen=True)

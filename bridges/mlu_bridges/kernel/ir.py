@@ -8,10 +8,10 @@ that they follow, so a stage means the same for any tile.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, Self, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from mlu_bridges.kernel.dims import Dim
 from mlu_sim import isa
@@ -19,7 +19,7 @@ from mlu_sim.conversion import Function
 from mlu_sim.dtypes import DType, Shape
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa.index import Index, Ints, ceil_div, variables_of
-from mlu_sim.isa.notation import Name
+from mlu_sim.isa.notation import Name, renamed
 
 # Tiles of rows and of columns are dealt to the cores, and those of a sum follow one another on one
 # core. A whole axis is never cut.
@@ -106,13 +106,8 @@ class Stage:
     def reads(self) -> tuple[Name, ...]:
         raise NotImplementedError
 
-    def renamed(self, names: Mapping[Name, Name]) -> Self:
-        def visit(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(visit, value))
-            return names.get(value, value) if isinstance(value, Name) else value
-
-        return type(self)(**{key: visit(value) for key, value in vars(self).items()})
+    def renamed(self, rename: Callable[[Name], Name]) -> Self:
+        return type(self)(**{key: renamed(value, rename) for key, value in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -241,6 +236,14 @@ class Kernel:
     buffers: tuple[Buffer, ...]
     body: tuple[Statement, ...]
     parameters: tuple[Parameter, ...] = ()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Kernels are the keys of the search's caches."""
+        return hash((self.declarations, self.body))
 
     @property
     def declarations(self) -> tuple[Parameter | Axis | Operand, ...]:

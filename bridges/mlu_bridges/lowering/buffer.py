@@ -1,6 +1,7 @@
 """Gives stages buffers to work on, and copies each tile in or out where it changes."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mlu_bridges.kernel import ir
@@ -12,33 +13,32 @@ def buffer(kernel: ir.Kernel) -> ir.Kernel:
     shared = next((loop.axes for loop in loops.values() if loop.shared), None)
     routes = {tensor.name: route_of(tensor, kernel, shared) for tensor in kernel.tensors}
     routes = {name: route for name, route in routes.items() if route}
-    tiles = {name: route[-1].name for name, route in routes.items()}
     inputs = [name for name in routes if name not in kernel.written]
     outputs = [name for name in routes if name in kernel.written]
-
-    def copies_in(name: Name) -> Iterator[ir.Copy]:
-        for stop in routes[name]:
-            yield ir.Copy(stop.name, name)
-            name = stop.name
-
-    def block(body: Sequence[ir.Statement], pending: list[Name]) -> Iterator[ir.Statement]:
-        """An input is copied in the innermost loop in which it changes."""
-        inner = [loop for loop in ir.walk(body) if isinstance(loop, ir.Loop)]
-        later = [name for name in pending if any(_changes(name, loop, kernel) for loop in inner)]
-        for name in pending:
-            if name not in later:
-                yield from copies_in(name)
-        for statement in body:
-            if isinstance(statement, ir.Loop):
-                yield replace(statement, body=tuple(block(statement.body, later)))
-            elif isinstance(statement, ir.Stage):
-                yield statement.renamed(tiles)
-
-    body = _with_stores(
-        tuple(block(kernel.body, inputs)), [ir.Copy(name, tiles[name]) for name in outputs], kernel
-    )
+    stores = [ir.Copy(name, routes[name][-1].name) for name in outputs]
+    body = _with_stores(tuple(_on_tiles(kernel.body, inputs, routes, kernel)), stores, kernel)
     added = [stop for name in inputs + outputs for stop in routes[name]]
     return replace(kernel, buffers=(*added, *kernel.buffers), body=body)
+
+
+def _on_tiles(
+    body: Sequence[ir.Statement],
+    pending: Sequence[Name],
+    routes: Mapping[Name, Sequence[ir.Buffer]],
+    kernel: ir.Kernel,
+) -> Iterator[ir.Statement]:
+    """Each `pending` input is copied in the innermost loop in which it changes."""
+    inner = [loop for loop in ir.walk(body) if isinstance(loop, ir.Loop)]
+    later = [name for name in pending if any(_changes(name, loop, kernel) for loop in inner)]
+    for name in pending:
+        if name not in later:
+            stops = [name, *(stop.name for stop in routes[name])]
+            yield from (ir.Copy(out, source) for source, out in itertools.pairwise(stops))
+    for statement in body:
+        if isinstance(statement, ir.Loop):
+            yield replace(statement, body=tuple(_on_tiles(statement.body, later, routes, kernel)))
+        elif isinstance(statement, ir.Stage):
+            yield statement.renamed(lambda name: routes[name][-1].name if name in routes else name)
 
 
 def route_of(

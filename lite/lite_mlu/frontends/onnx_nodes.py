@@ -53,15 +53,16 @@ def captured(node: NodeProto, depth: int = 0) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def attribute_value(attribute: AttributeProto) -> Any:
-    def plain(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(plain, value))
-        if isinstance(value, TensorProto):
-            return onnx.numpy_helper.to_array(value)
-        return value.decode() if isinstance(value, bytes) else value
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return value.decode() if isinstance(value, bytes) else value
 
-    return plain(helper.get_attribute_value(attribute))
+
+def attribute_value(attribute: AttributeProto) -> Any:
+    return _plain(helper.get_attribute_value(attribute))
 
 
 def read_operator(node: NodeProto, opsets: Mapping[str, int], read: set[str]) -> SourceOp:
