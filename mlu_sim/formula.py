@@ -52,11 +52,23 @@ class Ref:
     position: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     op: str
     args: tuple[Ref | float, ...]
     dtype: DType | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Step) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    @cached_property
+    def _text(self) -> str:
+        """As text, 1 is not 1.0, and 0.0 is not -0.0."""
+        args = [f"@{arg.position}" if isinstance(arg, Ref) else arg for arg in self.args]
+        return f"{self.op}{args}{self.dtype is not None and self.dtype.char}"
 
 
 @dataclass(frozen=True)
@@ -142,17 +154,16 @@ class _Tape:
     def __init__(self, arity: int) -> None:
         self.arity = arity
         self.steps: list[Step] = []
-        self._known: dict[str, Ref] = {}
+        self._known: dict[Step, Ref] = {}
 
     def record(self, op: str, args: Sequence[Operand], dtype: DType | None) -> Term:
         if op == "copy" and isinstance(args[0], Term):
             return args[0]
         step = Step(op, tuple(map(_argument, args)), dtype)
-        key = f"{op}{step.args}{dtype is not None and dtype.char}"  # as text, 1 is not 1.0
-        if key not in self._known:
-            self._known[key] = Ref(self.arity + len(self.steps))
+        if step not in self._known:
+            self._known[step] = Ref(self.arity + len(self.steps))
             self.steps.append(step)
-        return Term(self, self._known[key])
+        return Term(self, self._known[step])
 
 
 def _binary(op: str, swapped: bool = False) -> Callable[[Term, Operand], Term]:

@@ -148,7 +148,7 @@ def loop_call(
     lanes = min([*reversed(outer), *reduced, single], key=lambda axis: _slowness(axis, operands))
     across = any(axis is lanes for axis in reduced)
     outer, reduced = ([axis for axis in group if axis is not lanes] for group in (outer, reduced))
-    formula, literals = _without_literals(formula, repr(formula))
+    formula, literals = _without_literals(formula)
     onward = {
         position: np.diff(operand.offset, append=operand.offset[-1])
         for position, operand in enumerate(inputs, 1)
@@ -194,8 +194,8 @@ def _unrolled(reduced: Sequence[HostLoop]) -> tuple[int | None, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _without_literals(formula: Formula, _text: str) -> tuple[Formula, tuple[float, ...]]:
-    """Literals become arguments, so one routine serves every scale. `_text` tells 1 from 1.0."""
+def _without_literals(formula: Formula) -> tuple[Formula, tuple[float, ...]]:
+    """Literals become arguments, so one routine serves every scale."""
     literals = [arg for step in formula.steps for arg in step.args if not isinstance(arg, Ref)]
     arity = formula.arity
     places = iter(range(formula.arity, formula.arity + len(literals)))

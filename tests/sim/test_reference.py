@@ -66,3 +66,8 @@ def test_narrowing(op, source, target):
     if (op, target) == ("saturate", "float16"):  # which stops the run beyond its range
         x = x[np.abs(x.astype(float)) < 65504]
     assert_same(Step(op, (Ref(0),), STORED[target]), [x])
+
+
+def test_formulas_that_give_other_values_are_not_equal():
+    quotients = [Formula.of(lambda x, by=by: x / by, 1) for by in (0, 0.0, -0.0, np.nan, np.nan)]
+    assert len(set(quotients)) == 4
