@@ -1,5 +1,6 @@
 """Kernels that differ only in their numbers are one template, which is searched once."""
 
+import functools
 from dataclasses import replace
 
 from mlu_bridges.kernel import ir
@@ -8,6 +9,7 @@ from mlu_sim.formula import Formula
 from mlu_sim.isa.notation import Name
 
 
+@functools.lru_cache(maxsize=256)
 def template_of(kernel: ir.Kernel) -> ir.Kernel:
     """A kernel that is not tiled yet, without what cannot change its cycles."""
     tensors = tuple(replace(tensor, fill=0) for tensor in kernel.tensors)

@@ -10,6 +10,7 @@ from mlu_bridges.graph import Graph
 from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Address, Launch
 from mlu_bridges.kernel.spec import fault_in
+from mlu_bridges.kernel.templates import template_of
 from mlu_bridges.lowering.program import lower
 from mlu_bridges.schedule.across_layers import in_chunks
 from mlu_bridges.schedule.allocate import Allocation, Life, Scratch, allocate
@@ -43,8 +44,12 @@ def schedule(graph: Graph, card: Chip, grouping: bool, states: Mapping[str, str]
     allocation = allocate(lives, chip)
     launches = [_placed(own, allocation) for own in _with_residents(launches, lives, allocation)]
     holds = Holds(chip)
+    checked = set()
     for turn, launch in enumerate(launches):
         tiled = _tiled(launch, chip)
+        if (template := template_of(launch.kernel)) not in checked:
+            checked.add(template)
+            _check(tiled)
         launches[turn] = holds.add(launch.kernel, tiled) if grouping else tiled
     notebook_for(chip).save()
     program = Program(
@@ -101,7 +106,9 @@ def _tiled(launch: Launch, chip: Chip) -> Launch:
     choice = best_choice(launch.kernel, chip)
     if choice is None:
         raise Error(f"The NRAM or WRAM of {chip.name} is too small for the layer {launch.layer!r}.")
-    kernel = scheduled(launch.kernel, choice.tiling)
-    if fault := fault_in(kernel):
+    return replace(launch, kernel=scheduled(launch.kernel, choice.tiling))
+
+
+def _check(launch: Launch) -> None:
+    if fault := fault_in(launch.kernel):
         raise AssertionError(f"The kernel of {launch.layer!r} is illegal: {fault}")
-    return replace(launch, kernel=kernel)
