@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from mlu_sim.dtypes import Array
 
-NAMES: tuple[str, ...] = ("resnet18", "resnet50", "mobilenet", "minilm")
+NAMES: tuple[str, ...] = ("mlp", "resnet18", "resnet50", "mobilenet", "minilm")
 NAMES += ("resnet18-int8", "resnet50-int8", "minilm-int8")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
@@ -89,6 +89,14 @@ def mobilenet() -> onnx.ModelProto:
     return net.model(TensorProto.FLOAT, ["batch", 3, 224, 224], 2)
 
 
+def mlp() -> onnx.ModelProto:
+    net, x = _Writer(), "image"
+    for _ in range(4):
+        weights = net.random.standard_normal((1024, 1024), np.float32) / 32
+        x = net.add("Relu", net.add("Gemm", x, weights, weights[0]))
+    return net.model(TensorProto.FLOAT, ["batch", 1024], 2)
+
+
 def gemm(m: int, n: int, k: int) -> onnx.ModelProto:
     net = _Writer()
     net.add("MatMulInteger", "image", net.random.integers(-127, 128, (k, n), np.int8))
@@ -97,6 +105,8 @@ def gemm(m: int, n: int, k: int) -> onnx.ModelProto:
 
 def feeds_for(name: str, batch: int = 1) -> dict[str, Array]:
     random = np.random.default_rng(0)
+    if name == "mlp":
+        return {"image": random.standard_normal((512 * batch, 1024), np.float32)}
     if name in MINILM:
         ids = random.integers(2000, 9000, (batch, 128))
         return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
@@ -113,6 +123,8 @@ def path_of(name: str, folder: Path) -> Path:
         from huggingface_hub import hf_hub_download
 
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", MINILM[name]), path)
+    elif name == "mlp":
+        onnx.save(mlp(), path)
     elif name == "mobilenet":
         onnx.save(mobilenet(), path)
     elif name == "smollm2":

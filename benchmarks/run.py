@@ -19,12 +19,14 @@ from pathlib import Path
 from typing import Any
 
 import networks
+import numpy as np
 import onnx
 import onnxruntime
 from token_loop import peak_megabytes
 
 import lite_mlu
 from lite_mlu.data.feeds import random_feeds
+from mlu_sim.dtypes import Array
 
 HERE = Path(__file__).parent.resolve()
 Table = Iterator[Sequence[object]]  # the headings, then the rows
@@ -52,24 +54,27 @@ def session(path: Path, threads: int) -> Any:
 
 
 def ms(value: float) -> str:
-    return f"{value * 1e3:,.0f} ms"
+    return f"{value * 1e3:,.{int(value < 0.1)}f} ms"
 
 
-def run_row(name: str, folder: Path, threads: int) -> list[str]:
+def run_row(path: Path, feeds: dict[str, Array], threads: int) -> list[str]:
     os.environ["LITE_MLU_THREADS"] = str(threads)
-    model, feeds = lite_mlu.load(networks.path_of(name, folder)), networks.feeds_for(name)
-    peer = session(networks.path_of(name, folder), threads)
-    ours, theirs = race(lambda: model.run(feeds), lambda: peer.run(None, feeds))
+    model = lite_mlu.load(path)
+    peer = session(path, threads)
+    ours, theirs = race(lambda: model.run(feeds), lambda: peer.run(None, feeds), rounds=50)
     del os.environ["LITE_MLU_THREADS"]
     return [ms(ours), ms(theirs), f"{ours / theirs:.2f}"]
 
 
 def runs(folder: Path) -> Table:
-    """A run of a built model at batch 1. onnxruntime runs the same file."""
+    """A run of a built model. onnxruntime runs the same file."""
     cores = os.cpu_count() or 1
     yield "Model", "1 thread", "onnxruntime", "Ratio", f"{cores} threads", "onnxruntime", "Ratio"
-    for name in networks.NAMES:
-        yield name, *run_row(name, folder, 1), *run_row(name, folder, cores)
+    fed = {name: networks.feeds_for(name) for name in networks.NAMES}
+    fed |= {own.parent.name: dict(np.load(own)) for own in sorted(folder.glob("*/feeds.npz"))}
+    for name, feeds in fed.items():
+        path = networks.path_of(name, folder)
+        yield name, *run_row(path, feeds, 1), *run_row(path, feeds, cores)
 
 
 def _build(path: Path, name: str, batch: int) -> tuple[float, float]:
@@ -99,15 +104,22 @@ def builds(folder: Path) -> Table:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["LITE_MLU_CACHE"] = cache
         for name, batch in points:
-            for tilings in Path(cache).glob("tilings_*"):
-                tilings.unlink()
-            path = networks.path_of(name, folder)
-            ours, theirs = zip(
-                *(in_a_new_process(_build, path, name, batch) for _ in "12"), strict=True
-            )
-            cells = (cell for own in ours for cell in (ms(own), f"{own / min(theirs):.1f}"))
-            yield name, batch, ms(min(theirs)), *cells
+            build = functools.partial(_build, networks.path_of(name, folder), name, batch)
+            rounds = []
+            for _ in range(5):
+                forget_tilings(cache)
+                first, theirs = in_a_new_process(build)
+                again, _ = in_a_new_process(build)
+                rounds.append((theirs, first, again))
+            theirs, *ours = np.median(rounds, axis=0)
+            cells = (cell for own in ours for cell in (ms(own), f"{own / theirs:.1f}"))
+            yield name, batch, ms(theirs), *cells
         del os.environ["LITE_MLU_CACHE"]
+
+
+def forget_tilings(cache: str) -> None:
+    for tilings in Path(cache).glob("tilings_*"):
+        tilings.unlink()
 
 
 def _footprint(path: Path, batch: int) -> tuple[float, float, float]:
@@ -177,30 +189,28 @@ def scaling(folder: Path) -> Table:
             yield name, batch, ms(first), ms(later), f"{megabytes:,.0f} MB"
 
 
-def startup(_: Path) -> Table:
-    """The README's example as a whole command."""
-    yield "Caches", "Time"
-    words = [
-        sys.executable,
-        "-m",
-        "lite_mlu",
-        "run",
-        str(HERE.parent / "models" / "digits_int8.onnx"),
-    ]
-    with tempfile.TemporaryDirectory() as bytecode, tempfile.TemporaryDirectory() as kernels:
-        caches = {"PYTHONPYCACHEPREFIX": bytecode, "LITE_MLU_CACHE": kernels}
+def startup(folder: Path) -> Table:
+    """Whole commands: the README's example, and ResNet-50 with and without its report's page."""
+    yield "Command", "Caches", "Time"
+    example = ["run", str(HERE.parent / "models" / "digits_int8.onnx")]
+    resnet = ["run", str(networks.path_of("resnet50", folder))]
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as cache:
+        caches = {"PYTHONPYCACHEPREFIX": scratch, "LITE_MLU_CACHE": cache}
         environment = os.environ | caches | {"PYTHONDONTWRITEBYTECODE": ""}
+        run = functools.partial(subprocess.run, env=environment, capture_output=True, check=True)
 
-        def taken(rounds: int = 1) -> str:
-            run = functools.partial(
-                subprocess.run, env=environment, capture_output=True, check=True
-            )
-            return f"{race(lambda: run(words), rounds=rounds)[0]:.2f} s"
+        def taken(words: Sequence[str], rounds: int = 1) -> str:
+            (best,) = race(lambda: run([sys.executable, "-m", "lite_mlu", *words]), rounds=rounds)
+            return f"{best:.1f} s"
 
-        yield "empty, and no package has its bytecode", taken()
-        shutil.rmtree(kernels)
-        yield "empty, as after `pip install`", taken()
-        yield "warm, best of 5", taken(5)
+        yield "the example", "empty, and no package has its bytecode", taken(example)
+        shutil.rmtree(cache)
+        yield "the example", "empty, as after `pip install`", taken(example)
+        yield "the example", "warm", taken(example, rounds=5)
+        yield "ResNet-50", "warm", taken(resnet, rounds=5)
+        with_page = [*resnet, "--html", f"{scratch}/page.html"]
+        yield "ResNet-50 with `--html`", "no tilings for the chips that it tries", taken(with_page)
+        yield "ResNet-50 with `--html`", "warm", taken(with_page, rounds=3)
 
 
 def peer(script: str, requirements: Sequence[str], *args: object) -> dict[str, float]:
