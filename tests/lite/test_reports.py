@@ -1,6 +1,9 @@
 import itertools
 import json
+import os
 import re
+import subprocess
+import sys
 from collections import defaultdict
 
 import numpy as np
@@ -8,10 +11,9 @@ import onnx
 import pytest
 
 import lite_mlu
-from lite_mlu.reports.advice import try_changes, verdict
+from lite_mlu.reports.advice import cycles_with, try_changes, verdict
 from lite_mlu.reports.charts import roofline
 from lite_mlu.reports.timeline import engine_load, running
-from lite_mlu.sweeping.runner import cycles_on
 from support.commands import lite_mlu_command as command
 from support.graphs import Net, floats, mlp
 
@@ -44,8 +46,27 @@ def test_pages_for_a_model_that_is_all_on_the_host(model, tmp_path):
 def test_the_advice_comes_from_estimating_again(batch, sentence):
     model, shapes = lite_mlu.load(mlp((2048, 2048)).model()), {"x": (batch, 2048)}
     report = model.estimate(shapes)
-    changes = try_changes(report, lambda own: cycles_on(model, shapes, own))
+
+    def estimate(chip):
+        return model.with_options(chip=chip).estimate(shapes)
+
+    changes = try_changes(
+        report, lambda changes: [cycles_with(own, report.chip, estimate) for own in changes]
+    )
     assert re.search(sentence, verdict(report, changes)) and 0.25 < changes[0].saving <= 0.51
+
+
+def test_the_page_of_a_deep_model_is_the_same_from_several_processes(tmp_path):
+    onnx.save(mlp((64,) * 40).model(), tmp_path / "deep.onnx")
+
+    def page(threads):
+        words = [sys.executable, "-m", "lite_mlu", "run", "deep.onnx", "--html", "page.html"]
+        environment = os.environ | {"LITE_MLU_THREADS": threads}
+        subprocess.run(words, cwd=tmp_path, env=environment, check=True, capture_output=True)
+        return (tmp_path / "page.html").read_text()
+
+    alone = page("1")
+    assert "would help most" in alone and page("3") == alone
 
 
 def test_the_trace_has_a_track_for_each_core_and_engine(model, tmp_path):

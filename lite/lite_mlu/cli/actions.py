@@ -1,6 +1,7 @@
 """What each command does."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import sys
@@ -13,6 +14,7 @@ import numpy as np
 
 from lite_mlu.cli import tables
 from lite_mlu.cli.flags import ChipFlags, InputFlags, ReportFlags, literal, pairs
+from lite_mlu.cli.forks import forked_map
 from lite_mlu.cli.job import Job, given_feeds, seeded_feeds
 from lite_mlu.cli.outputs import check_outputs, write_json
 from lite_mlu.cli.progress import clear, note
@@ -22,14 +24,14 @@ from lite_mlu.planning.build import Build
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.quantization.comparison import compare
 from lite_mlu.quantization.page import comparison_page
-from lite_mlu.reports.advice import Trials, is_mostly_on_the_host, one_by_one, try_changes
+from lite_mlu.reports.advice import Trials, cycles_with, is_mostly_on_the_host, try_changes
 from lite_mlu.reports.chrome_trace import write_trace
 from lite_mlu.reports.pages import report_page
 from lite_mlu.reports.report import Report
 from lite_mlu.reports.wording import Origin
 from lite_mlu.support import placements, supported
 from lite_mlu.sweeping.page import sweep_page
-from lite_mlu.sweeping.runner import cycles_on, sweep
+from lite_mlu.sweeping.runner import sweep
 from mlu_bridges.graph.text import print_graph
 from mlu_bridges.kernel.text import print_kernel
 from mlu_sim.cache import cache_folder
@@ -73,9 +75,11 @@ def _trials(
         return other.estimate(shapes)
 
     def cycles(changes: Sequence[dict[str, Any]]) -> Sequence[int | None]:
+        one = functools.partial(cycles_with, chip=report.chip, estimate=again)
+        # A plan in doubt takes a run for each chip, which uses all cores by itself.
         if len(report.layers) < _WORTH_PROCESSES or model.plan(shapes, or_part=True).doubt:
-            return one_by_one(report.chip, again)(changes)
-        return cycles_on(model, shapes, changes)
+            return list(map(one, changes))
+        return forked_map(one, changes)
 
     return cycles
 

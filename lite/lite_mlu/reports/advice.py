@@ -45,26 +45,27 @@ class Change(NamedTuple):
 Trials: TypeAlias = Callable[[Sequence[dict[str, Any]]], Sequence[int | None]]
 
 
-def one_by_one(chip: Chip, estimate: Callable[[Chip], Report]) -> Trials:
-    def cycles(overrides: dict[str, Any]) -> int | None:
-        _log.info("Trying another %s", ", ".join(overrides))
-        try:
-            return estimate(load_chip(chip, overrides)).cycles
-        except Error:  # the key is at its limit already
-            return None
-
-    return lambda changes: list(map(cycles, changes))
+def cycles_with(
+    overrides: dict[str, Any], chip: Chip, estimate: Callable[[Chip], Report]
+) -> int | None:
+    try:
+        return estimate(load_chip(chip, overrides)).cycles
+    except Error:  # the key is at its limit already
+        return None
 
 
 def try_changes(report: Report, trials: Trials) -> list[Change]:
     """Compile again for the chip with one parameter improved at a time. The best comes first."""
+    if not report.cycles:
+        return []
     settings = report.chip.settings()
     plans = [("Doubling", key, settings[key] * 2) for key in _DOUBLED]
     plans += [("Halving", key, settings[key] // 2) for key in _HALVED]
-    found = trials([{key: value} for _, key, value in plans]) if report.cycles else []
+    _log.info("Trying %d changes to the chip", len(plans))
+    found = trials([{key: value} for _, key, value in plans])
     changes = (
         Change(*plan, cycles, 1 - cycles / report.cycles)
-        for plan, cycles in zip(plans, found, strict=False)
+        for plan, cycles in zip(plans, found, strict=True)
         if cycles is not None
     )
     return sorted(changes, key=lambda change: change.cycles)

@@ -20,7 +20,6 @@ from lite_mlu.sweeping.journal import Journal
 from lite_mlu.sweeping.points import Point, Row, evaluate, grid, with_pareto_front
 from lite_mlu.sweeping.workers import Finished, on_cluster, on_processes
 from mlu_bridges.registry import ENTRY_POINT_GROUP, converters
-from mlu_sim.dtypes import Shape
 from mlu_sim.errors import Error
 from mlu_sim.execution.threads import host_threads
 from mlu_sim.files import write_text
@@ -113,18 +112,6 @@ def sweep(
             write_text(Path(csv_file), result.to_csv())
     done.discard()
     return result
-
-
-def cycles_on(
-    model: Model, shapes: Mapping[str, Shape], changes: Sequence[dict[str, Any]]
-) -> list[int | None]:
-    """For each change to the chip's keys, on all of this machine's cores. None if it is refused."""
-    model = Model(model.original, model.options, shapes)
-    points = list(map(Point, changes))
-    _log.info("Trying %d changes to the chip", len(points))
-    with contextlib.closing(_evaluated(points, model, _archived(model), None, None)) as finished:
-        rows = {point.key: row for point, row in finished}
-    return [rows[point.key].figures.get("cycles") for point in points]
 
 
 def _archived(model: Model) -> bytes:

@@ -24,7 +24,12 @@ _archive = b""
 def _receive(archive: bytes) -> None:
     global _archive
     _archive = archive
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    follow_the_parent()
+
+
+def follow_the_parent() -> None:
+    """A worker leaves Ctrl-C to it, and does not outlive it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_the_parent, daemon=True).start()
 
 
