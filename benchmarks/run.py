@@ -80,6 +80,7 @@ def runs(folder: Path) -> Table:
 def _build(path: Path, name: str, batch: int) -> tuple[float, float]:
     feeds = networks.feeds_for(name, batch)
     lite_mlu.load(networks.gemm(8, 8, 8)).estimate()  # imports are not the build
+    session(path, 1).run(None, feeds)  # nor is reading the file from the disk
     ours = seconds(lambda: lite_mlu.load(path).estimate({n: x.shape for n, x in feeds.items()}))
     return ours, seconds(lambda: session(path, 1).run(None, feeds))
 
