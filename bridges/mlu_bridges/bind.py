@@ -12,7 +12,7 @@ from mlu_bridges.graph import Node
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.narrow import narrowed
 from mlu_bridges.precision import INTEGER_FORMATS
-from mlu_bridges.refusals import Refusal
+from mlu_bridges.refusals import Refusal, valid
 from mlu_sim.conversion import Conversion
 from mlu_sim.dtypes import (
     FLOAT16,
@@ -50,6 +50,11 @@ def integer_factor(node: Node, zero: Node | None) -> Factor:
     if zero.constant and len(values := np.unique(zero.constant.array())) == 1:
         return Factor(node, _UNIT, int(values[0]))
     return Factor(node, _UNIT, zero)
+
+
+def check_zero_point(zero: Node | None, channels: int) -> None:
+    count = zero.size if zero else 1
+    valid(count in (1, channels), f"There are {count} zero points for {channels} channels.")
 
 
 def bind(graph: Builder, x: Node, w: Node, channel_axis: int) -> tuple[Factor, Factor]:

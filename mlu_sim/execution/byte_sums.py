@@ -20,7 +20,7 @@ from mlu_sim.formula import Formula, Term
 class Excess(NamedTuple):
     """What the sums of bytes have too much."""
 
-    zero: Factor | int
+    zero: Factor | int  # of x as uint8. A fed one is its value, less the lowest of its type.
     totals: Strided  # of each column of w, with an offset for each chain
 
     def taken_off(

@@ -487,3 +487,16 @@ SMALLEST = [
 @pytest.mark.parametrize(("kind", "inputs", "attributes"), SMALLEST)
 def test_scalars_and_constants_of_one_element(kind, inputs, attributes):
     test_converter(kind, inputs, attributes)
+
+
+@pytest.mark.parametrize("zeros", [[0, 0, 0], [0, 1, 0]])
+@pytest.mark.parametrize(
+    ("kind", "x", "w"),
+    [("MatMulInteger", (4, 9), (9, 7)), ("ConvInteger", (1, 2, 4, 4), (7, 2, 1, 1))],
+)
+def test_too_few_zero_points_are_an_error(kind, x, w, zeros):
+    net = Net()
+    operands = net.input(integers(np.uint8, *x)), integers(np.int8, *w)
+    getattr(net, kind)(*operands, np.uint8(1), np.int8(zeros))
+    with pytest.raises(lite_mlu.Error, match="3 zero points for 7 channels"):
+        lite_mlu.load(net.model()).run(net.feeds)

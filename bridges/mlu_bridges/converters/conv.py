@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlu_bridges import products
-from mlu_bridges.bind import bind, integer_factor
+from mlu_bridges.bind import bind, check_zero_point, integer_factor
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, bridge, constraint, valid
@@ -38,6 +38,7 @@ def _one_zero_point(op: Op) -> str | None:
 def conv_integer(graph: Builder, op: Op) -> Node:
     x, w = operands_of(op)
     window = Window.of(op, w.shape[2:])
+    check_zero_point(op.optional(3), w.shape[0])
     left, right = integer_factor(x, op.optional(2)), integer_factor(w, op.optional(3))
     if isinstance(right.zero, Node):
         right = replace(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlu_bridges import products
-from mlu_bridges.bind import integer_factor
+from mlu_bridges.bind import check_zero_point, integer_factor
 from mlu_bridges.builder import Builder, scalar
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import (
@@ -65,6 +65,7 @@ def matmul_integer(graph: Builder, op: Op) -> Node:
     def product(x: Node, w: Node) -> Node:
         factors = []
         for operand, zero in ((x, op.optional(2)), (w, op.optional(3))):
+            check_zero_point(zero, operand.shape[-2])
             factor = integer_factor(operand, zero)
             if isinstance(factor.zero, Node):
                 factor = replace(factor, zero=graph.reshape(factor.zero, (factor.zero.size, 1)))
