@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import lite_mlu
-from lite_mlu.reports.advice import cycles_with, try_changes, verdict
+from lite_mlu.reports.advice import try_changes, verdict
 from lite_mlu.reports.charts import roofline
 from lite_mlu.reports.timeline import engine_load, running
 from support.commands import lite_mlu_command as command
@@ -46,13 +46,7 @@ def test_pages_for_a_model_that_is_all_on_the_host(model, tmp_path):
 def test_the_advice_comes_from_estimating_again(batch, sentence):
     model, shapes = lite_mlu.load(mlp((2048, 2048)).model()), {"x": (batch, 2048)}
     report = model.estimate(shapes)
-
-    def estimate(chip):
-        return model.with_options(chip=chip).estimate(shapes)
-
-    changes = try_changes(
-        report, lambda changes: [cycles_with(own, report.chip, estimate) for own in changes]
-    )
+    changes = try_changes(report, lambda chip: model.with_options(chip=chip).estimate(shapes))
     assert re.search(sentence, verdict(report, changes)) and 0.25 < changes[0].saving <= 0.51
 
 

@@ -1,7 +1,6 @@
 """What each command does."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import sys
@@ -24,7 +23,7 @@ from lite_mlu.planning.build import Build
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.quantization.comparison import compare
 from lite_mlu.quantization.page import comparison_page
-from lite_mlu.reports.advice import Trials, cycles_with, is_mostly_on_the_host, try_changes
+from lite_mlu.reports.advice import Change, is_mostly_on_the_host, try_changes
 from lite_mlu.reports.chrome_trace import write_trace
 from lite_mlu.reports.pages import report_page
 from lite_mlu.reports.report import Report
@@ -50,15 +49,13 @@ _WORTH_PROCESSES = 32  # layers
 
 
 def _write_reports(
-    flags: ReportFlags, report: Report, trials: Trials | None, origin: Origin
+    flags: ReportFlags, report: Report, trials: Callable[[], list[Change]] | None, origin: Origin
 ) -> None:
     write_json(flags.json, flags.json and report.to_dict())
     if flags.trace:
         write_trace(flags.trace, report)
     if flags.html:
-        changes = (
-            try_changes(report, trials) if trials and not is_mostly_on_the_host(report) else ()
-        )
+        changes = trials() if trials and not is_mostly_on_the_host(report) else ()
         write_text(flags.html, report_page(report, changes, origin))
 
 
@@ -67,21 +64,19 @@ def _trials(
     report: Report,
     shapes: Mapping[str, Shape],
     feeds: Mapping[str, Array] | None = None,
-) -> Trials:
+) -> Callable[[], list[Change]]:
     def again(chip: Chip) -> Report:
         other = model.with_options(chip=chip)
         if feeds and other.plan(shapes, or_part=True).doubt:
             return other.run(feeds).report
         return other.estimate(shapes)
 
-    def cycles(changes: Sequence[dict[str, Any]]) -> Sequence[int | None]:
-        one = functools.partial(cycles_with, chip=report.chip, estimate=again)
+    def changes() -> list[Change]:
         # A plan in doubt takes a run for each chip, which uses all cores by itself.
-        if len(report.layers) < _WORTH_PROCESSES or model.plan(shapes, or_part=True).doubt:
-            return list(map(one, changes))
-        return forked_map(one, changes)
+        in_turn = len(report.layers) < _WORTH_PROCESSES or model.plan(shapes, or_part=True).doubt
+        return try_changes(report, again, map if in_turn else forked_map)
 
-    return cycles
+    return changes
 
 
 def _tensors(outputs: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:

@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from lite_mlu.reports.report import Report
 from mlu_sim.chip import Chip, load_chip
@@ -41,28 +41,26 @@ class Change(NamedTuple):
     saving: float  # as a share of the present cycles
 
 
-# Gives the cycles with each setting of some chip keys, or None where that is refused.
-Trials: TypeAlias = Callable[[Sequence[dict[str, Any]]], Sequence[int | None]]
-
-
-def cycles_with(
-    overrides: dict[str, Any], chip: Chip, estimate: Callable[[Chip], Report]
-) -> int | None:
-    try:
-        return estimate(load_chip(chip, overrides)).cycles
-    except Error:  # the key is at its limit already
-        return None
-
-
-def try_changes(report: Report, trials: Trials) -> list[Change]:
+def try_changes(
+    report: Report,
+    estimate: Callable[[Chip], Report],
+    mapper: Callable[..., Iterable[int | None]] = map,
+) -> list[Change]:
     """Compile again for the chip with one parameter improved at a time. The best comes first."""
     if not report.cycles:
         return []
+
+    def cycles_with(overrides: dict[str, Any]) -> int | None:
+        try:
+            return estimate(load_chip(report.chip, overrides)).cycles
+        except Error:  # the key is at its limit already
+            return None
+
     settings = report.chip.settings()
     plans = [("Doubling", key, settings[key] * 2) for key in _DOUBLED]
     plans += [("Halving", key, settings[key] // 2) for key in _HALVED]
     _log.info("Trying %d changes to the chip", len(plans))
-    found = trials([{key: value} for _, key, value in plans])
+    found = mapper(cycles_with, [{key: value} for _, key, value in plans])
     changes = (
         Change(*plan, cycles, 1 - cycles / report.cycles)
         for plan, cycles in zip(plans, found, strict=True)
