@@ -29,10 +29,12 @@ class ImageFormat:
 
 
 def is_image(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    if suffix in (".npy", ".npz"):
+        return False
     from PIL import Image  # few commands read an image
 
-    suffix = path.suffix.lower()
-    return suffix not in (".npy", ".npz") and Image.registered_extensions().get(suffix) in _FORMATS
+    return Image.registered_extensions().get(suffix) in _FORMATS
 
 
 def read_image(path: Path, spec: Input, images: ImageFormat) -> Array:
