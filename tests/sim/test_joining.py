@@ -30,9 +30,9 @@ def convolution(x, w, zero=77, **attributes):
     return net
 
 
-def product_with_a_fed_zero_point(dtype, w, w_zero):
+def product_with_a_fed_zero_point(x_zero, w, w_zero):
     net = Net()
-    x, zero = net.input(integers(dtype, 9, len(w))), net.input(np.array(100, dtype))
+    x, zero = net.input(integers(x_zero.dtype.type, 9, len(w))), net.input(np.array(x_zero))
     net.MatMulInteger(x, w, zero, w_zero)
     return net
 
@@ -53,13 +53,13 @@ NETS = {
         integers(np.int8, 1, 3, 5, 5), integers(np.int8, 150, 3, 3, 3), 0, pads=[1] * 4
     ),
     "fed zero point": product_with_a_fed_zero_point(
-        np.uint8, integers(np.int8, 301, 7), integers(np.int8, 7)
+        np.uint8(200), integers(np.int8, 301, 7), integers(np.int8, 7)
     ),
     "fed zero point, and weights that are int8 less theirs": product_with_a_fed_zero_point(
-        np.int8, integers(np.uint8, 301, 83), np.uint8(128)
+        np.int8(-100), integers(np.uint8, 301, 83), np.uint8(128)
     ),
     "weights that are not int8 less their zero point": product_with_a_fed_zero_point(
-        np.uint8, integers(np.int8, 301, 7), np.int8(1)
+        np.uint8(200), integers(np.int8, 301, 7), np.int8(1)
     ),
 }
 
