@@ -205,7 +205,8 @@ def test_a_zero_point_that_all_channels_share_is_not_loaded():
     def cycles(zero):
         net = Net()
         x = net.input(integers(np.uint8, 9, 40))
-        net.MatMulInteger(x, integers(np.int8, 40, 7), np.uint8(3), np.array(zero, np.int8))
+        w = integers(np.int8, 40, 7) // 2  # without VNNI, larger ones saturate in onnxruntime
+        net.MatMulInteger(x, w, np.uint8(3), np.array(zero, np.int8))
         check(net)
         return estimate(net).cycles
 
