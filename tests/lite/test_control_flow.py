@@ -160,3 +160,27 @@ def test_calibration_sees_every_trip_of_an_unrolled_loop():
     net.Loop(np.int64(2), np.array(True), net.input(X), body=body)
     model = lite_mlu.load(net.model(), precision="int8", calibration=[net.feeds])
     assert_close(only(model.run(net.feeds).outputs), X / 16, tolerance=0.05)
+
+
+def nested(counts):
+    """Loops within loops, the outermost first, round x = tanh(x + 1)."""
+    steps = ["Add x0 one > sum", "Tanh sum > y0"]
+    for depth in range(len(counts)):
+        inputs = {f"i{depth}": (INT64, []), f"go{depth}": (BOOL, []), f"x{depth}": (FLOAT, None)}
+        body = subgraph(inputs, *steps, f"go{depth} y{depth}")
+        given = [f"count{depth}", "", f"x{depth + 1}"]
+        steps = [helper.make_node("Loop", given, [f"y{depth + 1}"], body=body)]
+    net = Net()
+    net.input(X, f"x{len(counts)}")
+    net.nodes += steps
+    net.weights |= {f"count{depth}": np.int64(n) for depth, n in enumerate(counts[::-1])}
+    net.weights["one"] = np.float32(1)
+    return net
+
+
+@pytest.mark.parametrize(
+    ("counts", "launches"), [([5, 6], 1), ([60, 70], 60), ([20, 30, 8], 20), ([3, 700], 2100)]
+)
+def test_nested_loops_are_unrolled_only_as_far_as_all_their_trips_are_few(counts, launches):
+    report = check(nested(counts)).report
+    assert [timing.launches for timing in report.timings] == [launches]

@@ -8,7 +8,7 @@ import numpy as np
 
 from lite_mlu.expansions.emitter import OPSET, Value
 from lite_mlu.network import SourceOp
-from lite_mlu.network.ir import Body, inside
+from lite_mlu.network.ir import Body, all_operators, inside
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.refusals import valid
 from mlu_sim.dtypes import INT64
@@ -99,16 +99,21 @@ def known_trips(op: SourceOp, inputs: Sequence[Value | None]) -> int | None:
     return max(trips, 0) if endless and trips is not None else None
 
 
-def is_short(op: SourceOp, trips: int | None) -> bool:
+def is_short(trips: int | None, operators: float) -> bool:
     """Without any trips, nothing would give the shapes of what a loop stacks."""
-    return bool(trips and trips * (len(op.bodies[0].operators) + 1) <= MOST_UNROLLED)
+    return bool(trips and trips * (operators + 1) <= MOST_UNROLLED)
 
 
-def unrolled(op: SourceOp, trips: int) -> Splice:
+def has_inner_loops(op: SourceOp) -> bool:
+    inner = all_operators(op.bodies[0].operators)
+    return any(own.bodies and own.kind != "If" for own in inner)
+
+
+def unrolled(op: SourceOp, trips: range) -> Splice:
     splice = Splice(op)
     carried = list(op.inputs[2:])
     rows = []
-    for trip in range(trips):
+    for trip in trips:
         counters = splice.const(np.array(trip, INT64)), splice.const(True)
         _, *results = splice.call(op.bodies[0], [*counters, *carried])
         carried, row = results[: len(carried)], results[len(carried) :]

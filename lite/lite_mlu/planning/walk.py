@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +13,7 @@ from lite_mlu.planning.bodies import has_plain_bodies, macs_inside
 from lite_mlu.planning.control_flow import (
     Splice,
     branch,
+    has_inner_loops,
     is_short,
     known_trips,
     number_in,
@@ -19,7 +21,7 @@ from lite_mlu.planning.control_flow import (
     unrolled,
 )
 from lite_mlu.planning.filters import Filter
-from lite_mlu.planning.known import Known
+from lite_mlu.planning.known import Known, known_of
 from lite_mlu.planning.placer import HostCall, NeedsData, Placer, Values, judged, node_of
 from lite_mlu.planning.rounding import RESULT, Recipe, Rounder, Site
 from mlu_bridges.builder import Builder
@@ -162,10 +164,10 @@ class Walk:
             return None
         trips = known_trips(op, inputs)
         if op.kind == "Scan":
-            opens = trips and (may_wait or is_short(op, trips))
+            opens = trips and (may_wait or is_short(trips, len(op.bodies[0].operators)))
             return self._splice(scan_as_loop(op, trips, inputs)) if trips and opens else None
-        if trips and is_short(op, trips):
-            return self._splice(unrolled(op, trips))
+        if trips and is_short(trips, self._length_of_a_trip(op, trips)):
+            return self._splice(unrolled(op, range(trips)))
         if not may_wait:
             return None
         results = [Value(None) for _ in op.outputs]
@@ -174,6 +176,17 @@ class Walk:
             HostCall(op, "", node_of(op), given, results, Macs(), only_counts=True)
         )
         return results
+
+    def _length_of_a_trip(self, op: SourceOp, trips: int) -> float:
+        """In operators, with those of inner loops. It is endless if the host has to drive one."""
+        own = len(op.bodies[0].operators)
+        if not (has_inner_loops(op) and is_short(trips, own)):
+            return own
+        last = unrolled(op, range(trips - 1, trips))
+        known = {name: known_of(self.values[name]) for name in op.reads} | last.constants
+        trial = Walk(last.operators, known, self.strategy)
+        is_driven = any(call.only_counts for call in trial.host_calls)
+        return math.inf if is_driven else trial._operators
 
     def _splice(self, splice: Splice) -> Values:
         self._operators += len(splice.operators)
