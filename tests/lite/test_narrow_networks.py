@@ -229,3 +229,34 @@ def test_a_model_without_products_needs_no_scales():
     net = Net()
     net.Relu(net.input(floats(3, 4)))
     assert error_of(int8(net), net) == 0
+
+
+KEPT = np.arange(10) % 3 > 0
+FILLINGS = {
+    "pad": lambda net, x, filler: net.Pad(x, [0] * 6 + [1, 1], filler),
+    "where": lambda net, x, filler: net.Where(KEPT, x, filler),
+    "constant mask": lambda net, x, filler: net.Add(x, np.where(KEPT, np.float32(0), filler)),
+    "concat": lambda net, x, filler: net.Concat(x, np.full((1, 8, 10, 1), filler), axis=3),
+}
+
+
+def pooled_after(filling):
+    net = Net()
+    w = floats(8, 8, 3, 3) / 8
+    filled = filling(net, net.Conv(net.input(floats(1, 8, 12, 12)), w))
+    net.Conv(net.MaxPool(filled, kernel_shape=[3, 3], strides=[2, 2]), w)
+    return net
+
+
+@pytest.mark.parametrize("filling", FILLINGS)
+@pytest.mark.parametrize("filler", [np.float32(-np.inf), np.finfo(np.float32).min])
+@pytest.mark.parametrize(("precision", "most"), [("float16", 3e-3), ("int8", 0.05)])
+def test_a_filler_before_a_maximum_is_no_value(filling, filler, precision, most):
+    net = pooled_after(lambda net, x: FILLINGS[filling](net, x, filler))
+    assert error_of(int8(net, precision=precision), net) < most
+
+
+def test_calibration_finds_a_filler_that_is_fed():
+    mask = np.where(KEPT, 0, -np.inf).astype(np.float32)
+    net = pooled_after(lambda net, x: net.Add(x, net.input(mask)))
+    assert error_of(int8(net), net) < 0.05

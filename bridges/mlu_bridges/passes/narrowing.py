@@ -1,5 +1,6 @@
 """Narrows a value before it is moved, so that the operator that made it stores fewer bytes."""
 
+import functools
 import operator
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,9 +19,10 @@ from mlu_bridges.graph import (
     Transpose,
     keeps_scale,
 )
+from mlu_bridges.graph.fillers import holding_fillers
 from mlu_bridges.passes.rewriting import Rewriter, rewrite
 from mlu_sim.conversion import Conversion
-from mlu_sim.dtypes import FLOAT32, Array
+from mlu_sim.dtypes import FLOAT16, FLOAT32, Array
 from mlu_sim.formula import Formula
 from mlu_sim.isa.notation import Name
 
@@ -30,6 +32,7 @@ _ONE = np.ones((), FLOAT32)
 
 def narrow_early(graph: Graph) -> Graph:
     users = graph.users()
+    filled = functools.cache(lambda: holding_fillers(graph))
 
     def rule(rewriter: Rewriter, op: Operator) -> list[Operator] | None:
         if not (isinstance(op, Map) and narrows(rewriter.nodes, op)):
@@ -42,6 +45,9 @@ def narrow_early(graph: Graph) -> Graph:
         if mover is None or len(users[mover.out]) > 1:
             return None
         sources = _sources(rewriter, mover, op, factors)
+        can_overflow = rewriter.nodes[op.out].dtype == FLOAT16
+        if sources and can_overflow and not filled().isdisjoint(sources):
+            return None
         early = []
         names = {}
         for name, own in sources.items():

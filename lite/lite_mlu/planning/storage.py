@@ -13,6 +13,7 @@ from mlu_bridges.graph import (
     Reduce,
     keeps_scale,
 )
+from mlu_bridges.graph.fillers import holding_fillers
 from mlu_bridges.passes import simplify
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.narrowing import narrow_early, narrows
@@ -33,7 +34,7 @@ def narrow_results(
     graph = fuse(narrow_early(merge_repeats(simplify(whole))))
     users = graph.users()
     operators = {op.out: op for op in graph.operators}
-    reaches_narrow = _reaching_narrow_products(graph, precision)
+    reaches_narrow = _reaching_narrow_products(graph, precision) - holding_fillers(graph)
     feature_maps: set[Name] = set()
     found: dict[str, int | None] = {}
     for op in graph.operators:

@@ -26,6 +26,7 @@ from mlu_sim.isa.notation import lookup
 DEFAULT_METHOD = "mse"
 # int16 can spare a bit for data that exceeds what calibration saw.
 _HEADROOM: dict[Literal["int8", "int16"], int] = {"int8": 1, "int16": 2}
+_FILLER = -1e9  # masks add this, or less, to what is to be dropped
 
 
 @dataclass(eq=False)
@@ -37,6 +38,10 @@ class _Activation:
     readers: dict[Site, Moments]  # by the site of their weights
     factors: tuple[float, ...] = ()
     histogram: Histogram = field(default_factory=Histogram)
+
+    @property
+    def is_only_stored(self) -> bool:
+        return all(site.role == RESULT for site in self.sites)
 
     def survey(self, x: Array) -> None:
         if self.extremes and not self.extremes.fits(x):
@@ -70,6 +75,7 @@ class _Survey:
         self.activations: list[_Activation] = []
         self.only_weights = model.options.weights == "int4" and "int8" not in model.options.formats
         self._replay = replay
+        self._met: set[Site] = set()
         self._stored = stored_in(model, replay[0])
         self._reference = model.host_twin(taps_watched=True, recipe=Recipe(stored=self._stored))
 
@@ -90,6 +96,9 @@ class _Survey:
         for activation in self.activations:
             site = next((site for site in activation.sites if site in values), None)
             for x in values[site] if site else ():
+                if activation.is_only_stored and np.min(x) <= _FILLER:
+                    activation.sites = []  # a later maximum drops it, so it stays in floats
+                    break
                 if not np.isfinite(x).all():
                     raise Error(
                         f"A NaN or an infinity reaches layer {activation.sites[0].layer!r}."
@@ -98,9 +107,9 @@ class _Survey:
 
     def _meet(self, values: Mapping[Site, list[Array]], filters: Mapping[Site, Filter]) -> None:
         """Sites that have the same value, with its channels along the same axis, share a coding."""
-        known = {site for activation in self.activations for site in activation.sites}
         new: dict[tuple[int | None, ...], _Activation] = {}
-        for site in (site for site in values if site not in known):
+        for site in [site for site in values if site not in self._met]:
+            self._met.add(site)
             x = values[site][-1]
             weights = Site(site.layer, site.role.replace("x", "w"))
             filter_ = filters.get(weights)
@@ -132,7 +141,7 @@ def calibrate(
             if survey.only_weights:
                 roundings += [int4_entry(*reader) for reader in readers.items()]
                 continue
-            if activation.extremes:
+            if activation.extremes and activation.sites:
                 activation.factors = factors_for(activation.extremes, list(readers.values()))
             roundings += [int8_entry(*reader, activation.factors) for reader in readers.items()]
         for activation, x in survey.values("Measuring ranges"):
