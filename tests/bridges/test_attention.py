@@ -138,3 +138,32 @@ def test_a_causal_mask_halves_the_work():
     full, half = reports
     assert half.macs == {"float16": 8 * 2 * 64 * 2048 * 2049 // 2}
     assert half.cycles < 0.7 * full.cycles
+
+
+@pytest.mark.parametrize("guard", ["NaN rows", "a mask of rows", "none"])
+@pytest.mark.parametrize("odd", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_reaches_every_row_that_mixes_it(guard, odd):
+    net = Net()
+    q, k, v = operands(net)
+    net.feeds[v][:, 1, 3, 2] = odd
+    rows = net.input(np.arange(TOKENS)[:, None] % 5 > 0)
+    scores = scores_of(net, q, k)
+    weights = net.Softmax(net.Where(rows, scores, -np.inf) if guard == "NaN rows" else scores)
+    if guard == "NaN rows":
+        weights = net.Where(net.IsNaN(weights), 0.0, weights)
+    elif guard == "a mask of rows":
+        weights = net.Where(rows, weights, 0.0)
+    net.MatMul(weights, v)
+    assert fused(net)
+    check(net)
+
+
+@pytest.mark.parametrize("narrow", ["keys", "values", "both"])
+@pytest.mark.parametrize("codes", [np.int8, np.float16])
+def test_a_softmax_between_narrow_weights(narrow, codes):
+    net = Net()
+    stored = (floats(24, 24) * 30).astype(codes)
+    w = net.DequantizeLinear(stored, 0.01) if codes == np.int8 else net.Cast(stored / 99, to=1)
+    k, v = (w if narrow in (role, "both") else floats(24, 24) for role in ("keys", "values"))
+    net.MatMul(net.Softmax(net.MatMul(net.input(floats(4, 24) / 8), k)), v)
+    check(net)

@@ -1,14 +1,14 @@
 """Recognizes a product, maps, a softmax along the last axis, and a second product."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mlu_bridges.graph import Map, MatMul, Operator, Reduce, Reshape
 from mlu_bridges.passes.attention.batches import Framed
 from mlu_bridges.passes.rewriting import Rewriter
 from mlu_sim.dtypes import is_float
-from mlu_sim.formula import Formula, Ref, Step, Term
+from mlu_sim.formula import Formula, Ref, Step, Term, apply
 from mlu_sim.isa.notation import Name
 
 _LONGEST_CHAIN = 8
@@ -41,7 +41,7 @@ def pattern_ending_in(mix: MatMul, graph: Rewriter) -> Pattern | None:
     before = _from_product(softmax.peak.inputs[0], graph, _LONGEST_CHAIN) if softmax else None
     if not (softmax and before and isinstance(match := before[0], MatMul)):
         return None
-    floats = all(is_float(graph.nodes[op.x].dtype) for op in (match, mix))
+    floats = all(is_float(graph.nodes[op.x].dtype) and not op.widen for op in (match, mix))
     if not floats or graph.nodes[mix.x].shape[:-1] != graph.nodes[mix.out].shape[:-1]:
         return None
     scores, masks = _scores(match, before[1:], graph)
@@ -102,20 +102,27 @@ class _Is(enum.Enum):
 def _mixes_like_a_quotient(weights: Map, total: Reduce, graph: Rewriter) -> bool:
     """Whether the formula can wait until the powers have been multiplied by the values."""
     formula = weights.function
-    known = {total.inputs[0]: _Is.POWER, total.out: _Is.TOTAL}
-    others = [graph.nodes[name] for name in weights.inputs if name not in known]
+    softmax = total.inputs[0], total.out
+    others = [graph.nodes[name] for name in weights.inputs if name not in softmax]
     if not isinstance(formula, Formula) or any(own.shape[-1:] > (1,) for own in others):
         return False
     if graph.nodes[weights.out].shape != graph.nodes[total.inputs[0]].shape:
         return False
-    values: list[_Is | None] = [known.get(name, _Is.ROW) for name in weights.inputs]
-    for step in formula.steps:
+    return _kinds_in(weights, total)[-1] is _Is.WEIGHT
+
+
+def _kinds_in(weights: Map, total: Reduce) -> list[_Is | None]:
+    """Of its inputs, and then of the result of each step."""
+    assert isinstance(weights.function, Formula)
+    known = {total.inputs[0]: _Is.POWER, total.out: _Is.TOTAL}
+    kinds: list[_Is | None] = [known.get(name, _Is.ROW) for name in weights.inputs]
+    for step in weights.function.steps:
         args = [
-            values[arg.position] if isinstance(arg, Ref) else _Is.ROW if arg else _Is.ZERO
+            kinds[arg.position] if isinstance(arg, Ref) else _Is.ROW if arg else _Is.ZERO
             for arg in step.args
         ]
-        values.append(_result_of(step, args))
-    return values[-1] is _Is.WEIGHT
+        kinds.append(_result_of(step, args))
+    return kinds
 
 
 def _result_of(step: Step, args: Sequence[_Is | None]) -> _Is | None:
@@ -180,11 +187,32 @@ def _finish(softmax: _Softmax, mix: MatMul, graph: Rewriter) -> tuple[Formula, l
     rows = [name for name in weights.inputs if name not in (softmax.powers.out, softmax.total.out)]
 
     def finish(mixed: Term, total: Term, *others: Term) -> Term:
-        assert isinstance(weights.function, Formula)
         known = dict(zip(rows, others, strict=False))
         known |= {softmax.powers.out: mixed, softmax.total.out: total}
-        quotient = weights.function(*(known[name] for name in weights.inputs))
+        quotient = _after_mixing(softmax, known)
         return mix.epilogue(quotient, *others[len(rows) :])
 
     extras = _framed(rows, weights, graph) + _framed(mix.extras, mix, graph)
     return Formula.of(finish, 2 + len(extras)), extras
+
+
+def _after_mixing(softmax: _Softmax, known: Mapping[Name, Term]) -> Term:
+    """The formula of the weights, applied to the sums of powers times values.
+
+    A NaN among the values reaches those sums, so a test for NaN weights has to look at the total.
+    """
+    formula, kinds = softmax.weights.function, _kinds_in(softmax.weights, softmax.total)
+    assert isinstance(formula, Formula)
+    mixed, total = known[softmax.powers.out], known[softmax.total.out]
+    terms = [known[name] for name in softmax.weights.inputs]
+    for step, kind in zip(formula.steps, kinds[formula.arity :], strict=True):
+        args = [terms[arg.position] if isinstance(arg, Ref) else arg for arg in step.args]
+        match step.op, step.args[0]:
+            case "eq", Ref(position) if kinds[position] is _Is.WEIGHT:
+                terms.append(total > 0.0)
+                continue
+            case "select", _ if kind is _Is.WEIGHT:
+                unweighted = apply("select", total >= 0.0, mixed * 0.0, 0.0)
+                args[1:] = [arg if isinstance(arg, Term) else unweighted for arg in args[1:]]
+        terms.append(total.tape.record(step.op, args, step.dtype))
+    return terms[-1]
