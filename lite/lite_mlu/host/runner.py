@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -10,7 +10,7 @@ from onnx import helper
 
 from lite_mlu.host.detection import KERNELS
 from lite_mlu.host.node import HostNode
-from mlu_sim.dtypes import Array, DType
+from mlu_sim.dtypes import Array, DType, Shape
 from mlu_sim.errors import Error
 
 _Run = Callable[[dict[str, Any]], list[Any]]
@@ -24,6 +24,24 @@ class TensorList(list[Array]):
     """An ONNX sequence, which knows its element type even when it is empty."""
 
     element_type: int = onnx.TensorProto.FLOAT
+
+
+class _Declaration(NamedTuple):
+    """Of an input."""
+
+    name: str
+    is_list: bool
+    element_type: int
+    shape: Shape | None
+
+    @property
+    def proto(self) -> onnx.ValueInfoProto:
+        make = (
+            helper.make_tensor_sequence_value_info
+            if self.is_list
+            else helper.make_tensor_value_info
+        )
+        return make(self.name, self.element_type, self.shape)
 
 
 def can_run(kind: str, version: int) -> bool:
@@ -42,13 +60,33 @@ def run_node(node: HostNode, inputs: Sequence[Any]) -> list[Any]:
                 arrays = (next(rest) if given else None for given in node.given)
                 return KERNELS[node.kind](node.attributes, *arrays)
             feeds = dict(zip(node.input_names, inputs, strict=True))
-            types = tuple((isinstance(value, list), _element_type(value)) for value in inputs)
-            plainly = _needs_reference(node, inputs)
-            return _runner(node.key, tuple(node.input_names), types, _opset(node), plainly)(feeds)
+            if node.domain in ONNXRUNTIME_DOMAINS and not all(map(_can_feed, inputs)):
+                return _with_initializers(node, feeds)
+            declared = tuple(_declaration(node, name, value) for name, value in feeds.items())
+            return _runner(node.key, declared, _opset(node), _needs_reference(node, inputs))(feeds)
     except Exception as fault:  # onnxruntime's exceptions have no base class of their own
         raise Error(
             f"The host cannot run it: {str(fault).strip() or type(fault).__name__}"
         ) from None
+
+
+def _declaration(node: HostNode, name: str, value: Any) -> _Declaration:
+    """Without a shape, one session serves all. Some operators cannot be checked without it."""
+    is_list = isinstance(value, list)
+    is_function = node.schema is not None and node.schema.has_context_dependent_function  # type: ignore[attr-defined]
+    needs_shape = not is_list and (is_function or node.domain in ONNXRUNTIME_DOMAINS)
+    shape = np.shape(value) if needs_shape else None
+    return _Declaration(name, is_list, _element_type(value), shape)
+
+
+def _can_feed(value: Any) -> bool:
+    return _is_numpys_own(helper.tensor_dtype_to_np_dtype(_element_type(value)))
+
+
+def _with_initializers(node: HostNode, feeds: Mapping[str, Any]) -> list[Any]:
+    """onnxruntime takes int4 and the like only as weights, and has no reference for its own."""
+    weights = [onnx.numpy_helper.from_array(value, name) for name, value in feeds.items()]
+    return _onnxruntime(_model(_graph(node.proto, [], weights), node.version))({})
 
 
 def _needs_reference(node: HostNode, inputs: Sequence[Any]) -> bool:
@@ -73,26 +111,19 @@ def _opset(node: HostNode) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _runner(
-    key: bytes,
-    names: tuple[str, ...],
-    types: tuple[tuple[bool, int], ...],
-    opset: int,
-    plainly: bool,
-) -> _Run:
-    proto = onnx.NodeProto.FromString(key[8:])
-    inputs = [
-        (helper.make_tensor_sequence_value_info if is_list else helper.make_tensor_value_info)(
-            name, element, None
-        )
-        for name, (is_list, element) in zip(names, types, strict=True)
-    ]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in proto.output if name]
-    graph = helper.make_graph([proto], "host", inputs, outputs)
-
-    if plainly or not all(_is_numpys_own(helper.tensor_dtype_to_np_dtype(t)) for _, t in types):
+def _runner(key: bytes, inputs: tuple[_Declaration, ...], opset: int, plainly: bool) -> _Run:
+    graph = _graph(onnx.NodeProto.FromString(key[8:]), [own.proto for own in inputs], [])
+    dtypes = (helper.tensor_dtype_to_np_dtype(own.element_type) for own in inputs)
+    if plainly or not all(map(_is_numpys_own, dtypes)):
         return _reference(_model(graph, opset))
     return _onnxruntime(_model(graph, opset))
+
+
+def _graph(
+    node: onnx.NodeProto, inputs: Sequence[onnx.ValueInfoProto], weights: Sequence[onnx.TensorProto]
+) -> onnx.GraphProto:
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    return helper.make_graph([node], "host", inputs, outputs, weights)
 
 
 def declared_outputs(
@@ -100,12 +131,11 @@ def declared_outputs(
 ) -> list[onnx.TypeProto | None]:
     """What onnxruntime infers for one of its own operators, which onnx knows nothing of."""
     inputs = [helper.make_value_info(name, types[name]) for name in types if name not in values]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in node.proto.output if name]
-    graph = helper.make_graph([node.proto], "host", inputs, outputs, list(values.values()))
+    graph = _graph(node.proto, inputs, list(values.values()))
     try:
         session = _session(_model(graph, node.version))
     except Exception:  # the run will say what is wrong, or find a kernel in ONNX's reference
-        return [None] * len(outputs)
+        return [None] * len(graph.output)
     return [_declared(output.type, output.shape) for output in session.get_outputs()]
 
 
