@@ -1,7 +1,6 @@
 """An operator of the user's model, as a converter sees it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from mlu_bridges.graph import Node
@@ -12,11 +11,35 @@ from mlu_sim.errors import Error
 T = TypeVar("T")
 
 
-class Operands(Generic[T]):
-    """An operator's inputs by position, and its attributes by name."""
+class _NotedAttributes(Mapping[str, Any]):
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self.read: set[str] = set()
 
-    inputs: Sequence[T | None]
-    attributes: Mapping[str, Any]
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+class Operands(Generic[T]):
+    """An operator's inputs by position, and its attributes by name.
+
+    It notes what is read, so that nothing which the model says can be ignored by accident.
+    """
+
+    def __init__(self, inputs: Sequence[T | None], attributes: Mapping[str, Any]) -> None:
+        self._inputs = inputs
+        self._read_inputs: set[int] = set()
+        self.attributes = _NotedAttributes(attributes)
 
     def __getitem__(self, position: int) -> T:
         value = self.optional(position)
@@ -25,21 +48,47 @@ class Operands(Generic[T]):
         return value
 
     def optional(self, position: int) -> T | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        self._read_inputs.add(position)
+        return self._inputs[position] if position < len(self._inputs) else None
+
+    @property
+    def inputs(self) -> Sequence[T | None]:
+        self._read_inputs.update(range(len(self._inputs)))
+        return self._inputs
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
 
+    def ignore(self, *keys: str | int) -> None:
+        """Attributes by name, and inputs by position, that cannot change this result."""
+        self.attributes.read.update(key for key in keys if isinstance(key, str))
+        self._read_inputs.update(key for key in keys if isinstance(key, int))
 
-@dataclass(frozen=True)
+    @property
+    def unread_inputs(self) -> list[int]:
+        present = (position for position, value in enumerate(self._inputs) if value)
+        return [position for position in present if position not in self._read_inputs]
+
+    @property
+    def unread_attributes(self) -> list[str]:
+        return [name for name in self.attributes if name not in self.attributes.read]
+
+
 class Op(Operands[Node]):
     """An operator with the meaning that ONNX gives it in opset `version`."""
 
-    type: str
-    version: int
-    inputs: Sequence[Node | None]
-    attributes: Mapping[str, Any]
-    outputs: int = 1
+    def __init__(
+        self,
+        type: str,
+        version: int,
+        inputs: Sequence[Node | None],
+        attributes: Mapping[str, Any],
+        outputs: int = 1,
+    ) -> None:
+        super().__init__(inputs, attributes)
+        self.type = type
+        self.version = version
+        self.outputs = outputs
 
     @property
     def given(self) -> list[Node]:

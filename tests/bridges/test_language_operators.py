@@ -1,9 +1,10 @@
 """onnxruntime's operators for language models, against its own kernels."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from support.graphs import Net, check, contrib, floats
+from support.graphs import Net, check, contrib, floats, integers
 
 ANGLES = floats(32, 8)
 TABLES = np.cos(ANGLES), np.sin(ANGLES)
@@ -69,6 +70,8 @@ def test_multi_head_attention(past, unidirectional):
         ((2, 3, 32), [[4, 0, 9], [1, 2, 31]], {}),
         ((2, 4, 3, 16), [7], {}),
         ((1, 3, 48), [2], {"num_heads": 2, "rotary_embedding_dim": 16}),
+        ((2, 3, 32), [[4, 0, 9], [1, 2, 31]], {"num_heads": 2, "rotary_embedding_dim": 8}),
+        ((1, 2, 3, 16), [5], {"num_heads": 2, "rotary_embedding_dim": 12, "scale": 2.0}),
     ],
 )
 def test_rotary_embedding(shape, positions, attributes, interleaved):
@@ -111,3 +114,62 @@ def test_attention_with_its_projections(mask, past, attributes):
     operands += [net.input(floats(2, 2, 2, past, 4))] if past else []
     contrib(net, "Attention", *operands, num_heads=2, **attributes)
     check(net)
+
+
+@pytest.mark.parametrize(
+    ("count", "new_keys", "lasts", "places"),
+    [
+        (5, 5, [4, 4], [[3, 1, 2, 3, 4], [1, 1, 0, 1, 2]]),
+        (5, 5, [4, 2], None),
+        (1, 1, [5, 3], [[9], [2]]),
+        (1, 0, [5, 3], None),
+        (3, 0, [5], None),
+        (6, 0, [5, 3], None),
+    ],
+)
+def test_group_query_attention_with_given_places_or_no_keys(count, new_keys, lasts, places):
+    net = Net()
+    batch, total = len(lasts), max(lasts) + 1
+    q = net.input(floats(batch, count, 32))
+    k, v = (net.input(floats(batch, new_keys, 16, seed=seed)) for seed in (1, 2))
+    cache = [net.input(floats(batch, 1, total - new_keys, 16, seed=seed)) for seed in (3, 4)]
+    others = net.input(np.int32(lasts)), np.int32(total), *TABLES
+    given = [net.input(np.array(places))] if places else []
+    settings = {"num_heads": 2, "kv_num_heads": 1, "do_rotary": 1, "outputs": 3}
+    contrib(net, "GroupQueryAttention", q, k, v, *cache, *others, *given, **settings)
+    check(net)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "attributes"),
+    [
+        ((5, 48), ml_dtypes.int4, {"quantize_axis": 0}),
+        ((40, 6), ml_dtypes.uint4, {"quantize_axis": 0, "gather_axis": 1}),
+        ((5, 3, 40), ml_dtypes.int4, {"quantize_axis": 2}),
+        ((5, 40, 4), ml_dtypes.uint4, {"quantize_axis": 1, "gather_axis": -1}),
+        ((5, 3, 24), np.uint8, {"quantize_axis": 2, "bits": 4}),
+        ((5, 32), np.uint8, {"quantize_axis": 1, "bits": 8}),
+    ],
+)
+@pytest.mark.parametrize("on_host", [False, True])
+def test_gather_block_quantized(shape, dtype, attributes, on_host):
+    net = Net()
+    by_block = list(shape)
+    length = shape[attributes["quantize_axis"]] * 8 // attributes.get("bits", 8)
+    by_block[attributes["quantize_axis"]] = -(-length // 16)
+    table = integers(np.uint8, *shape).astype(dtype)
+    zeros = [] if dtype == np.uint8 else [integers(np.uint8, *by_block).astype(dtype)]
+    rows = net.input(np.array([[0, 3], [-1, 1]]))
+    kind = "GatherBlockQuantized"
+    contrib(net, kind, table, rows, floats(*by_block), *zeros, block_size=16, **attributes)
+    check(net, **{"min_subgraph_size": 2, "host": [kind]} if on_host else {})
+
+
+def test_the_host_tells_onnxruntime_the_shapes_that_it_checks():
+    net = Net()
+    weights = integers(np.uint8, 6, 2, 8), floats(6, 2), None, None, floats(6)
+    sizes = {"K": 32, "N": 6, "bits": 4, "block_size": 16}
+    product = contrib(net, "MatMulNBits", net.input(floats(1, 3, 32)), *weights, **sizes)
+    heads = {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": "linear", "outputs": 2}
+    contrib(net, "LinearAttention", product, product, product, **heads)
+    check(net, host=["MatMulNBits", "LinearAttention"], min_subgraph_size=2)

@@ -90,8 +90,10 @@ def tensor_scatter(graph: Builder, op: Op) -> Node:
 @constraint("It must have no bias, sinks, norms, quantized cache or output of its scores.")
 def _plain_grouped(op: Op) -> str | None:
     settings = ("qk_output", "smooth_softmax", "kv_cache_bit_width", "sliding_window_cache")
-    found = [f"input {i}" for i in range(10, len(op.inputs)) if op.optional(i)]
+    found = [f"input {position}" for position in range(10, 16) if op.optional(position)]
     found += [name for name in settings if op.get(name, 0) > 0]
+    found += [name for name in ("k_quant_type", "v_quant_type") if op.get(name, "NONE") != "NONE"]
+    op.ignore("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
     return f"it has {found[0]}" if found else None
 
 
@@ -102,6 +104,14 @@ def _grouped_operands(graph: Builder, op: Op) -> list[Node]:
     together = _in_heads(graph, op[0], heads + 2 * shared)
     edges = (0, heads), (heads, heads + shared), (heads + shared, heads + 2 * shared)
     return [graph.slice(together, {1: range(*own)}) for own in edges]
+
+
+def _given_positions(graph: Builder, given: Node, q: Node, is_prompt: bool) -> Node:
+    """[item, 1, token]. For a prompt, onnxruntime reads the very first, and counts on from it."""
+    if not is_prompt:
+        return graph.reshape(given, (given.shape[0], 1, given.size // given.shape[0]))
+    first = graph.slice(graph.reshape(given, (given.size,)), {0: range(1)})
+    return graph.map(Term.__add__, first, graph.iota(q.shape[:3], 2))
 
 
 @bridge(
@@ -116,31 +126,31 @@ def group_query_attention(graph: Builder, op: Op) -> list[Node]:
     q, k, v = _grouped_operands(graph, op)
     count = q.shape[2]
     total = int(op.constant(6).item())
+    adds_keys = bool(k.size)  # a layer that shares another's cache adds none
     is_prompt = count == total
-    valid(is_prompt or (op.optional(3) and op[3].size), "It has a past, but no cache.")
-    # Each item has its own past, within a cache that may be longer than any.
-    pasts = graph.map(lambda last: last + (1 - count), _by_item(graph, op[5], 3))
+    starts_cache = is_prompt and adds_keys
+    valid(starts_cache or (op.optional(3) and op[3].size), "It has a past, but no cache.")
+    # Each item has its own length, within a cache that may be longer than any.
+    lasts = _by_item(graph, op[5], 3)
+    pasts = graph.map(lambda last: last + (1 - count), lasts)
     pasts = graph.const(np.zeros((1, 1, 1), INT32)) if is_prompt else pasts
     positions = graph.map(Term.__add__, graph.iota(q.shape[:3], 2), pasts)
     if op.get("do_rotary"):
-        given = op.optional(9)
-        at = (
-            graph.reshape(given, (given.shape[0], 1, given.size // given.shape[0]))
-            if given
-            else positions
-        )
-        q, k = (rotated(graph, x, at, op[7], op[8], op.get("rotary_interleaved")) for x in (q, k))
+        at = _given_positions(graph, op[9], q, is_prompt) if op.optional(9) else positions
+        interleaved = op.get("rotary_interleaved")
+        q, k = (rotated(graph, x, at, op[7], op[8], interleaved) if x.size else x for x in (q, k))
+    op.ignore(4, 7, 8, 9, "rotary_interleaved")
     length = max(total, op[3].shape[2] if op.optional(3) else 0)
     keys = graph.iota((1, 1, length), 2)
 
     def present(past: Node | None, new: Node) -> Node:
-        if is_prompt or past is None:
+        if starts_cache or past is None:
             return graph.pad(new, [0] * 4, [0, 0, length - count, 0])
         cache = graph.pad(past, [0] * 4, [0, 0, length - past.shape[2], 0])
-        places = graph.map(Term.__sub__, keys, pasts)
-        written = _written(graph, cache, new, places, 2)
-        ends = graph.reshape(places, (*places.shape, 1))
-        return graph.map(lambda x, place: apply("select", place < count, x, 0.0), written, ends)
+        if adds_keys:
+            cache = _written(graph, cache, new, graph.map(Term.__sub__, keys, pasts), 2)
+        places = (graph.reshape(own, (*own.shape, 1)) for own in (keys, lasts))
+        return graph.map(lambda x, key, last: apply("select", key <= last, x, 0.0), cache, *places)
 
     k, v = present(op.optional(3), k), present(op.optional(4), v)
     scores = _scores(graph, op, q, k)
@@ -151,6 +161,10 @@ def group_query_attention(graph: Builder, op: Op) -> list[Node]:
     def visible(key: Term, query: Term) -> Term:
         return (key <= query) & (key > query - window) if window >= 0 else key <= query
 
+    if is_prompt:  # an item may be shorter than the prompt, and padded at its end
+        is_real = graph.map(Term.__le__, keys, lasts, dtype=BOOL)
+        is_real = graph.reshape(is_real, (lasts.size, 1, 1, length))
+        scores = graph.map(lambda s, real: apply("select", real, s, -np.inf), scores, is_real)
     if is_prompt and window < 0:
         seen = graph.const(np.tri(count, length, dtype=bool))
         scores = graph.map(lambda s, seen: apply("select", seen, s, -np.inf), scores, seen)
@@ -200,8 +214,8 @@ def _masked(
     queries, keys = scores.shape[2:]
     if added:
         scores = graph.map(Term.__add__, scores, added)
+    filler = op.get("mask_filter_value", -10000.0)
     if mask:
-        filler = op.get("mask_filter_value", -10000.0)
         mask = graph.reshape(mask, (mask.shape[0], 1, math.prod(mask.shape[1:-1]), keys))
         scores = graph.map(lambda s, kept: s + apply("select", kept > 0, 0.0, filler), scores, mask)
     if op.get("unidirectional") and queries > 1:
@@ -223,6 +237,7 @@ def _plain_attention(op: Op) -> str | None:
 def attention(graph: Builder, op: Op) -> list[Node]:
     """With its projections. The keys and the values of its cache are one tensor."""
     x, w = op[0], op[1]
+    op.ignore("rotary_embedding_dim")  # nothing is rotated
     packed = products.real_matmul(graph, x, graph.transpose(w, (1, 0)))
     packed = graph.map(Term.__add__, packed, op[2]) if op.optional(2) else packed
     edges = np.cumsum([0, *op.get("qkv_hidden_sizes", [w.shape[1] // 3] * 3)]).tolist()

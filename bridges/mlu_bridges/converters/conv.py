@@ -16,6 +16,8 @@ from mlu_sim.dtypes import INT32
 def operands_of(op: Op) -> tuple[Node, Node]:
     x, w = op[0], op[1]
     valid(x.rank == w.rank >= 3, f"The input has {x.rank} axes and the filter {w.rank}.")
+    taps = op.get("kernel_shape") or w.shape[2:]
+    valid(tuple(taps) == w.shape[2:], f"Its kernel_shape is {taps}, but the filter has other taps.")
     return x, w
 
 

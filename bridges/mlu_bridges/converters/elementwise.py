@@ -115,8 +115,12 @@ def power(graph: Builder, op: Op) -> Node:
     return graph.map(lambda x, y: _power_of_an_integer(x, y).cast(op[0].dtype), op[0], op[1])
 
 
+_FOR_FLOAT8 = "saturate", "round_mode"  # which the chip does not store
+
+
 @bridge("Cast")
 def cast(graph: Builder, op: Op) -> Node:
+    op.ignore(*_FOR_FLOAT8)
     x = op[0]
     dtype = op.get("to")
     if x.constant and x.constant.quantized and dtype == FLOAT32:
@@ -127,6 +131,7 @@ def cast(graph: Builder, op: Op) -> Node:
 
 @bridge("CastLike")
 def cast_like(graph: Builder, op: Op) -> Node:
+    op.ignore(*_FOR_FLOAT8)
     return graph.cast(op[0], op[1].dtype)
 
 

@@ -56,7 +56,9 @@ def gemm(graph: Builder, op: Op) -> Node:
 
 @constraint("A zero point must be a scalar or a vector.")
 def _flat_zero_points(op: Op) -> str | None:
-    deep = [zero for zero in op.inputs[2:] if zero and zero.rank > 1 and scalar(zero) is None]
+    deep = [
+        zero for zero in map(op.optional, (2, 3)) if zero and zero.rank > 1 and scalar(zero) is None
+    ]
     return f"one has the shape {list(deep[0].shape)}" if deep else None
 
 

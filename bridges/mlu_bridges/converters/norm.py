@@ -8,13 +8,28 @@ import numpy as np
 from mlu_bridges.builder import Builder, along
 from mlu_bridges.graph import Node
 from mlu_bridges.magnitudes import scaled_norm
-from mlu_bridges.registry import Op, attribute, axis_of, bridge, constant, only_first_output, valid
+from mlu_bridges.registry import (
+    Op,
+    attribute,
+    axis_of,
+    bridge,
+    constant,
+    only_first_output,
+    require,
+    valid,
+)
 from mlu_bridges.window import Window
 from mlu_sim.dtypes import FLOAT32, FLOAT64, DType
 from mlu_sim.formula import Term, apply
 
+_ONNX_FLOAT32 = 1
+
 
 def _inverse_rms(graph: Builder, x: Node, axes: Sequence[int], op: Op) -> Node:
+    if op.outputs > 1:
+        stash_type = op.get("stash_type", _ONNX_FLOAT32)
+        require(stash_type == _ONNX_FLOAT32, "Statistics that are read must be in float32.")
+    op.ignore("stash_type")
     power = graph.mean(graph.map(lambda x: x * x, x, dtype=FLOAT32), axes)
     return graph.map(lambda power: 1.0 / apply("sqrt", power + op.get("epsilon", 1e-5)), power)
 
@@ -47,6 +62,7 @@ def _by_channel(graph: Builder, vector: Node, rank: int) -> Node:
     ],
 )
 def batch_norm(graph: Builder, op: Op) -> Node:
+    op.ignore("momentum")  # it is for training
     x = op[0]
     scale, bias, mean, variance = (op.constant(i).astype(FLOAT64) for i in range(1, 5))
     scale = scale / np.sqrt(variance + op.get("epsilon", 1e-5))

@@ -11,7 +11,7 @@ from mlu_bridges.graph.constants import Narrow
 from mlu_bridges.narrow import FLOAT8S, NIBBLES
 from mlu_bridges.registry import Op, axis_of, bridge, constraint, valid
 from mlu_sim.conversion import Conversion
-from mlu_sim.dtypes import FLOAT32, INT32, INTEGERS, UINT8, DType
+from mlu_sim.dtypes import FLOAT32, FLOATS, INT32, INTEGERS, UINT8, DType, is_float
 from mlu_sim.formula import Operand, Term, apply
 from mlu_sim.isa.index import ceil_div
 
@@ -20,6 +20,7 @@ def _parameters(graph: Builder, op: Op, codes: DType) -> list[Node]:
     """The scale and the zero point, with the rank of the input and ready to broadcast to it."""
     x = op[0]
     block = op.get("block_size", 0)
+    op.ignore("axis")  # one scale has none
     lined = []
     for node in (op[1], op.optional(2) or graph.const(np.zeros((), codes))):
         if node.size == 1:
@@ -36,9 +37,15 @@ def _parameters(graph: Builder, op: Op, codes: DType) -> list[Node]:
     return lined
 
 
-def _encoded(graph: Builder, x: Node, scale: Node, zero: Node) -> Node:
+def _encoded(graph: Builder, x: Node, scale: Node, zero: Node, precision: DType) -> Node:
+    """The operands and the result of the division are rounded to `precision`."""
+
     def encode(x: Term, scale: Operand, offset: Operand) -> Term:
-        return (apply("round", x.cast(FLOAT32) / scale) + offset).saturate(zero.dtype)
+        steps = x.cast(precision) / scale
+        steps = steps if precision == FLOAT32 else steps.cast(precision)
+        return (apply("round", steps) + offset).saturate(zero.dtype)
+
+    scale = scale if precision == FLOAT32 else graph.cast(scale, precision)
 
     return graph.map(encode, x, scale, zero, dtype=zero.dtype)
 
@@ -46,7 +53,20 @@ def _encoded(graph: Builder, x: Node, scale: Node, zero: Node) -> Node:
 def _type_of_codes(op: Op) -> DType:
     if op.type == "DequantizeLinear":
         return op[0].dtype
-    return op[2].dtype if op.optional(2) else op.get("output_dtype", UINT8)
+    declared: DType = op.get("output_dtype", UINT8)
+    return op[2].dtype if op.optional(2) else declared
+
+
+def _type_of_division(op: Op) -> DType:
+    """Before opset 23, ONNX leaves it open, and onnxruntime takes float32."""
+    usual = op[1].dtype if op.version >= 23 and is_float(op[1].dtype) else FLOAT32
+    precision: DType = op.get("precision", usual)
+    return precision
+
+
+@constraint("The division must be in float32, float16 or bfloat16.")
+def _divides_on_the_chip(op: Op) -> str | None:
+    return None if _type_of_division(op) in FLOATS else f"it is in {_type_of_division(op)}"
 
 
 def _is_weight(op: Op) -> bool:
@@ -61,7 +81,8 @@ def _integer_codes(op: Op) -> str | None:
 
 def _narrow_weight(op: Op) -> Narrow:
     x, block = op[0], op.get("block_size", 0)
-    axis = axis_of(op.get("axis", 1), x.rank) if op[1].size > 1 else None
+    declared_axis = op.get("axis", 1)
+    axis = axis_of(declared_axis, x.rank) if op[1].size > 1 else None
     shape = [1 if i != axis else size for i, size in enumerate(x.shape)]
     if block and axis is not None:
         shape = [size if i != axis else ceil_div(size, block) for i, size in enumerate(x.shape)]
@@ -82,13 +103,15 @@ def _narrow_weight(op: Op) -> Narrow:
     )
 
 
-@bridge("QuantizeLinear", needs=[_integer_codes])
+@bridge("QuantizeLinear", needs=[_integer_codes, _divides_on_the_chip])
 def quantize(graph: Builder, op: Op) -> Node:
+    op.ignore("saturate")  # it is for float8
+    precision = _type_of_division(op)
     dtype = _type_of_codes(op)
     scale, zero = _parameters(graph, op, dtype)
     step, offset = scalar(scale), scalar(zero)
-    if step is None or offset is None or op[0].dtype != FLOAT32:
-        return _encoded(graph, op[0], scale, zero)
+    if step is None or offset is None or not op[0].dtype == precision == FLOAT32:
+        return _encoded(graph, op[0], scale, zero, precision)
     return graph.apply(Conversion(step, out_zero=int(offset), divide=True), [op[0]], dtype)
 
 
@@ -119,7 +142,7 @@ def quantized_by_its_range(graph: Builder, x: Node, axes: Sequence[int]) -> tupl
 
     scale = graph.map(step, least, greatest)
     zero = graph.map(lambda low, s: (-low.min(0.0) / s).saturate(UINT8), least, scale, dtype=UINT8)
-    return _encoded(graph, x, scale, zero), scale, zero
+    return _encoded(graph, x, scale, zero, FLOAT32), scale, zero
 
 
 @bridge("DynamicQuantizeLinear")

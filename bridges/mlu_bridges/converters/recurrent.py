@@ -5,7 +5,6 @@ Tensors are [step, direction, batch, width]. Both directions take their steps to
 
 import operator
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +60,7 @@ class _Layer:
         self.x = graph.transpose(op[0], (1, 0, 2)) if self.batch_first else op[0]
         self.directions = op[2].shape[0]
         self.width = op[2].shape[1 if op.type == _QUANTIZED else 2]
+        valid(op.get("hidden_size", self.width) == self.width, "R does not fit its hidden_size.")
         self.backwards = {"reverse": [True], "bidirectional": [False, True]}.get(
             op.get("direction"), [False]
         )
@@ -79,7 +79,7 @@ class _Layer:
     def activation(self, position: int, clipped: bool = True) -> Callable[[Term], Term]:
         name, settings = _activations(self.op)[0][position]
         assert name
-        function, op = ACTIVATIONS[name], replace(self.op, attributes=settings)
+        function, op = ACTIVATIONS[name], Op(name, self.op.version, [], settings)
         limit = self.op.get("clip") if clipped else None
         return lambda x: function(x.max(-limit).min(limit) if limit else x, op)
 

@@ -14,6 +14,14 @@ from mlu_sim.formula import Term
 
 _FLOAT32_NOISE = 2**-24
 _FLOAT64_NOISE = 2**-48
+# Each of these is read in the modes to which it applies, and exporters write them in all.
+_BY_MODE = (
+    "nearest_mode",
+    "cubic_coeff_a",
+    "exclude_outside",
+    "antialias",
+    "keep_aspect_ratio_policy",
+)
 
 
 class _Stretch(NamedTuple):
@@ -108,7 +116,7 @@ _CONSTANT_TARGET = "The scales or the sizes must be constant."
 
 @constraint(_CONSTANT_TARGET)
 def _constant_target(op: Op) -> None:
-    for position in range(1 if op.version < 11 else 2, len(op.inputs)):
+    for position in (1,) if op.version < 11 else (2, 3):
         if op.optional(position) and op[position].size:
             op.constant(position, _CONSTANT_TARGET)
 
@@ -130,6 +138,8 @@ _NO_CROP = attribute(
 def resize(graph: Builder, op: Op) -> Node:
     x = op[0]
     nearest = op.get("mode", "nearest") == "nearest"
+    op.ignore(1, "extrapolation_value")  # they are for cropping
+    op.ignore(*_BY_MODE)
     for axis, stretch in sorted(_stretches(op).items(), reverse=True):
         if stretch.scale == 1 and stretch.before == stretch.after:
             continue

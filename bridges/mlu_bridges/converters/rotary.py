@@ -31,12 +31,24 @@ def rotated(
     return graph.concat([turned, graph.slice(x, {len(outer): range(2 * half, width)})], len(outer))
 
 
+def _in_rows(graph: Builder, table: Node, width: int) -> Node:
+    """onnxruntime reads a table as rows of the width that it turns, whatever its shape."""
+    valid(table.rank == 2 and width <= table.shape[1], f"A table has no rows of {width} angles.")
+    if width in (0, table.shape[1]):
+        return table
+    rows = table.shape[0]
+    start = graph.slice(graph.reshape(table, (table.size,)), {0: range(rows * width)})
+    return graph.reshape(start, (rows, width))
+
+
 @bridge(
     "com.microsoft.RotaryEmbedding",
     needs=[attribute("is_packed_batching", "The batch must not be packed.", lambda on: not on)],
 )
 def rotary_embedding(graph: Builder, op: Op) -> Node:
     x, positions = op[0], op[1]
+    cos, sin = (_in_rows(graph, op[i], op.get("rotary_embedding_dim", 0) // 2) for i in (2, 3))
+    op.ignore("scale", "num_heads")  # onnxruntime applies no scale, and four axes show the heads
     token_axis = x.rank - 2
     if x.rank == 3:
         heads = op.get("num_heads") or x.shape[2] // (2 * op[2].shape[1])
@@ -50,6 +62,4 @@ def rotary_embedding(graph: Builder, op: Op) -> Node:
         positions = graph.reshape(
             positions, (items, tokens, 1) if token_axis == 1 else (items, 1, tokens)
         )
-    return graph.reshape(
-        rotated(graph, x, positions, op[2], op[3], op.get("interleaved")), op[0].shape
-    )
+    return graph.reshape(rotated(graph, x, positions, cos, sin, op.get("interleaved")), op[0].shape)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlu_bridges import products
 from mlu_bridges.builder import Builder, along
+from mlu_bridges.converters.conv import operands_of
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, attribute, bridge, constant, constraint, valid
 from mlu_bridges.window import Window
@@ -204,7 +205,7 @@ def roi_align(graph: Builder, op: Op) -> Node:
 @bridge("DeformConv")
 def deformable_conv(graph: Builder, op: Op) -> Node:
     """Its points are [item and group of offsets, tap, output]."""
-    x, w = op[0], op[1]
+    x, w = operands_of(op)
     window = Window.of(op, w.shape[2:])
     batch, channels, *pixels = x.shape
     groups, sets = op.get("group", 1), op.get("offset_group", 1)

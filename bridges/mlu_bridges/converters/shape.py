@@ -24,6 +24,7 @@ def _not_training(op: Op) -> str | None:
 
 @bridge("Dropout", needs=[_not_training, only_first_output("the mask")])
 def dropout(graph: Builder, op: Op) -> list[Node]:
+    op.ignore(1, "ratio", "seed")  # they are for training
     return [op[0]]
 
 

@@ -95,6 +95,7 @@ def _few_pairs(op: Op) -> str | None:
 @bridge("TopK", needs=[constant("K", 1), _few_pairs])
 def top_k(graph: Builder, op: Op) -> list[Node]:
     x = op[0]
+    op.ignore("sorted")  # without it any order will do
     axis, k = _axis_and_k(op)
     valid(0 <= k <= x.shape[axis], f"K is {k}, and the axis has {x.shape[axis]} elements.")
     positions = _positions(graph, x, axis, k, bool(op.get("largest", 1)))

@@ -67,13 +67,14 @@ class Emitter(Protocol):
         """The elements of a value. If they depend on data, the operator is planned at run time."""
 
 
-@dataclass(frozen=True)
 class Call(Operands[Value]):
     """The operator that is being expanded."""
 
-    kind: str
-    inputs: Sequence[Value | None]
-    attributes: Mapping[str, Any]
+    def __init__(
+        self, kind: str, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+    ) -> None:
+        super().__init__(inputs, attributes)
+        self.kind = kind
 
 
 Expansion: TypeAlias = Callable[[Emitter, Call], Value | Sequence[Value | None]]

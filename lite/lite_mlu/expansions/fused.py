@@ -78,6 +78,7 @@ def fused_matmul(g: Emitter, op: Call) -> Value:
 def embed_layer_norm(g: Emitter, op: Call) -> list[Value]:
     """Its second result is how many tokens each item has."""
     batch, tokens = op[0].shape
+    op.ignore("mask_index_type")  # without a mask there are no tokens to count
     total = g("Add", g("Gather", op[2], op[0]), g("Gather", op[3], op.optional(8) or range(tokens)))
     if segments := op.optional(1):
         total = g("Add", total, g("Gather", op[4], segments))

@@ -36,6 +36,7 @@ def cumprod(g: Emitter, op: Call) -> Value:
 def root_mean_square_norm(g: Emitter, op: Call) -> Value:
     """onnxruntime has this one in ONNX's own domain, where ONNX does not know it."""
     x = op[0]
+    op.ignore("stash_type")
     axes = range(axis_of(op.get("axis", -1), x.rank), x.rank)
     normal = by_its_root_mean_square(g, x, axes, op.get("epsilon", 1e-5))
     return g("Mul", g("Cast", normal, to=op[1].dtype), op[1])

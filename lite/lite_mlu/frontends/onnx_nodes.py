@@ -1,5 +1,6 @@
 """The nodes of an ONNX graph, their attributes and their subgraphs."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 from lite_mlu.frontends.onnx_tensors import read_sparse, read_tensor
 from lite_mlu.network import SourceOp
-from lite_mlu.network.ir import Body, named_apart
+from lite_mlu.network.ir import Body, EmptyList, named_apart
 from mlu_bridges.graph.constants import Constant
 from mlu_sim import limits
 from mlu_sim.dtypes import Array
@@ -62,7 +63,15 @@ def _plain(value: Any) -> Any:
 
 
 def attribute_value(attribute: AttributeProto) -> Any:
-    return _plain(helper.get_attribute_value(attribute))
+    value = _plain(helper.get_attribute_value(attribute))
+    return EmptyList(attribute.type) if isinstance(value, list) and not value else value
+
+
+@functools.cache
+def _version_of(type_: str, domain: str, opset: int) -> int:
+    """onnxruntime had some operators before ONNX did. They mean what ONNX first defined."""
+    later = range(opset, onnx.defs.onnx_opset_version() + 1) if not domain else ()
+    return next((version for version in later if onnx.defs.has(type_, version)), opset)
 
 
 def read_operator(node: NodeProto, opsets: Mapping[str, int], read: set[str]) -> SourceOp:
@@ -77,10 +86,10 @@ def read_operator(node: NodeProto, opsets: Mapping[str, int], read: set[str]) ->
         node.name,
         node.op_type,
         f"{domain}.{node.op_type}" if domain else node.op_type,
-        opsets.get(domain, 1),
+        _version_of(node.op_type, domain, opsets.get(domain, 1)),
         tuple(node.input),
         outputs,
-        {name: v for name, v in attributes.items() if not isinstance(v, list) or v},
+        attributes,
         captured=free,
         bodies=tuple(_read_body(graph, opsets) for graph in graphs),
         free=free,
@@ -114,8 +123,6 @@ def _read_body(graph: object, opsets: Mapping[str, int]) -> Body:
 
 
 def constant_value(attributes: Mapping[str, Any]) -> Array:
-    if not attributes:  # an empty list
-        return np.zeros(0, np.int64)
     ((kind, value),) = attributes.items()
     if kind == "sparse_value":
         return read_sparse(value, "the model", None)

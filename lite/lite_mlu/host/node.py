@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from lite_mlu.network.ir import EmptyList
 from mlu_sim.errors import Error
 
 
@@ -45,6 +46,16 @@ class HostNode:
             return None
         return onnx.defs.get_schema(self.type, self.version, self.domain)
 
+    def is_default(self, name: str) -> bool:
+        """Whether the attribute has the value that ONNX gives it when it is absent."""
+        declared = self.schema.attributes.get(name) if self.schema else None
+        if not (declared and declared.default_value.type):
+            return False
+        given = next(attribute for attribute in self.proto.attribute if attribute.name == name)
+        return bool(
+            helper.get_attribute_value(given) == helper.get_attribute_value(declared.default_value)
+        )
+
     @cached_property
     def proto(self) -> onnx.NodeProto:
         inputs = [f"<input {i}>" * given for i, given in enumerate(self.given)]
@@ -54,7 +65,8 @@ class HostNode:
         for name, value in sorted(attributes.items()):
             if value is None:
                 raise Error(f"The attribute {name!r} has no value.")
-            proto.attribute.append(helper.make_attribute(name, value))
+            kind = value.attribute_type if isinstance(value, EmptyList) else None
+            proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
         return proto
 
     @cached_property

@@ -16,6 +16,13 @@ from mlu_sim.errors import Error
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
+class EmptyList(list[Any]):
+    """An attribute without elements, which still knows what kind of list ONNX holds it as."""
+
+    def __init__(self, attribute_type: Any) -> None:
+        self.attribute_type = attribute_type
+
+
 @dataclass(frozen=True, eq=False)
 class SourceOp:
     """An operator of the user's model. An absent input or output has the name ''."""

@@ -24,6 +24,7 @@ from lite_mlu.planning.function_bodies import function_body, inline
 from lite_mlu.planning.rounding import Product, Rounder, Site
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph.constants import Constant
+from mlu_bridges.op import Operands
 from mlu_bridges.refusals import Refusal
 from mlu_bridges.registry import Op, converters
 from mlu_sim.dtypes import FLOATS, INT64, MATRIX_FORMATS, Array
@@ -31,7 +32,7 @@ from mlu_sim.errors import Error
 
 _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum")
 _MOVES = ("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Identity", "MaxPool")
-_TYPE_ATTRIBUTES = ("to", "output_dtype")
+_TYPE_ATTRIBUTES = ("to", "output_dtype", "precision")
 Values = Sequence[Value | None]
 
 
@@ -134,7 +135,7 @@ class Placer:
         if computable and is_foldable(node) and all(value.constant for value in given):
             return self._emit_constant(node, inputs)
         if override := self.overrides.get(node.kind):
-            return self._expand(override, node, inputs)
+            return self._expand(override, node, inputs, is_exact=False)
         if self.reason is None and node.kind in converters():
             if not all(value.node for value in given):
                 raise Refusal("An input is no tensor.")
@@ -144,11 +145,7 @@ class Placer:
         opened = node.kind not in converters() and (self.reason is None or self.opens_functions)
         if opened and (body := function_body(node, inputs)):
             return inline(body, node, inputs, self._emit, self.const)
-        if self.reason is None:
-            raise Refusal(f"The chip has no converter for {node.type}.")
-        if not can_run(node.kind, node.version):
-            raise Error(f"The host cannot run it, and the chip does not take it: {self.reason}")
-        return _spread(node, self._on_host(node, given, self.reason))
+        return self._refuse(node, inputs, f"The chip has no converter for {node.type}.")
 
     def _emit_constant(self, node: HostNode, inputs: Values) -> Values:
         """A converter goes first, since it keeps a quantized filter quantized and needs no work."""
@@ -164,10 +161,23 @@ class Placer:
             return _spread(node, list(map(self.const, constants)))
         return _spread(node, self._on_host(node, given, self.reason or "Its result is no tensor."))
 
-    def _expand(self, expansion: Expansion, node: HostNode, inputs: Values) -> Values:
+    def _expand(
+        self, expansion: Expansion, node: HostNode, inputs: Values, is_exact: bool = True
+    ) -> Values:
+        call = Call(node.kind, inputs, node.attributes)
         with judged(node, inputs):
-            results = expansion(self, Call(node.kind, inputs, node.attributes))
+            results = expansion(self, call)
+        if is_exact and (reason := _unimplemented(call, node)):
+            return self._refuse(node, inputs, reason)
         return [results] if isinstance(results, Value) else results
+
+    def _refuse(self, node: HostNode, inputs: Values, reason: str) -> Values:
+        """The first attempt ends here, and the second leaves the node to the host as it is."""
+        if self.reason is None:
+            raise Refusal(reason)
+        if not can_run(node.kind, node.version):
+            raise Error(f"The host cannot run it, and the chip does not take it: {self.reason}")
+        return _spread(node, self._on_host(node, list(filter(None, inputs)), self.reason))
 
     def _convert(self, node: HostNode, inputs: Values) -> Sequence[Value]:
         tensors = [value.node if value else None for value in inputs]
@@ -178,7 +188,10 @@ class Placer:
         count = max((i + 1 for i, wanted in enumerate(node.wanted) if wanted), default=0)
         with judged(node, inputs):
             op = Op(node.kind, node.version, tensors, _with_dtypes(node.attributes), count)
-            return list(map(Value, bridge.convert(self.builder, op)))
+            results = bridge.convert(self.builder, op)
+        if reason := _unimplemented(op, node):
+            raise Refusal(reason)
+        return list(map(Value, results))
 
     def _on_host(self, node: HostNode, inputs: Sequence[Value], reason: str) -> list[Value]:
         tensors = [value.node for value in inputs]
@@ -230,6 +243,16 @@ class Placer:
             with np.errstate(over="ignore"):
                 return self.const(np.array(argument).astype(like.dtype))
         return self.const(np.array(argument, INT64))
+
+
+def _unimplemented(op: Operands[Any], node: HostNode) -> str | None:
+    """Says what its translation has left unread. An attribute at its default says nothing."""
+    for position in op.unread_inputs:
+        return f"Its input {position} is not implemented."
+    for name in op.unread_attributes:
+        if not node.is_default(name):
+            return f"Its attribute {name} = {node.attributes[name]!r} is not implemented."
+    return None
 
 
 def _can_round(node: HostNode, inputs: Values) -> bool:
