@@ -8,6 +8,7 @@ from lite_mlu.quantization.moments import Moments
 from mlu_sim.dtypes import FLOAT32, Array
 
 _LEAST_DAMPING = 0.01
+_QUIET_SHARE = 0.01  # of the mean variance, which each term is taken to have besides its own
 _TERMS_AT_ONCE = 64
 
 
@@ -50,6 +51,9 @@ def rounded(
     for number, block in enumerate(moments.blocks):
         own = factors[..., block]
         covariances = _damped(moments, number) / (own * own.mT)
+        # A term that hardly varied would take on any error, and spill it when other data stirs it.
+        variances = np.einsum("gkk->gk", covariances)
+        variances += _QUIET_SHARE * variances.mean(1, keepdims=True)
         order = np.argsort(-np.einsum("gkk->k", covariances), kind="stable")  # the weightiest first
         upper = _factored(covariances[:, order][:, :, order]).upper
         terms = order + block.start

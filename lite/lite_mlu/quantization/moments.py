@@ -14,27 +14,50 @@ _WINDOWS_PER_ITEM = 1024
 
 
 class Extremes:
-    """Of each channel."""
+    """Of each channel: its lowest and highest value, and those that the next best item reaches."""
 
     def __init__(self, axis: int, channels: int) -> None:
         self.axis = axis
-        self.low = np.zeros(channels, FLOAT32)
-        self.high = np.zeros(channels, FLOAT32)
+        self.items = 0
+        self._values = 0  # of each channel
+        # [side, rank, channel]: magnitudes below and above 0, of the first item and the second.
+        self._peaks = np.zeros((2, 2, channels), FLOAT32)
 
     def fits(self, x: Array) -> bool:
-        return self.axis < x.ndim and x.shape[self.axis] == len(self.low)
+        return self.axis < x.ndim and x.shape[self.axis] == self._peaks.shape[-1]
 
     def add(self, x: Array) -> None:
-        others = tuple(axis for axis in range(x.ndim) if axis != self.axis % x.ndim)
-        self.low = np.minimum(self.low, x.min(others))
-        self.high = np.maximum(self.high, x.max(others))
+        """Its items lie along the first axis, unless the channels do."""
+        axis = self.axis or 1
+        x = x if self.axis else x[None]
+        within = tuple(own for own in range(1, x.ndim) if own != axis)
+        by_item = np.concatenate([self._peaks, [-x.min(within), x.max(within)]], 1)
+        self._peaks = -np.partition(-by_item, (0, 1), 1)[:, :2]
+        self.items += len(x)
+        self._values += x.size // x.shape[axis]
 
     @property
-    def needs(self) -> Array:
+    def values_in_an_item(self) -> float:
+        return self._values / self.items
+
+    @property
+    def peaks(self) -> Array:
+        """[side, channel]."""
+        return self._peaks[:, 0]
+
+    @property
+    def runners_up(self) -> Array:
+        """What the peaks would be without the item that has each."""
+        return self._peaks[:, 1]
+
+    @property
+    def range(self) -> Array:
+        """[side, 1]: the peaks over all channels."""
+        return np.asarray(np.maximum(self.peaks.max(1, keepdims=True), np.finfo(FLOAT32).tiny))
+
+    def needs(self, peaks: Array) -> Array:
         """The share of the whole range that each channel takes."""
-        tiny = np.finfo(FLOAT32).tiny
-        below = self.low / min(self.low.min(), -tiny)
-        return np.asarray(np.maximum(below, self.high / max(self.high.max(), tiny)))
+        return np.asarray((peaks / self.range).max(0))
 
 
 class Moments:
