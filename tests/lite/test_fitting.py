@@ -114,6 +114,25 @@ def test_mistakes_are_named(tmp_path, old, new, message):
         read(tmp_path, CLEAN.replace(old, new))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "model;batch;ms\na;2.000;1,5",
+        "model;batch;ms\na;2.000;1,500",
+        'model,batch,ms\na,2.000,"1,5"',
+        "model;batch;ms\na;2,000;1.5",
+    ],
+)
+def test_a_mark_that_the_file_does_not_use_for_decimals_is_not_taken_for_one(tmp_path, text):
+    with pytest.raises(lite_mlu.Error, match=r"line 2: In batch = 2.000, .* may part thousands"):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize("row", ["a;1.000.000;1.234,5", "a;1,000,000;1,234.5"])
+def test_thousands_that_leave_no_doubt(tmp_path, row):
+    assert read(tmp_path, f"model;batch;ms\n{row}") == [("a", 10**6, 1.2345)]
+
+
 def test_a_misspelt_column_is_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match="'batsh' .* is not used. Did you mean 'batch'"):
         read(tmp_path, CLEAN.replace("batch", "batsh"))

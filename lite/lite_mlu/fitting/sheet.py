@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,11 @@ from mlu_sim.errors import Error
 from mlu_sim.files import read_text, reading
 
 _DELIMITERS = ",;\t"
-_LIKE_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_MARKS = {",": "comma", ".": "point"}
+_IN_THOUSANDS = re.compile(
+    r"[1-9]\d{0,2}(?P<mark>[.,])\d{3}((?P=mark)\d{3})*(?P<fraction>(?!(?P=mark))[.,]\d+)?"
+)
+_WITH_DECIMALS = re.compile(r"\d*(?P<mark>[.,])\d+([eE][-+]?\d+)?")
 
 
 class Row(NamedTuple):
@@ -39,24 +44,32 @@ class Sheet:
             raise Error(f"{path} has two columns called {heading!r}.")
 
     def number(self, row: Row, heading: str) -> float:
-        """A comma is the decimal mark, unless the column leaves a doubt."""
+        """A mark before three digits may part thousands. The other numbers of the file tell."""
         text = row.cells[heading]
-        column = [own.cells.get(heading, "") for own in self.rows]
-        if "," in text and not self._has_decimal_commas(column):
-            raise Error(f"In {heading} = {text}, the comma may part thousands. Write it without.")
+        if grouped := _IN_THOUSANDS.fullmatch(text):
+            mark = grouped["mark"]
+            if grouped["fraction"] or text.count(mark) > 1:
+                text = text.replace(mark, "")
+            elif self._decimal_marks != {mark}:
+                raise Error(
+                    f"In {heading} = {text}, the {_MARKS[mark]} may part thousands. "
+                    "Write it without, or with another number of decimals."
+                )
         try:
             value = float(text.replace(",", "."))
         except ValueError:
             value = math.nan
         if not math.isfinite(value):
-            raise Error(f"{heading} is {text!r}, which is not a number.")
+            raise Error(f"{heading} is {row.cells[heading]!r}, which is not a number.")
         return value
 
-    def _has_decimal_commas(self, column: Collection[str]) -> bool:
-        if any("." in text for text in column):
-            return False
-        certain = (text for text in column if "," in text and not _LIKE_THOUSANDS.fullmatch(text))
-        return self._delimiter == ";" or any(certain)
+    @cached_property
+    def _decimal_marks(self) -> set[str]:
+        """Those that cannot part thousands, or else the one that goes with the delimiter."""
+        cells = (text for row in self.rows for text in row.cells.values())
+        certain = (text for text in cells if not _IN_THOUSANDS.fullmatch(text))
+        found = {match["mark"] for match in map(_WITH_DECIMALS.fullmatch, certain) if match}
+        return found or {"," if self._delimiter == ";" else "."}
 
 
 def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
