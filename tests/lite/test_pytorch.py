@@ -29,3 +29,22 @@ def test_a_module_runs_as_after_eval_and_keeps_its_mode(examples):
 def test_examples_are_needed_and_must_fit(examples, message):
     with pytest.raises(lite_mlu.Error, match=message):
         lite_mlu.load(network(), example_inputs=examples)
+
+
+class Difference(torch.nn.Module):
+    def forward(self, a, b):
+        return a - 2 * b
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_tensor_that_is_given_twice_is_two_inputs(named):
+    x = torch.tensor(X)
+    model = lite_mlu.load(Difference(), example_inputs={"a": x, "b": x} if named else (x, x))
+    assert_close(only(model.run({"a": X, "b": 3 * X}).outputs), -5 * X)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_feed_may_need_gradients(dtype):
+    x = torch.tensor(X.round(), dtype=dtype, requires_grad=True)
+    model = lite_mlu.load(Difference(), example_inputs=(X, X))
+    assert_close(only(model.run({"a": x, "b": x * 2}).outputs), -3 * X.round())

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lite_mlu.frontends.pytorch import as_array
 from lite_mlu.network import Input
 from lite_mlu.network.ir import in_use
 from mlu_sim import limits
@@ -36,8 +37,8 @@ def conform(inputs: Sequence[Input], feeds: Mapping[str, Any]) -> dict[str, Arra
 
 def _array(spec: Input, value: Any) -> Array:
     try:
-        given = np.asarray(value)
-    except (ValueError, TypeError) as fault:
+        given = np.asarray(as_array(value))
+    except (ValueError, TypeError, RuntimeError) as fault:
         raise Error(f"The input {spec.name!r} is not an array: {fault}") from None
     check_shape(spec, given.shape)
     if given.dtype == spec.dtype or spec.dtype == object:

@@ -16,13 +16,29 @@ def is_module(model: object) -> bool:
     return torch is not None and isinstance(model, torch.nn.Module)
 
 
+def as_array(value: Any) -> Any:
+    """A tensor's values, whatever its type, device and gradient. Anything else stays as it is."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    widened = value.float() if value.dtype == torch.bfloat16 else value  # NumPy lacks that type
+    return widened.numpy(force=True)
+
+
 def exported(module: Any, examples: object) -> onnx.ModelProto:
     """As it behaves after eval(). The module's own modes are put back."""
     torch = sys.modules["torch"]
     if examples is None:
         raise Error("A PyTorch module needs example_inputs=, from which its graph is traced.")
 
-    def tensor(value: object) -> object:
+    def tensor(value: Any) -> object:
+        """A copy, since the exporter takes a tensor that it meets twice for one input."""
+        if isinstance(value, Mapping):
+            return {key: tensor(own) for key, own in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(tensor, value))
+        if isinstance(value, torch.Tensor):
+            return value.detach().clone()
         return torch.tensor(value) if isinstance(value, np.ndarray) else value
 
     named = examples if isinstance(examples, Mapping) else {}
