@@ -1,7 +1,9 @@
 """Results that are slow to compute, kept on disk. Losing one only costs the time."""
 
 import contextlib
+import functools
 import hashlib
+import importlib
 import os
 from pathlib import Path
 
@@ -15,6 +17,14 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 def cache_folder() -> Path:
     return Path(os.environ.get("LITE_MLU_CACHE") or platformdirs.user_cache_dir("lite-mlu"))
+
+
+@functools.cache
+def code_digest(*packages: str) -> bytes:
+    """Of their sources. What other code has computed is not to be trusted."""
+    folders = (Path(importlib.import_module(package).__path__[0]) for package in packages)
+    sources = sorted(path for folder in folders for path in folder.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
 
 
 def recall(name: str) -> bytes | None:

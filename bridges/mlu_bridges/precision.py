@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 Format: TypeAlias = Literal["model", "float32", "float16", "bfloat16", "int16", "int8"]
 Weights: TypeAlias = Literal["model", "int8", "int4"]
 INTEGER_FORMATS = ("int8", "int16")
+FLOAT_FORMATS = ("float32", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from mlu_sim import Error
 if TYPE_CHECKING:
     from lite_mlu.data.images import ImageFormat
     from lite_mlu.fitting.fit import fit
-    from lite_mlu.generation.estimate import estimate_generation
-    from lite_mlu.generation.greedy import generate
+    from lite_mlu.language.generation.estimate import estimate_generation
+    from lite_mlu.language.generation.greedy import generate
     from lite_mlu.loading import load
     from lite_mlu.model import Model, Result
     from lite_mlu.network.options import ImageInput
@@ -39,9 +39,9 @@ __all__ = [
 # Imported on first use, so that `lite-mlu --help` starts at once.
 _HOMES = {
     "bridge": "mlu_bridges.registry",
-    "estimate_generation": "lite_mlu.generation.estimate",
+    "estimate_generation": "lite_mlu.language.generation.estimate",
     "fit": "lite_mlu.fitting.fit",
-    "generate": "lite_mlu.generation.greedy",
+    "generate": "lite_mlu.language.generation.greedy",
     "load": "lite_mlu.loading",
     "compare": "lite_mlu.quantization.comparison",
     "widen": "lite_mlu.quantization.widening",

@@ -11,7 +11,7 @@ import onnx
 from lite_mlu.data.batches import stream_feeds
 from lite_mlu.data.images import ImageFormat
 from lite_mlu.expansions import expansion_of
-from lite_mlu.frontends import archive, pytorch, read_model
+from lite_mlu.frontends import archive, pytorch
 from lite_mlu.frontends.host_rules import read_host_rules, unmatched
 from lite_mlu.frontends.onnx_format import from_proto
 from lite_mlu.frontends.scale_table import read_scales
@@ -21,6 +21,7 @@ from lite_mlu.network import Network
 from lite_mlu.network.ir import all_operators
 from lite_mlu.network.options import ImageInput, Options
 from lite_mlu.quantization.calibration import DEFAULT_METHOD, calibrate
+from lite_mlu.reading import read_archive, read_model
 from mlu_bridges.registry import converters
 from mlu_sim.chip import DEFAULT_CHIP, Chip, load_chip
 from mlu_sim.dtypes import Shape
@@ -63,7 +64,7 @@ def load(
         raise Error(
             "example_inputs is for a PyTorch module. Give other models' shapes to `estimate`."
         )
-    network, saved, shapes = read_with_options(model, precision)
+    network, saved, shapes = read_with_options(model)
     chosen = {
         "chip": load_chip(chip or saved.chip, overrides),
         "precision": precision,
@@ -78,6 +79,8 @@ def load(
         "weights": weights,
     }
     options = saved.changed(**{key: value for key, value in chosen.items() if value is not None})
+    if precision or weights:
+        options.check_formats()
     loaded = from_network(network, options, shapes)
     if calibration is not None:
         if isinstance(calibration, str | os.PathLike):
@@ -89,9 +92,7 @@ def load(
     return loaded
 
 
-def read_with_options(
-    model: object, precision: str | None = None
-) -> tuple[Network, Options, dict[str, Shape]]:
+def read_with_options(model: object) -> tuple[Network, Options, dict[str, Shape]]:
     if isinstance(model, onnx.ModelProto):
         network = from_proto(model)
     elif not isinstance(model, str | os.PathLike):
@@ -100,9 +101,9 @@ def read_with_options(
             f"not {type(model).__name__}."
         )
     elif archive.is_archive(Path(model)):
-        return archive.read_archive(Path(model))
+        return read_archive(Path(model))
     else:
-        network = read_model(Path(model), precision)
+        network = read_model(Path(model))
     return network, Options(chip=load_chip(DEFAULT_CHIP)), {}
 
 

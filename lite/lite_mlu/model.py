@@ -17,6 +17,7 @@ import numpy as np
 from lite_mlu.data.feeds import complete_shapes, conform, mismatch
 from lite_mlu.frontends.archive import write_archive
 from lite_mlu.frontends.host_rules import reason_to_hold
+from lite_mlu.frontends.onnx_writing import write_onnx
 from lite_mlu.frontends.scale_table import write_scales
 from lite_mlu.host.macs import Macs
 from lite_mlu.network import Input, Network, SourceOp
@@ -32,10 +33,9 @@ from lite_mlu.planning.planner import NEEDS_CALIBRATION, Planner
 from lite_mlu.planning.rounding import Recipe
 from lite_mlu.planning.walk import Strategy
 from lite_mlu.reports.report import HostOp, Report
-from mlu_bridges.precision import INTEGER_FORMATS
-from mlu_sim.dtypes import Array, Shape
+from mlu_bridges.precision import FLOAT_FORMATS, INTEGER_FORMATS
+from mlu_sim.dtypes import STORED, Array, Shape
 from mlu_sim.errors import Error
-from mlu_sim.files import replacing
 
 _DEFAULT_PROMPT = 16  # tokens
 
@@ -54,14 +54,12 @@ class Model:
     ) -> None:
         self.original, self.options = network, options
         self.default_shapes = dict(default_shapes or {})
+        if network.in_floats and options.precision in FLOAT_FORMATS:
+            network = replace(network.in_floats(STORED[options.precision]), source=network.source)
         self.network = (
             with_image_input(network, options.image_input) if options.image_input else network
         )
-        decoder = Decoder.of(network)
-        if decoder and not decoder.open_size and not self.default_shapes:
-            prompt = decoder.shapes(batch=1, past=0, new=_DEFAULT_PROMPT)
-            if not any(mismatch(spec, prompt[spec.name]) for spec in self.inputs):
-                self.default_shapes = prompt
+        self.default_shapes = self.default_shapes or self._short_prompt
         self.strategy = Strategy(
             options.chip,
             options.for_bridges(),
@@ -71,6 +69,19 @@ class Model:
             recipe=Recipe.of(options),
         )
         self._planner = Planner(self.network, self.strategy)
+
+    @cached_property
+    def _short_prompt(self) -> dict[str, Shape]:
+        """The shapes that a decoder takes unless it is given others."""
+        decoder = Decoder.of(self.network)
+        if decoder is None or decoder.open_size:
+            return {}
+        prompt = decoder.shapes(batch=1, past=0, new=_DEFAULT_PROMPT)
+        return {} if any(mismatch(spec, prompt[spec.name]) for spec in self.inputs) else prompt
+
+    @property
+    def guesses_its_prompt(self) -> bool:
+        return bool(self.default_shapes) and self.default_shapes == self._short_prompt
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -189,9 +200,7 @@ class Model:
     def _export(self, path: Path, shapes: Mapping[str, Shape]) -> None:
         if self.options.precision not in INTEGER_FORMATS or self.options.weights != "model":
             raise Error("An .onnx file takes --precision int8 or int16 alone. Name a .lmlu file.")
-        data = as_onnx(self.network, self._known(shapes), self.strategy)
-        with replacing(path) as file:
-            file.write(data)
+        write_onnx(path, as_onnx(self.network, self._known(shapes), self.strategy))
 
     def _known(self, shapes: Mapping[str, Shape]) -> dict[str, Known]:
         return {i.name: (i.dtype, shapes[i.name]) for i in in_use(self.network.inputs, shapes)}

@@ -25,11 +25,28 @@ SETTINGS = {
     "mistral": {"sliding_window": 4, "head_dim": 6},
     "qwen2": {"tie_word_embeddings": True, "rms_norm_eps": 1e-2},
     "qwen3": {"head_dim": 16},
+    "llama-scaled": {
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        }
+    },
+    "mistral-mixed": {
+        "sliding_window": 3,
+        "head_dim": 8,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 3.0},
+    },
+    "qwen2-windowed": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
 }
 
 for kind, settings in SETTINGS.items():
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **settings)
+    config = transformers.AutoConfig.for_model(kind.split("-")[0], **SIZES, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3 if parameter.ndim > 1 else 0.8)

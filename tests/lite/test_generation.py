@@ -3,14 +3,16 @@
 import json
 import shutil
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import tokenizers
 from onnx import TensorProto
 
 import lite_mlu
-from lite_mlu.generation.estimate import step_plan
+from lite_mlu.language.generation.estimate import step_plan
 from mlu_sim.reference.machine import run_plainly
 from support.commands import lite_mlu_command
 from support.graphs import (
@@ -26,7 +28,7 @@ from support.graphs import (
 )
 
 DECODERS = ROOT / "tests" / "data" / "decoders"
-KINDS = ["llama", "mistral", "qwen2", "qwen3"]
+KINDS = sorted(folder.name for folder in DECODERS.iterdir())
 
 
 def expected(kind):
@@ -133,9 +135,13 @@ def test_a_configuration_alone_estimates_but_does_not_run(tmp_path):
     ("settings", "cause"),
     [
         ({"model_type": "gemma"}, "model_type 'gemma'.*Export"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope scaling 'llama3'.*ONNX"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"rope_parameters": {"rope_type": "default", "mrope_section": [1]}}, "mrope_section"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size = 8"),
+        ({"sliding_window": 4}, "sliding_window = 4"),
+        ({"rope_interleaved": True}, "rope_interleaved = true"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling 'yarn'"),
-        ({"hidden_act": "gelu"}, 'hidden_act = "gelu"'),
+        ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"num_key_value_heads": 3}, "do not form groups"),
@@ -148,6 +154,64 @@ def test_what_is_not_implemented_or_does_not_fit_is_refused(tmp_path, settings, 
     shutil.copy(DECODERS / "llama" / "model.safetensors", tmp_path)
     with pytest.raises(lite_mlu.Error, match=cause):
         lite_mlu.load(changed(tmp_path, **settings))
+
+
+def logits_of(folder, kind):
+    model = lite_mlu.load(folder, precision="float32")
+    return model.run(feeds_for(model, expected(kind)["prompt"])).outputs["logits"]
+
+
+def test_keys_that_say_nothing_are_passed_over(tmp_path):
+    shutil.copy(DECODERS / "llama" / "model.safetensors", tmp_path)
+    settings = {"hidden_act": "swish", "_name_or_path": "a/b", "sliding_window": None}
+    settings |= {"rope_interleaved": False, "image_token_id": 3, "torch_dtype": "bfloat16"}
+    assert_close(logits_of(changed(tmp_path, **settings), "llama"), expected("llama")["logits"])
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: name.removeprefix("model."),
+        lambda name: name.replace("model.embed_tokens", "lm_head"),
+    ],
+    ids=["without the prefix", "the table as the head"],
+)
+def test_a_tied_checkpoint_under_other_names(tmp_path, rename):
+    stored = safetensors.numpy.load_file(DECODERS / "qwen2" / "model.safetensors")
+    renamed = {rename(name): array for name, array in stored.items()}
+    safetensors.numpy.save_file(renamed, changed(tmp_path, "qwen2") / "model.safetensors")
+    lite_mlu.load(tmp_path).save(tmp_path / "m.lmlu")
+    for path in (tmp_path, tmp_path / "m.lmlu"):
+        assert_close(logits_of(path, "qwen2"), expected("qwen2")["logits"])
+
+
+def test_a_stored_head_counts_whatever_the_configuration_says(tmp_path):
+    shutil.copy(DECODERS / "llama" / "model.safetensors", tmp_path)
+    folder = changed(tmp_path, tie_word_embeddings=True)
+    assert_close(logits_of(folder, "llama"), expected("llama")["logits"])
+
+
+def test_an_archive_with_a_key_that_is_now_refused_still_opens(tmp_path):
+    lite_mlu.load(DECODERS / "llama").save(tmp_path / "new.lmlu")
+    with zipfile.ZipFile(tmp_path / "new.lmlu") as new:
+        files = {name: new.read(name) for name in new.namelist()}
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"trained_by": "me"})
+    with zipfile.ZipFile(tmp_path / "old.lmlu", "w") as old:
+        for name, data in files.items():
+            old.writestr(name, data)
+    assert_close(logits_of(tmp_path / "old.lmlu", "llama"), expected("llama")["logits"])
+
+
+def test_scores_are_scaled_before_they_are_rounded_to_float16(tmp_path):
+    stored = safetensors.numpy.load_file(DECODERS / "qwen2" / "model.safetensors")
+    for name in (name for name in stored if name.endswith(("q_proj.bias", "k_proj.bias"))):
+        stored[name] = np.where(np.arange(stored[name].size) % 8 == 3, 272, 0).astype(np.float16)
+    folder = changed(tmp_path, "qwen2", rope_parameters={"rope_theta": 1e12})
+    safetensors.numpy.save_file(stored, folder / "model.safetensors")
+    model = lite_mlu.load(folder, precision="float16")
+    got = model.run(feeds_for(model, expected("qwen2")["prompt"])).outputs["logits"]
+    assert np.isfinite(got).all()
+    assert_close(got, logits_of(folder, "qwen2"), tolerance=0.3)
 
 
 def test_a_missing_shard_and_a_damaged_file_are_named(tmp_path):
@@ -180,20 +244,29 @@ def test_a_saved_checkpoint_gives_the_same_tokens(tmp_path):
     np.testing.assert_array_equal(tokens, expected("qwen3")["tokens"][:, :3])
 
 
-def test_the_command_streams_text_up_to_the_stop_token(tmp_path):
+@pytest.mark.parametrize("below", [False, True])
+def test_the_command_streams_text_up_to_the_stop_token(tmp_path, below):
     shutil.copy(DECODERS / "llama" / "model.safetensors", tmp_path)
     prompt, tokens = expected("llama")["prompt"][0], expected("llama")["tokens"][0].tolist()
     words = {f"w{number}": number for number in range(50)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save(str(changed(tmp_path, eos_token_id=[tokens[4]]) / "tokenizer.json"))
+    path = changed(tmp_path, eos_token_id=[tokens[4]])
+    tokenizer.save(str(path / "tokenizer.json"))
+    if below:
+        (tmp_path / "exported").mkdir()
+        lite_mlu.load(tmp_path).save(path := tmp_path / "exported" / "model.lmlu")
     text = " ".join(f"w{number}" for number in prompt)
-    outcome = lite_mlu_command(
-        "generate", str(tmp_path), "--prompt", text, "--precision", "float32"
-    )
+    outcome = lite_mlu_command("generate", path, "--prompt", text, "--precision", "float32")
     added = tokens[: tokens.index(tokens[4]) + 1]
     assert outcome.out.splitlines()[0] == " ".join([text, *(f"w{number}" for number in added)])
     assert "tokens a second" in outcome.out
+
+
+def test_a_damaged_tokenizer_is_named(tmp_path):
+    (changed(tmp_path) / "tokenizer.json").write_text('{"model": 3}')
+    outcome = lite_mlu_command("generate", tmp_path, "--prompt", "a", status=1)
+    assert "tokenizer.json is damaged" in outcome.err
 
 
 def test_a_sweep_over_the_context_and_the_weights(tmp_path):
@@ -216,7 +289,7 @@ def test_a_model_that_does_not_fit_is_told_by_how_much():
     assert "2.01 MB of DRAM, 506 kB more than the chip has" in report.caveat
 
 
-def test_external_weights_are_mapped_and_not_read(tmp_path):
+def test_an_estimate_does_not_read_external_weights(tmp_path):
     net = Net()
     w = floats(1024, 2048)
     net.MatMul(net.input(floats(1, 1024)), w)
@@ -263,3 +336,34 @@ def test_a_loop_over_group_query_attention_is_not_built_for_each_token():
         feeds = {ids: np.array([[token]]), mask: np.ones((1, token + 3), np.int64)}
         feeds |= zip(names, want[1:], strict=True)
     assert model.builds == 3
+
+
+def test_a_precision_means_the_same_in_a_sweep_and_for_a_saved_model(tmp_path):
+    folder = changed(tmp_path, hidden_size=256, dtype="float32")
+    model, narrow = lite_mlu.load(folder), lite_mlu.load(folder, precision="float16")
+    model.save(tmp_path / "m.lmlu")
+    opened = lite_mlu.load(tmp_path / "m.lmlu", precision="float16")
+    (row,) = lite_mlu.sweep(model, {"precision": ["float16"], "context": [512]}, jobs=1).rows
+    steps = (lite_mlu.estimate_generation(own, 511, 2).step for own in (narrow, opened))
+    assert {step.cycles for step in steps} == {row.figures["cycles"]}
+
+
+def test_a_sweep_of_a_decoder_needs_to_know_what_to_time(tmp_path):
+    outcome = lite_mlu_command("sweep", changed(tmp_path), "--vary", "clusters=1,2", status=1)
+    assert "--vary context=" in outcome.err
+
+
+def test_a_point_that_does_not_fit_is_not_on_the_front(tmp_path):
+    model = lite_mlu.load(changed(tmp_path), overrides={"dram.capacity_bytes": 1 << 20})
+    rows = lite_mlu.sweep(model, {"context": [2048], "batch": [1, 64]}, jobs=1).rows
+    assert [(row.figures["fits"], row.pareto) for row in rows] == [(True, True), (False, False)]
+    assert rows[1].figures["seconds_per_item"] < rows[0].figures["seconds_per_item"]
+
+
+@pytest.mark.parametrize(("precision", "weights"), [("int8", "int4"), ("int16", "int8")])
+def test_weights_that_an_integer_precision_would_drop_are_refused(tmp_path, precision, weights):
+    with pytest.raises(lite_mlu.Error, match=f"{weights} weights cannot meet {precision}"):
+        lite_mlu.load(changed(tmp_path), precision=precision, weights=weights)
+    model = lite_mlu.load(tmp_path, weights=weights)
+    (row,) = lite_mlu.sweep(model, {"precision": [precision], "context": [8]}, jobs=1).rows
+    assert "cannot meet" in row.error

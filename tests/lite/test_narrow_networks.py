@@ -9,7 +9,8 @@ import onnxruntime
 import pytest
 
 import lite_mlu
-from support.graphs import Net, floats, only, onnxruntime_outputs
+from lite_mlu.quantization import calibration
+from support.graphs import MODELS, Net, floats, only, onnxruntime_outputs
 from support.paddle_programs import unpack
 
 SPREAD = np.geomspace(0.003, 3, 16, dtype=np.float32)
@@ -260,3 +261,46 @@ def test_calibration_finds_a_filler_that_is_fed():
     mask = np.where(KEPT, 0, -np.inf).astype(np.float32)
     net = pooled_after(lambda net, x: net.Add(x, net.input(mask)))
     assert error_of(int8(net), net) < 0.05
+
+
+@pytest.mark.parametrize("opset", [13, 21, 23])
+def test_an_export_has_the_version_of_its_opset_and_a_type_for_each_output(opset, tmp_path):
+    net = Net(opset)
+    product = net.MatMul(net.input(floats(4, 8)), floats(8, 8))
+    model = lite_mlu.load(
+        net.model(product, net.NonZero(product)), precision="int8", calibration=[net.feeds]
+    )
+    model.save(tmp_path / "out.onnx", {"x": (4, 8)})
+    proto = onnx.load(tmp_path / "out.onnx")
+    onnx.checker.check_model(proto, full_check=True)
+    assert proto.ir_version == (11 if opset == 23 else 10)
+
+
+def sparse_features(width, count, seed, noise):
+    random = np.random.default_rng(seed)
+    hot = np.eye(width)[random.integers(0, width, count)]
+    return np.float32(hot + noise * random.standard_normal(hot.shape))
+
+
+@pytest.mark.parametrize("noise", [0, 1e-4])
+@pytest.mark.parametrize(("width", "count"), [(200, 100), (60, 300), (40, 1)])
+def test_channels_that_calibration_hardly_saw_are_not_ruined(width, count, noise):
+    net = Net()
+    net.MatMul(net.input(sparse_features(width, count, 0, noise)), floats(width, 32))
+    unseen = {"x": sparse_features(width, 300, 1, noise)}
+    got = only(int8(net).run(unseen).outputs)
+    assert error(got, onnxruntime_outputs(net.model(), unseen)[0]) < 0.03
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 40])
+def test_factors_are_no_worse_on_other_data_than_none(count, monkeypatch):
+    images = np.load(MODELS / "digits.npz")["image"]
+    path, unseen = MODELS / "digits_float.onnx", {"image": images[100:]}
+
+    def lost():
+        model = lite_mlu.load(path, precision="int8", calibration=[{"image": images[:count]}])
+        return error(*(only(own.run(unseen).outputs) for own in (model, lite_mlu.load(path))))
+
+    with_factors = lost()
+    monkeypatch.setattr(calibration, "factors_for", lambda *_: ())
+    assert with_factors <= 1.2 * lost()

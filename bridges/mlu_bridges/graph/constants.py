@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import math
 import threading
@@ -126,8 +125,16 @@ class Constant:
     @staticmethod
     def deferred(dtype: DType, shape: Shape, read: Callable[[], Array]) -> Constant:
         """A weight that stays in its file until it is first needed."""
-        kept = functools.cache(read)
-        return Constant(dtype, shape, (Constant.stored(np.zeros(0)), lambda _: kept()))
+
+        def read_and_keep(_: Array) -> Array:
+            array = _read_only(read())
+            if constant := itself():
+                constant._source = array
+            return array
+
+        constant = Constant(dtype, shape, (Constant.stored(np.zeros(0)), read_and_keep))
+        itself = weakref.ref(constant)
+        return constant
 
     @staticmethod
     def stored(array: Array) -> Constant:

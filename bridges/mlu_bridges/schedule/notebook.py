@@ -5,13 +5,10 @@ import hashlib
 import pickle
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar, cast
 
-import mlu_bridges
-import mlu_sim
 from mlu_bridges.kernel import ir
-from mlu_sim.cache import keep, recall
+from mlu_sim.cache import code_digest, keep, recall
 from mlu_sim.chip import Chip
 
 T = TypeVar("T")
@@ -19,18 +16,12 @@ _FILES = 64  # a chip takes over the file of another, so a sweep cannot fill the
 _MOST_ENTRIES = 8192
 
 
-@functools.cache
-def _code_digest() -> bytes:
-    folders = (Path(package.__path__[0]) for package in (mlu_bridges, mlu_sim))
-    sources = sorted(path for folder in folders for path in folder.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).digest()
-
-
 class Notebook:
     """For one chip, and for this very code."""
 
     def __init__(self, chip: Chip) -> None:
-        self._identity = hashlib.sha256(_code_digest() + chip.model_dump_json().encode()).digest()
+        code = code_digest("mlu_bridges", "mlu_sim")
+        self._identity = hashlib.sha256(code + chip.model_dump_json().encode()).digest()
         self._name = f"tilings_{self._identity[0] % _FILES}"
         self._lock = threading.Lock()
         self._is_saved = True

@@ -203,8 +203,9 @@ def sweep_designs(
         ((key, text),) = pairs([item], "--vary").items()
         grid.setdefault(key, []).extend(literal(word) for word in text.split(",") if word.strip())
     journal = csv.with_name(f"{csv.name}.journal") if csv else _cached_journal(job.path)
+    shapes = job.shapes if job.data.files or job.data.given_shapes else None
     result = sweep(
-        job.model, grid, job.shapes, journal=journal, csv_file=csv, jobs=jobs, scheduler=scheduler
+        job.model, grid, shapes, journal=journal, csv_file=csv, jobs=jobs, scheduler=scheduler
     )
     write_json(reports.json, result.to_dict())
     if reports.html:

@@ -1,55 +1,33 @@
 """The work of `lite-mlu generate`."""
 
-import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from lite_mlu.cli import tables
 from lite_mlu.cli.job import Job
 from lite_mlu.cli.outputs import write_json
-from lite_mlu.generation.estimate import estimate_generation
-from lite_mlu.generation.greedy import stream_tokens
-from lite_mlu.generation.page import generation_page, paces
+from lite_mlu.cli.text import Tokenizer, find_tokenizer, folders_of, stop_tokens
+from lite_mlu.language.generation.estimate import estimate_generation
+from lite_mlu.language.generation.greedy import stream_tokens
+from lite_mlu.language.generation.page import generation_page, paces
 from mlu_sim.errors import Error
-from mlu_sim.files import read_text, reading, write_text
-
-
-def _read_tokenizer(path: Path) -> Any:
-    try:
-        from tokenizers import Tokenizer
-    except ImportError:
-        raise Error("Text needs the tokenizers library: pip install 'lite-mlu[text]'.") from None
-    if not path.exists():
-        raise Error(f"There is no {path}. Name one with --tokenizer, or use --prompt-tokens.")
-    text = read_text(path)
-    with reading(path, "a tokenizer", ValueError):
-        return Tokenizer.from_str(text).compile()
-
-
-def _stop_tokens(folder: Path) -> set[int]:
-    stops = set()
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        if path.exists():
-            with reading(path, "a configuration", ValueError, AttributeError):
-                stops.update(np.ravel(json.loads(read_text(path)).get("eos_token_id")).tolist())
-    return stops
+from mlu_sim.files import write_text
 
 
 def write_on(job: Job, prompt: str, most: int, tokenizer_file: Path | None) -> tuple[int, int]:
     """Print the text as it comes. Return how many tokens the prompt has, and how many followed."""
-    folder = job.path if job.path.is_dir() else job.path.parent
-    tokenizer = _read_tokenizer(tokenizer_file or folder / "tokenizer.json")
-    stops = _stop_tokens(folder)
-    ids = tokenizer.encode(prompt, padding=None, truncation=None).ids
+    tokenizer_file = tokenizer_file or find_tokenizer(job.path)
+    tokenizer = Tokenizer(tokenizer_file)
+    stops = stop_tokens([*folders_of(job.path), tokenizer_file.parent])
+    ids = tokenizer.encode(prompt)
     if not len(ids):
         raise Error("The prompt has no tokens.")
-    text = tokenizer.decode_stream(ids, skip_special_tokens=True)
+    text_of = tokenizer.continuing(ids)
     count = 0
     for (token,) in stream_tokens(job.model, np.array([ids]), most):
-        piece = text.step(int(token)) or ""
+        piece = text_of(int(token))
         sys.stdout.write(_printable(piece if count else prompt + piece))
         sys.stdout.flush()
         count += 1

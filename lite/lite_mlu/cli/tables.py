@@ -23,11 +23,12 @@ from mlu_sim.files import read_text, write_text
 from mlu_sim.isa.notation import lookup
 
 if TYPE_CHECKING:
-    from lite_mlu.generation.estimate import GenerationReport
+    from lite_mlu.language.generation.estimate import GenerationReport
     from lite_mlu.quantization.comparison import Comparison
     from lite_mlu.quantization.widening import Widening
     from lite_mlu.reports.report import Report
     from lite_mlu.support import Support, Verdict
+    from lite_mlu.sweeping.points import Row
     from lite_mlu.sweeping.runner import Sweep
 
 _LAYERS_SHOWN = 12
@@ -243,6 +244,9 @@ def show_sweep(sweep: Sweep) -> None:
         area, used = f"{f['area_mm2']:,.1f}", f"{f['utilization']:.1%}"
         return [f"{f['cycles']:,}", pace, area, used, f["host_ops"], f["bound"]]
 
+    def standing(row: Row) -> str:
+        return "does not fit" if row.figures["fits"] is False else "*" * row.pareto
+
     if sweep.caveat:
         _say(f"{sweep.caveat}\n")
     table(
@@ -257,7 +261,7 @@ def show_sweep(sweep: Sweep) -> None:
             "",
         ],
         (
-            [*row.settings.values(), *figures(row.figures), row.error or "*" * row.pareto]
+            [*row.settings.values(), *figures(row.figures), row.error or standing(row)]
             for row in sweep.rows
         ),
     )

@@ -1,5 +1,7 @@
 """The parts of a decoder's layer that depend on how many tokens there are."""
 
+import math
+
 import numpy as np
 from onnx import TensorProto
 
@@ -39,12 +41,15 @@ def cached_attention(g: Emitter, op: Call) -> list[Value]:
     valid(op[5].shape == (batch, keys), f"The attention mask needs the shape {[batch, keys]}.")
     grouped = g("Reshape", q, [batch, shared, heads // shared, queries, width])
     columns = g("Transpose", g("Unsqueeze", k, [2]), perm=[0, 1, 2, 4, 3])
-    scores = g("Mul", g("Cast", g("MatMul", grouped, columns), to=TensorProto.FLOAT), width**-0.5)
+    # A power of two scales exactly, and keeps the sums within float16.
+    fraction, exponent = math.frexp(width**-0.5)
+    sums = g("MatMul", g("Mul", grouped, 2.0 ** (exponent - 1)), columns)
+    scores = g("Mul", g("Cast", sums, to=TensorProto.FLOAT), 2 * fraction)
     kept = g("Cast", g("Reshape", op[5], [batch, 1, 1, 1, keys]), to=TensorProto.BOOL)
     scores = g("Where", kept, scores, np.array(np.finfo(FLOAT32).min))
-    scores = g(
-        "Where", _visible(queries, keys, op.get("window")), scores, np.array(-np.inf, FLOAT32)
-    )
+    visible = _visible(queries, keys, op.get("window"))
+    if op.get("is_causal"):
+        scores = g("Where", visible, scores, np.array(-np.inf, FLOAT32))
     mixed = g("MatMul", g("CastLike", g("Softmax", scores, axis=-1), v), g("Unsqueeze", v, [2]))
     by_token = g("Transpose", g("Reshape", mixed, q.shape), perm=[0, 2, 1, 3])
     return [g("Reshape", by_token, [batch, queries, heads * width]), k, v]

@@ -8,14 +8,13 @@ import json
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from lite_mlu.frontends import NAIVE_BUFFER, read_model
 from lite_mlu.frontends.raw import check_downloaded
 from lite_mlu.network import Network
 from lite_mlu.network.options import Options
@@ -26,6 +25,7 @@ from mlu_sim.errors import Error
 from mlu_sim.files import DAMAGED_ARCHIVE, reading, replacing
 
 SUFFIX = ".lmlu"
+NAIVE_BUFFER = ".nb"
 FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 _MANIFEST_BYTES = 1 << 28
@@ -73,7 +73,9 @@ def is_archive(path: Path) -> bool:
     return path.suffix.lower() == SUFFIX
 
 
-def read_archive(path: Path) -> tuple[Network, Options, dict[str, Shape]]:
+def read_archive(
+    path: Path, read_model: Callable[[Path], Network]
+) -> tuple[Network, Options, dict[str, Shape]]:
     check_downloaded(path)
     with (
         reading(path, "a .lmlu file", *DAMAGED_ARCHIVE, LookupError, TypeError, OverflowError),
@@ -93,9 +95,7 @@ def read_archive(path: Path) -> tuple[Network, Options, dict[str, Shape]]:
             with archive.open(name) as member, Path(folder, name).open("wb") as file:
                 shutil.copyfileobj(member, file)
         try:
-            network = read_model(Path(folder, manifest.files[0]), manifest.options.precision)
-            for constant in network.constants.values() if network.has_weights else ():
-                constant.array()  # while the folder is there
+            network = read_model(Path(folder, manifest.files[0]))
         except Error as fault:
             raise Error(f"{path} is damaged: {str(fault).replace(folder, str(path))}") from None
     return replace(network, source=str(path)), manifest.options, manifest.shapes

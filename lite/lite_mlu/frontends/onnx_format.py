@@ -1,6 +1,7 @@
 """Reads ONNX models."""
 
 import functools
+import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from lite_mlu.frontends.onnx_nodes import (
     read_nodes,
 )
 from lite_mlu.frontends.onnx_stream import initializers
-from lite_mlu.frontends.onnx_tensors import read_sparse, read_tensor
+from lite_mlu.frontends.onnx_tensors import Tensors
+from lite_mlu.frontends.onnx_writing import Unwritten, store_apart
 from lite_mlu.frontends.raw import check_downloaded
 from lite_mlu.network import Input, Network, checked, distinct
 from mlu_bridges.graph.constants import Constant
@@ -52,21 +54,20 @@ def _network(
     folder: Path | None,
 ) -> Network:
     """`proto` lacks its initializers, which are the `tensors`. This changes it."""
+    reader = Tensors(source, folder)
     weights = {
-        own.name: Constant.stored(read_tensor(own, source, folder) if array is None else array)
+        own.name: reader.constant(own) if array is None else Constant.stored(array)
         for own, array in tensors
     }
     if not proto.HasField("graph") or not proto.opset_import:
         raise Error(f"{source} is not an ONNX model: it has no graph or no opset.")
     graph = proto.graph
     for sparse in graph.sparse_initializer:
-        weights[sparse.values.name] = Constant.stored(read_sparse(sparse, source, folder))
+        weights[sparse.values.name] = Constant.stored(reader.dense(sparse))
     del graph.sparse_initializer[:]
-    for tensor in nested_tensors(graph):
+    for tensor in nested_tensors(proto):
         if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.CopyFrom(
-                onnx.numpy_helper.from_array(read_tensor(tensor, source, folder), tensor.name)
-            )
+            tensor.CopyFrom(onnx.numpy_helper.from_array(reader.array(tensor), tensor.name))
     skeleton = proto.SerializeToString()
     if proto.functions:
         proto = onnx.inliner.inline_local_functions(proto)
@@ -114,14 +115,7 @@ def _input(info: onnx.ValueInfoProto, source: str, optional: bool) -> Input:
 def _files(skeleton: bytes, weights: Mapping[str, Constant]) -> dict[str, bytes]:
     """With the weights in a file of their own, since a protobuf holds only 2 GB."""
     proto = ModelProto.FromString(skeleton)
-    chunks = []
-    offset = 0
-    for name, constant in weights.items():
-        tensor = onnx.numpy_helper.from_array(constant.array(), name)
-        if data := tensor.raw_data:
-            onnx.external_data_helper.set_external_data(tensor, _WEIGHTS_FILE, offset, len(data))
-            tensor.ClearField("raw_data")
-            chunks.append(data)
-            offset += len(data)
-        proto.graph.initializer.append(tensor)
-    return {"model.onnx": proto.SerializeToString(), _WEIGHTS_FILE: b"".join(chunks)}
+    data = io.BytesIO()
+    arrays = {name: constant.array() for name, constant in weights.items()}
+    store_apart(Unwritten(proto, arrays), data, _WEIGHTS_FILE)
+    return {"model.onnx": proto.SerializeToString(), _WEIGHTS_FILE: data.getvalue()}

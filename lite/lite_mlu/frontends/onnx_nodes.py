@@ -1,14 +1,14 @@
 """The nodes of an ONNX graph, their attributes and their subgraphs."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
-from lite_mlu.frontends.onnx_tensors import read_sparse, read_tensor
+from lite_mlu.frontends.onnx_tensors import Tensors
 from lite_mlu.network import SourceOp
 from lite_mlu.network.ir import Body, EmptyList, named_apart
 from mlu_bridges.graph.constants import Constant
@@ -30,12 +30,26 @@ def _subgraphs(node: NodeProto) -> Iterator[GraphProto]:
         yield from [attribute.g] if attribute.type == AttributeProto.GRAPH else attribute.graphs
 
 
-def nested_tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (a.t for a in node.attribute if a.type == AttributeProto.TENSOR)
+def nested_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    """Those of attributes and of subgraphs, in the model's local functions too."""
+    yield from _tensors_in(model.graph.node)
+    for function in model.functions:
+        yield from _tensors_of(function.attribute_proto)
+        yield from _tensors_in(function.node)
+
+
+def _tensors_in(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+    for node in nodes:
+        yield from _tensors_of(node.attribute)
         for subgraph in _subgraphs(node):
-            yield from nested_tensors(subgraph)
+            yield from subgraph.initializer
+            yield from _tensors_in(subgraph.node)
+
+
+def _tensors_of(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto]:
+    for attribute in attributes:
+        sparse = attribute.sparse_tensor
+        yield from (attribute.t, *attribute.tensors, sparse.values, sparse.indices)
 
 
 def captured(node: NodeProto, depth: int = 0) -> tuple[str, ...]:
@@ -117,7 +131,7 @@ def _read_body(graph: object, opsets: Mapping[str, int]) -> Body:
         raise ValueError("an If, a Loop or a Scan lacks a subgraph.")
     operators, constants = read_nodes(graph, opsets)
     for tensor in graph.initializer:
-        constants[tensor.name] = Constant.stored(read_tensor(tensor, "the model", None))
+        constants[tensor.name] = Tensors().constant(tensor)
     inputs, outputs = (tuple(info.name for info in side) for side in (graph.input, graph.output))
     return Body(inputs, outputs, constants, named_apart(operators))
 
@@ -125,6 +139,6 @@ def _read_body(graph: object, opsets: Mapping[str, int]) -> Body:
 def constant_value(attributes: Mapping[str, Any]) -> Array:
     ((kind, value),) = attributes.items()
     if kind == "sparse_value":
-        return read_sparse(value, "the model", None)
+        return Tensors().dense(value)
     types = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
     return np.asarray(value, types.get(kind.removesuffix("s")))

@@ -104,6 +104,8 @@ class Network:
     operators: tuple[SourceOp, ...]
     files: Callable[[], dict[str, bytes]]  # the model in its own format, main file first
     has_weights: bool = True  # without them, its constants only stand in for an estimate
+    # If its file leaves the type of its inputs and activations to the user: with that type.
+    in_floats: Callable[[DType], Network] | None = None
 
 
 def checked(network: Network) -> Network:

@@ -105,6 +105,14 @@ class Options(_Record):
     def calibration(self) -> Calibration:
         return Calibration(self.scales, self.roundings, self.wide_layers)
 
+    def check_formats(self) -> None:
+        """An integer precision rounds the weights itself, so they cannot have another format."""
+        if self.precision in INTEGER_FORMATS and self.weights not in ("model", self.precision):
+            raise Error(
+                f"{self.weights} weights cannot meet {self.precision} activations. "
+                "Leave out the weights, or take a float precision."
+            )
+
     def for_bridges(self) -> Precision:
         wider: tuple[Format, ...] = ("int16", "float16", "float32")
         offered = [name for name in wider if self.chip.rate(name) and self.precision == "int8"]

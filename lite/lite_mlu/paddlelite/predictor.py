@@ -8,7 +8,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from lite_mlu.frontends import NAIVE_BUFFER
+from lite_mlu.frontends.archive import NAIVE_BUFFER
 from lite_mlu.model import Model
 from lite_mlu.paddlelite.config import Config, CxxConfig, MobileConfig
 from lite_mlu.paddlelite.places import (

@@ -10,21 +10,20 @@ import onnx.version_converter
 from onnx import helper, numpy_helper
 
 from lite_mlu.expansions.emitter import OPSET, Value
+from lite_mlu.frontends.onnx_writing import Unwritten
 from lite_mlu.host.detection import KERNELS
 from lite_mlu.network import Network
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.placer import HostCall
 from lite_mlu.planning.plan_maker import stored_results
+from lite_mlu.planning.planner import Planner
 from lite_mlu.planning.walk import Strategy, Walk
 from mlu_bridges.graph.constants import Constant
 from mlu_sim.dtypes import FLOAT32, INT8, INTEGERS, UINT8, Array
 from mlu_sim.errors import Error
 
-_IR_VERSION = 10
-_MOST_BYTES = 2**31 - 1  # of a protobuf message
 
-
-def as_onnx(network: Network, known: Mapping[str, Known], strategy: Strategy) -> bytes:
+def as_onnx(network: Network, known: Mapping[str, Known], strategy: Strategy) -> Unwritten:
     """For the shapes that are `known`, since shape arithmetic is folded."""
     narrows = strategy.recipe.storage
     stored = stored_results(network, known, network.outputs, strategy) if narrows else {}
@@ -36,10 +35,28 @@ def as_onnx(network: Network, known: Mapping[str, Known], strategy: Strategy) ->
         raise Error(f"{op} has no form in ONNX with fixed shapes, so the model cannot be exported.")
     inputs = {name: walk.values[name] for name in known}
     outputs = {label: walk.values[name] for label, name in network.outputs.items()}
-    model = _Writer(inputs, outputs).model(_needed(walk.host_calls, outputs))
-    if model.ByteSize() > _MOST_BYTES:
-        raise Error("The model takes more than the 2 GiB that an ONNX file can hold.")
-    return bytes(model.SerializeToString())
+    parts = _Writer(inputs, outputs).model(_needed(walk.host_calls, outputs))
+    if any(value.node is None for value in outputs.values()):
+        _describe_by_a_run(parts.model.graph.output, network, known, strategy)
+    return parts
+
+
+def _describe_by_a_run(
+    outputs: Sequence[onnx.ValueInfoProto],
+    network: Network,
+    known: Mapping[str, Known],
+    strategy: Strategy,
+) -> None:
+    """ONNX wants a type and a rank for each output, also where data decides its sizes."""
+    on_host = Strategy(strategy.chip, held_back=lambda op: "It is exported.")
+    feeds = {name: np.zeros(*own[::-1]) for name, own in known.items() if isinstance(own, tuple)}
+    values, _ = Planner(network, on_host).run(feeds)
+    for output in (own for own in outputs if not own.HasField("type")):
+        value = values[network.outputs[output.name]]
+        if not isinstance(value, np.ndarray):
+            raise Error(f"The output {output.name!r} is no tensor, so it cannot be exported.")
+        element = helper.np_dtype_to_tensor_dtype(value.dtype)
+        output.type.CopyFrom(helper.make_tensor_type_proto(element, [None] * value.ndim))
 
 
 def _needed(calls: Sequence[HostCall], outputs: Mapping[str, Value]) -> list[HostCall]:
@@ -65,10 +82,11 @@ class _Writer:
         self._outputs = outputs
         self._names: dict[Value | Constant, str] = {value: name for name, value in inputs.items()}
         self._taken = {*inputs, *outputs}
+        self._weights: dict[str, Array] = {}
         takes, gives = ([_described(*pair) for pair in own.items()] for own in (inputs, outputs))
         self._graph = helper.make_graph([], "quantized", takes, gives)
 
-    def model(self, calls: Sequence[HostCall]) -> onnx.ModelProto:
+    def model(self, calls: Sequence[HostCall]) -> Unwritten:
         opset = max([OPSET, *(call.node.version for call in calls if not call.node.domain)])
         for call in calls:
             self._add(call, opset)
@@ -77,9 +95,11 @@ class _Writer:
                 self._graph.node.append(helper.make_node("Identity", [name], [label]))
         domains = {call.node.domain: call.node.version for call in calls} | {"": opset}
         imports = [helper.make_opsetid(*pair) for pair in domains.items()]
-        return helper.make_model(
-            self._graph, opset_imports=imports, ir_version=_IR_VERSION, producer_name="lite-mlu"
+        version = helper.find_min_ir_version_for(imports, ignore_unknown=True)
+        model = helper.make_model(
+            self._graph, opset_imports=imports, ir_version=version, producer_name="lite-mlu"
         )
+        return Unwritten(model, self._weights)
 
     def _fresh(self, stem: str) -> str:
         name = f"{stem}:{len(self._taken)}"
@@ -111,9 +131,8 @@ class _Writer:
         return self._names[constant or value]
 
     def _initializer(self, array: Array) -> str:
-        self._graph.initializer.append(
-            numpy_helper.from_array(array, name := self._fresh("constant"))
-        )
+        name = self._fresh("constant")
+        self._weights[name] = array
         return name
 
     def _emit(self, kind: str, *inputs: str, **attributes: Any) -> str:

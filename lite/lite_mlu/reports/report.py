@@ -117,15 +117,21 @@ class Report:
         return weights + max(rest, default=0)
 
     @property
+    def fits(self) -> bool | None:
+        """Whether the card's memory holds it. None if the chip does not state its capacity."""
+        capacity = self.chip.dram.capacity_bytes
+        return self.dram_needed_bytes <= capacity if capacity else None
+
+    @property
     def caveat(self) -> str | None:
         """What a reader must know before the cycles."""
         return " ".join(filter(None, [self.work_left_out, self._lack_of_room])) or None
 
     @property
     def _lack_of_room(self) -> str | None:
-        needed, capacity = self.dram_needed_bytes, self.chip.dram.capacity_bytes
-        if not capacity or needed <= capacity:
+        if self.fits is not False:
             return None
+        needed, capacity = self.dram_needed_bytes, self.chip.dram.capacity_bytes
         amounts = scaled(needed, "B"), scaled(needed - capacity, "B")
         return "The model does not fit: it needs {} of DRAM, {} more than the chip has.".format(
             *amounts
@@ -198,6 +204,7 @@ class Report:
             "static_watts": chip.static_watts,
             "area_mm2": chip.area_mm2,
             "dram_needed_bytes": self.dram_needed_bytes,
+            "fits": self.fits,
             "macs": self.macs,
             "host_macs": self.host_macs,
             "caveat": self.caveat,

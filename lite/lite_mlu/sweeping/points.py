@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 
 from lite_mlu.data.feeds import with_batch
-from lite_mlu.frontends.archive import read_archive
-from lite_mlu.generation.estimate import positive, step_report
+from lite_mlu.language.generation.estimate import positive, step_report
 from lite_mlu.model import Model
+from lite_mlu.reading import read_archive
 from lite_mlu.reports.advice import bound_shares
 from mlu_sim.chip import KEYS, Chip, load_chip
 from mlu_sim.errors import Error, suggestion
@@ -101,6 +101,8 @@ def evaluate(point: Point, model: Model) -> Row:
         chip = load_chip(point.chip or model.options.chip, overrides)
         formats = {key: settings[key] for key in ("precision", "weights") if key in settings}
         varied = model.with_options(chip=chip, **formats)
+        if formats:
+            varied.options.check_formats()
         shapes = with_batch(model.shapes(), settings.get("batch"))
         batch = next((shape[0] for shape in shapes.values() if shape), 1) or 1
         if "context" in settings:
@@ -119,6 +121,7 @@ def evaluate(point: Point, model: Model) -> Row:
         "host_ops": len(report["host_ops"]),
         "host_macs_per_item": report["host_macs"] / batch,
         "caveat": report["caveat"] or "",
+        "fits": estimate.fits,
         "seconds_per_item": report["seconds"] / batch,
         "joules_per_item": report["energy_joules"] / batch,
         "mac_cells": chip.cores * chip.matrix.rows * chip.matrix.cols,
@@ -134,8 +137,8 @@ def evaluate(point: Point, model: Model) -> Row:
 
 
 def rivals(rows: Sequence[Row]) -> list[Row]:
-    """Cycles leave out the host's work, so a point that leaves more to it does not compete."""
-    built = [row for row in rows if row.figures]
+    """Those that fit their card. Cycles leave out the host's work, so none has more of that."""
+    built = [row for row in rows if row.figures and row.figures["fits"] is not False]
     fewest = min((row.figures["host_macs_per_item"] for row in built), default=0)
     return [row for row in built if row.figures["host_macs_per_item"] <= fewest * 1.001]
 

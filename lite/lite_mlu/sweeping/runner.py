@@ -20,12 +20,14 @@ from lite_mlu.sweeping.journal import Journal
 from lite_mlu.sweeping.points import Point, Row, evaluate, grid, with_pareto_front
 from lite_mlu.sweeping.workers import Finished, on_cluster, on_processes
 from mlu_bridges.registry import ENTRY_POINT_GROUP, converters
+from mlu_sim.cache import code_digest
 from mlu_sim.errors import Error
 from mlu_sim.execution.threads import host_threads
 from mlu_sim.files import write_text
 from mlu_sim.sources import check_not_a_source
 
 _POINTS_PER_WORKER = 4  # fewer do not repay the start of a process
+_PACKAGES = "lite_mlu", "mlu_bridges", "mlu_sim"
 _log = logging.getLogger(__name__)
 
 
@@ -88,11 +90,16 @@ def sweep(
     at the end. An interrupted sweep writes its finished points there only if it is a new file.
     """
     points = grid(vary)
+    if model.guesses_its_prompt and not shapes and "context" not in vary:
+        raise Error(
+            f"{model.network.source} is a decoder, so a sweep needs to know what to time. "
+            "Vary `context`, even over one value, as in --vary context=4096."
+        )
     model = Model(model.original, model.options, model.shapes(shapes))
     if csv_file:
         check_not_a_source(Path(csv_file))
     archive = _archived(model)
-    fingerprint = hashlib.sha256(archive).hexdigest()[:24] + importlib.metadata.version("lite-mlu")
+    fingerprint = hashlib.sha256(archive + code_digest(*_PACKAGES)).hexdigest()[:24]
     done = Journal(Path(journal) if journal else None, fingerprint)
     pending = [point for point in points if point.key not in done.rows]
     rows = _evaluated(pending, model, archive, jobs, scheduler)

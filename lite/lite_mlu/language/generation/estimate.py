@@ -22,7 +22,7 @@ class GenerationReport:
     new_tokens: int
 
     def _repr_html_(self) -> str:
-        from lite_mlu.generation.page import generation_page
+        from lite_mlu.language.generation.page import generation_page
         from lite_mlu.reports.pages import framed
 
         return framed(generation_page(self))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lite_mlu.generation.cache import WindowedCache
-from lite_mlu.generation.estimate import (
+from lite_mlu.language.generation.cache import WindowedCache
+from lite_mlu.language.generation.estimate import (
     GenerationReport,
     decoder_of,
     estimate_generation,

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lite_mlu.generation.estimate import GenerationReport, last_context, step_report
+from lite_mlu.language.generation.estimate import GenerationReport, last_context, step_report
 from lite_mlu.model import Model
 from lite_mlu.reports.advice import BOUNDS, bound_shares
 from lite_mlu.reports.charts import Line, Mark, Plot, Scale
@@ -33,8 +33,7 @@ def paces(model: Model, batch: int) -> list[Pace]:
             step = step_report(model, batch, context)
         except Error:
             break
-        capacity = step.chip.dram.capacity_bytes
-        fits = not capacity or step.dram_needed_bytes <= capacity
+        fits = step.fits is not False
         found += [Pace(context, batch / step.seconds, fits)] if step.cycles else []
     return found
 

@@ -1,0 +1,54 @@
+"""A Hugging Face folder of a decoder: its config.json, with or without safetensors."""
+
+import functools
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lite_mlu.frontends.raw import read_bytes
+from lite_mlu.language.checkpoint import Checkpoint
+from lite_mlu.language.families import family_of
+from lite_mlu.language.writer import Writer
+from lite_mlu.network import Network
+from mlu_sim.dtypes import STORED, DType
+from mlu_sim.errors import Error
+from mlu_sim.files import read_text, reading
+
+CONFIG_FILE = "config.json"
+
+
+def read_folder(folder: Path) -> Network:
+    """In the type that its configuration names. `in_floats` gives it in another."""
+    path = folder / CONFIG_FILE
+    given = _read_json(path)
+    try:
+        settings = family_of(given).read(given)
+        model = settings.model()
+    except Error as fault:
+        raise Error(f"{path}: {fault}") from None
+    checkpoint = Checkpoint(folder, STORED[settings.dtype])
+    files = functools.partial(_files, read_bytes(path), checkpoint)
+
+    @functools.cache
+    def in_floats(dtype: DType) -> Network:
+        writer = Writer(checkpoint, dtype)
+        model.write(writer)
+        return writer.network(str(folder), files)
+
+    return replace(in_floats(STORED[settings.dtype]), in_floats=in_floats)
+
+
+def drop_unknown_settings(path: Path) -> None:
+    given = _read_json(path)
+    unknown = family_of(given).unknown_keys(given)
+    path.write_text(json.dumps({key: given[key] for key in given if key not in unknown}))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with reading(path, "a model's configuration", ValueError, TypeError):
+        return dict(json.loads(read_text(path)))
+
+
+def _files(config: bytes, checkpoint: Checkpoint) -> dict[str, bytes]:
+    return {CONFIG_FILE: config, **checkpoint.files()}

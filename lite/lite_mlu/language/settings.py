@@ -1,0 +1,150 @@
+"""The keys of a config.json. Each is a field of its family, known to be harmless, or refused."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
+
+from lite_mlu.language.blocks import Attention, CausalModel, GatedMlp, Layer
+from lite_mlu.language.rope import Rope, read_rope
+from mlu_sim.chip import describe_invalid
+from mlu_sim.errors import Error
+
+ADVICE = "Export the model to ONNX, for example with Optimum, and load that."
+Size = Annotated[int, Field(ge=1, le=1 << 24)]
+LayerType = Literal["full_attention", "sliding_attention"]
+
+# transformers computes the same logits whatever these are.
+_HARMLESS = frozenset(
+    " ".join(
+        [
+            # Where the file comes from.
+            "model_type transformers_version name_or_path is_llama_config transformers.js_config",
+            "unsloth_version unsloth_fixed onnx_export_config",
+            # How transformers runs it, and what else it returns.
+            "use_cache attn_implementation cache_implementation pretraining_tp return_dict",
+            "output_attentions output_hidden_states chunk_size_feed_forward torchscript",
+            "use_bfloat16 tf_legacy_loss base_model_tp_plan base_model_pp_plan",
+            # Training, and other heads.
+            "initializer_range attention_dropout gradient_checkpointing id2label label2id",
+            "num_labels problem_type finetuning_task task_specific_params",
+            # Tokens and sampling.
+            "tokenizer_class prefix max_length min_length max_sequence_length seq_length do_sample",
+            "temperature top_k top_p typical_p num_beams early_stopping length_penalty",
+            "repetition_penalty no_repeat_ngram_size num_return_sequences",
+        ]
+    ).split()
+)
+# These say nothing at this value, which published files spell out.
+_NEUTRAL: Mapping[str, object] = {
+    "rope_interleaved": False,
+    "use_mrope": False,
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+    "tie_encoder_decoder": False,
+    "is_decoder": False,
+    "pruned_heads": {},
+    "partial_rotary_factor": 1,
+}
+
+
+class Settings(BaseModel):
+    """What all families have, with the defaults of transformers."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+    unread: ClassVar[frozenset[str]] = frozenset()  # keys of other families that this one ignores
+
+    architectures: list[str] | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Annotated[int, Field(ge=1, le=1024)]
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    is_causal: bool = True
+    max_position_embeddings: int = 2048
+    original_max_position_embeddings: int | None = None
+    rope_theta: PositiveFloat = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+
+    def layer(self, number: int) -> Layer:
+        raise NotImplementedError
+
+    @classmethod
+    def unknown_keys(cls, given: Mapping[str, Any]) -> list[str]:
+        known = {*cls.model_fields, "torch_dtype", *cls.unread}
+        return [key for key in given if key not in known and not _is_harmless(key, given[key])]
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any]) -> Self:
+        for key in cls.unknown_keys(given):
+            raise Error(
+                f"lite-mlu does not implement {key} = {json.dumps(given[key])[:60]}. "
+                f"If it does not change the model, delete it. Otherwise: {ADVICE}"
+            )
+        dtype = given.get("dtype") or given.get("torch_dtype") or "float32"
+        try:
+            settings = cls.model_validate({**given, "dtype": dtype})
+        except ValidationError as invalid:
+            raise Error(describe_invalid(invalid)) from None
+        for name in settings.architectures or ():
+            if not name.endswith(("ForCausalLM", "Model")):
+                raise Error(f"lite-mlu does not implement the architecture {name}. {ADVICE}")
+        return settings
+
+    def model(self) -> CausalModel:
+        return CausalModel(
+            vocabulary=self.vocab_size,
+            width=self.hidden_size,
+            layers=tuple(map(self.layer, range(self.num_hidden_layers))),
+            epsilon=self.rms_norm_eps,
+            is_tied=self.tie_word_embeddings,
+        )
+
+    def attention(self, **features: Any) -> Attention:
+        return Attention(
+            heads=self.num_attention_heads,
+            shared_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_width=self.head_dim or self.hidden_size // self.num_attention_heads,
+            rope=self._rope(),
+            is_causal=self.is_causal,
+            **features,
+        )
+
+    def mlp(self, has_bias: bool = False) -> GatedMlp:
+        return GatedMlp(self.intermediate_size, has_bias)
+
+    def _rope(self) -> Rope:
+        """As in transformers: the older key counts first, and so does an outer original length."""
+        given: dict[str, Any] = {
+            "rope_theta": self.rope_theta,
+            **(self.rope_scaling or self.rope_parameters or {}),
+        }
+        original = self.original_max_position_embeddings
+        original = original or given.get("original_max_position_embeddings")
+        return read_rope(given, original or self.max_position_embeddings)
+
+
+def window_of(
+    number: int, layer_types: list[LayerType], layers: int, window: int | None
+) -> int | None:
+    if len(layer_types) != layers:
+        raise Error(f"There are {len(layer_types)} layer_types for {layers} layers.")
+    if layer_types[number] == "full_attention":
+        return None
+    if window is None:
+        raise Error("Its layer_types have a sliding_attention, but it has no sliding_window.")
+    return window
+
+
+def _is_harmless(key: str, value: object) -> bool:
+    if value is None or key.startswith("_") or key.endswith("_token_id"):
+        return True
+    return key in _HARMLESS or (key in _NEUTRAL and value == _NEUTRAL[key])
