@@ -28,9 +28,11 @@ def check_types(node: HostNode, inputs: Sequence[Node | None]) -> None:
 def _takes(domain: str, type_: str, version: int, position: int, dtype: DType) -> bool:
     element = onnx.TensorProto.DataType.Name(helper.np_dtype_to_tensor_dtype(dtype)).lower()
     for opset in (version, onnx.defs.onnx_opset_version()):
-        declared = onnx.defs.get_schema(type_, opset, domain).inputs
-        if declared and f"tensor({element})" in declared[min(position, len(declared) - 1)].types:
-            return True
+        schema = onnx.defs.get_schema(type_, opset, domain)
+        allowed = {own.type_param_str: own.allowed_type_strs for own in schema.type_constraints}
+        for declared in schema.inputs[: position + 1][-1:]:  # the last may stand for many
+            if f"tensor({element})" in allowed.get(declared.type_str, [declared.type_str]):
+                return True
     return False
 
 
