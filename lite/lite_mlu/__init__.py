@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lite_mlu.reports.display import ShownAsPage
 from mlu_sim import Error
 
 if TYPE_CHECKING:
@@ -58,3 +59,12 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def _framed_page(result: object) -> str:
+    from lite_mlu.pages.notebook import framed_page
+
+    return framed_page(result)
+
+
+ShownAsPage.render = _framed_page

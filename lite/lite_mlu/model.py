@@ -30,8 +30,8 @@ from lite_mlu.planning.known import Known
 from lite_mlu.planning.padded_steps import PaddedSteps
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.planning.planner import NEEDS_CALIBRATION, Planner
-from lite_mlu.planning.rounding import Recipe
-from lite_mlu.planning.walk import Strategy
+from lite_mlu.planning.precision.rounding import Recipe
+from lite_mlu.planning.walk.walker import Strategy
 from lite_mlu.reports.report import HostOp, Report
 from mlu_bridges.precision import FLOAT_FORMATS, INTEGER_FORMATS
 from mlu_sim.dtypes import STORED, Array, Shape
@@ -171,18 +171,18 @@ class Model:
         known = self._known(complete)
         with self._explaining(complete):
             plan = self._planner.first_plan(known)
-            if or_part or not plan.doubt:
+            if or_part or not plan.need_for_data:
                 return plan
-            hasty = self._hasty_planner.first_plan(known)
-        if hasty.doubt:
+            without_data = self._planner_without_data.first_plan(known)
+        if without_data.need_for_data:
             raise Error(
-                f"{plan.doubt}, so the cycles cannot be estimated. "
+                f"{plan.need_for_data}, so the cycles cannot be estimated. "
                 "Run the model on real inputs instead."
             )
-        return hasty
+        return without_data
 
     @cached_property
-    def _hasty_planner(self) -> Planner:
+    def _planner_without_data(self) -> Planner:
         """Leaves to the host what only data could bring to the chip."""
         return Planner(self.network, replace(self.strategy, waits=False), self._planner.builds)
 

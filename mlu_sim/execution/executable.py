@@ -8,10 +8,10 @@ import numpy as np
 from mlu_sim import limits
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.execution.calls import FLAGS, LOCAL, STAGE, WORKSPACE
 from mlu_sim.execution.host_kernel import phases_of
-from mlu_sim.execution.memories import Memories, aligned_zeros
 from mlu_sim.execution.native.loop_nest import Fault
+from mlu_sim.execution.tables.calls import FLAGS, LOCAL, STAGE, WORKSPACE
+from mlu_sim.execution.tables.memories import Memories, aligned_zeros
 from mlu_sim.execution.threads import Itinerary, Turn, host_threads
 from mlu_sim.isa.operands import SCRATCH_MEMORIES
 from mlu_sim.isa.program import Buffer

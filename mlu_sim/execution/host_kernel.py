@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from mlu_sim.execution.calls import tabulate
-from mlu_sim.execution.forwarding import Forwarding, forward
-from mlu_sim.execution.joining import joined_phases
 from mlu_sim.execution.lowering import lower
-from mlu_sim.execution.memories import Memories
-from mlu_sim.execution.phases import Phase, PlacedCalls
+from mlu_sim.execution.products.joining import joined_phases
+from mlu_sim.execution.tables.calls import tabulate
+from mlu_sim.execution.tables.forwarding import Forwarding, forward
+from mlu_sim.execution.tables.memories import Memories
+from mlu_sim.execution.tables.phases import Phase, PlacedCalls
 from mlu_sim.isa import tile_written, tiles_of
 from mlu_sim.isa.index import greatest
 from mlu_sim.isa.operands import SRAM

@@ -1,12 +1,12 @@
 """Each instruction as calls of native routines."""
 
 from mlu_sim import isa
-from mlu_sim.execution.calls import NativeCall, Strided, loop_call
-from mlu_sim.execution.forwarding import Forwarding, Standin
-from mlu_sim.execution.memories import Memories, Workspace
-from mlu_sim.execution.packing import Factor
-from mlu_sim.execution.padding import padded_copy
-from mlu_sim.execution.products import sum_calls
+from mlu_sim.execution.products.packing import Factor
+from mlu_sim.execution.products.sums import sum_calls
+from mlu_sim.execution.tables.calls import NativeCall, Strided, loop_call
+from mlu_sim.execution.tables.forwarding import Forwarding, Standin
+from mlu_sim.execution.tables.memories import Memories, Workspace
+from mlu_sim.execution.tables.padding import padded_copy
 from mlu_sim.formula import IDENTITY, Formula, Term, apply
 from mlu_sim.isa.operands import WRAM, Tile
 from mlu_sim.trace import Site

@@ -12,7 +12,6 @@ import numpy as np
 
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.execution.memories import Memories
 from mlu_sim.execution.native.code import WORD_BYTES
 from mlu_sim.execution.native.dispatcher import (
     CountField,
@@ -22,7 +21,8 @@ from mlu_sim.execution.native.dispatcher import (
     dispatcher,
 )
 from mlu_sim.execution.native.loop_nest import Fault
-from mlu_sim.execution.phases import Phase
+from mlu_sim.execution.tables.memories import Memories
+from mlu_sim.execution.tables.phases import Phase
 from mlu_sim.isa.index import evaluate, variables_of
 
 _FAULTS = {

@@ -16,8 +16,8 @@ from mlu_bridges.lowering.buffer import buffer
 from mlu_bridges.lowering.pipeline import pipeline
 from mlu_bridges.lowering.program import lower
 from mlu_bridges.lowering.synchronize import synchronize
-from mlu_bridges.schedule.search import scheduled
-from mlu_bridges.schedule.tile import Grid, Tiling, tile
+from mlu_bridges.tiling.search import scheduled
+from mlu_bridges.tiling.tile import Grid, Tiling, tile
 from mlu_sim.chip import load_chip
 from mlu_sim.execution import Executable
 from mlu_sim.isa.program import Buffer, Program

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from mlu_bridges.graph.text import parse_graph
-from mlu_bridges.schedule.outline import LayerOutline
+from mlu_bridges.outline import LayerOutline
 from support.commands import lite_mlu_command as command
 from support.graphs import MODELS, Net, assert_close, floats, integers, only
 

@@ -103,7 +103,7 @@ def test_a_loop_that_does_not_end_meets_the_limit(monkeypatch):
 
 @pytest.mark.parametrize("most", [2048, 0])
 def test_a_scan_along_other_axes_and_backwards(most, monkeypatch):
-    monkeypatch.setattr("lite_mlu.planning.control_flow.MOST_UNROLLED", most)
+    monkeypatch.setattr("lite_mlu.planning.control.splicing.MOST_UNROLLED", most)
     net = Net()
     inputs = dict.fromkeys("sab", (FLOAT, [3]))
     body = subgraph(inputs, "Mul s a > p", "Add p b > next", "Tanh next > y", "next y")

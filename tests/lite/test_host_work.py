@@ -6,8 +6,8 @@ from onnx import TensorProto
 
 import lite_mlu
 from lite_mlu.network.options import HostRule
-from lite_mlu.reports.pages import report_page
-from lite_mlu.sweeping.page import sweep_page
+from lite_mlu.pages.rendering import report_page
+from lite_mlu.pages.sweep import sweep_page
 from mlu_bridges.builder import Builder
 from support.commands import lite_mlu_command
 from support.control_flow import ONE_PRODUCT, X, branching, looping, scanning

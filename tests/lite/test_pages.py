@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import lite_mlu
-from lite_mlu.reports.pages import report_page
+from lite_mlu.pages.rendering import report_page
 from support.browser import in_a_browser
 from support.commands import lite_mlu_command as command
 from support.graphs import ROOT, Net, floats, mlp

@@ -11,9 +11,9 @@ import onnx
 import pytest
 
 import lite_mlu
+from lite_mlu.pages.charts import roofline
+from lite_mlu.pages.timeline import engine_load, running
 from lite_mlu.reports.advice import try_changes, verdict
-from lite_mlu.reports.charts import roofline
-from lite_mlu.reports.timeline import engine_load, running
 from support.commands import lite_mlu_command as command
 from support.graphs import Net, floats, mlp
 

@@ -11,9 +11,9 @@ import pytest
 import lite_mlu
 from mlu_sim import Error, isa
 from mlu_sim.execution import Executable
-from mlu_sim.execution.forwarding import forward
 from mlu_sim.execution.native.dispatcher import dispatcher
 from mlu_sim.execution.native.processor import Processor
+from mlu_sim.execution.tables.forwarding import forward
 from mlu_sim.isa.text import assemble
 from mlu_sim.verifier import verify
 from support.graphs import (

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from mlu_sim.execution import Executable
-from mlu_sim.execution.joining import joined_phases
-from mlu_sim.execution.memories import Memories
+from mlu_sim.execution.products.joining import joined_phases
+from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.isa.text import assemble
 from mlu_sim.reference.machine import run_plainly
 from mlu_sim.verifier import verify

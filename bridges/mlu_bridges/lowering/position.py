@@ -45,7 +45,7 @@ class Position:
         count = _count(loop, kernel, ends)
         only_turn = count == 1 or _runs_at_most_once(loop, kernel)
         turn = (0 if only_turn else Variable(loop.name)) + loop.first
-        number = turn * loop.cores + _seat(loop, kernel)
+        number = turn * loop.cores + _rank_in_loop(loop, kernel)
         if loop.rotation:
             number = (number + kernel.tiles(loop) - loop.rotation) % kernel.tiles(loop)
         starts, extents = dict(self.starts), dict(self.extents)
@@ -82,12 +82,12 @@ def _runs_at_most_once(loop: ir.Loop, kernel: ir.Kernel) -> bool:
     return (loop.stop or kernel.turns(loop)) - loop.first == 1
 
 
-def _seat(loop: ir.Loop, kernel: ir.Kernel) -> Index:
+def _rank_in_loop(loop: ir.Loop, kernel: ir.Kernel) -> Index:
     """Which of the loop's cores this one is."""
     if loop.cores == 1:
         return 0
-    seat = CORE // loop.spacing
-    return seat if loop.cores * loop.spacing == kernel.cores else seat % loop.cores
+    rank = CORE // loop.spacing
+    return rank if loop.cores * loop.spacing == kernel.cores else rank % loop.cores
 
 
 def _count(loop: ir.Loop, kernel: ir.Kernel, ends: Mapping[Name, Index]) -> Index:
@@ -98,4 +98,4 @@ def _count(loop: ir.Loop, kernel: ir.Kernel, ends: Mapping[Name, Index]) -> Inde
     tiles = (loop.stop or kernel.tiles(loop)) - loop.first
     if tiles % loop.cores == 0:
         return tiles // loop.cores
-    return (tiles + loop.cores - 1 - _seat(loop, kernel)) // loop.cores
+    return (tiles + loop.cores - 1 - _rank_in_loop(loop, kernel)) // loop.cores

@@ -1,4 +1,4 @@
-"""Makes a kernel load, ahead of its barriers, slices of the filter that a later kernel holds."""
+"""Makes a kernel load, ahead of its barriers, slices of the weights of a later kernel."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from mlu_sim.isa.program import Kernel, Let, Loop, Statement, instructions_in
 from mlu_sim.trace import Region
 
 
-class Hold(NamedTuple):
+class Prefetch(NamedTuple):
     """Launches are known by their turns."""
 
     holder: int
@@ -23,17 +23,17 @@ class Hold(NamedTuple):
         return range(min(self.slices) - 1, self.holder + 1)
 
 
-def with_prefetches(host: Kernel, wanted: Sequence[tuple[Kernel, range]]) -> Kernel:
+def with_prefetches(loader: Kernel, wanted: Sequence[tuple[Kernel, range]]) -> Kernel:
     """For each holder, the loops round its held loads are run again, with real loads in them."""
     parts = [(holder, tuple(_sliced(holder.body, positions))) for holder, positions in wanted]
-    parts.append((host, host.body))
+    parts.append((loader, loader.body))
     cores = max(kernel.cores for kernel, _ in parts)
     names = [*["ahead"] * len(wanted), "own"]
     body = (
         Loop(name, 1 if kernel.cores == cores else _once_if(kernel.cores - CORE), statements)
         for name, (kernel, statements) in zip(names, parts, strict=True)
     )
-    return replace(host, cores=cores, body=tuple(body))
+    return replace(loader, cores=cores, body=tuple(body))
 
 
 def _once_if(positive: Index) -> Index:

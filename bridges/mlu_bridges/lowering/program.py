@@ -8,35 +8,37 @@ from dataclasses import replace
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.lowering.emit import emit
 from mlu_bridges.lowering.layout import Layout, early_buffers, held_buffer, lay_out
-from mlu_bridges.lowering.prefetch import Hold, with_prefetches
+from mlu_bridges.lowering.prefetch import Prefetch, with_prefetches
 from mlu_bridges.lowering.synchronize import synchronize
 from mlu_sim.chip import Chip
 from mlu_sim.isa.program import Kernel, Repeat
 
 
 def lower(
-    launches: Sequence[Launch], chip: Chip, holds: Sequence[Hold] = ()
+    launches: Sequence[Launch], chip: Chip, prefetches: Sequence[Prefetch] = ()
 ) -> tuple[Kernel | Repeat, ...]:
     """Their kernels have been through `pipeline`."""
-    layouts = _layouts(launches, chip, holds)
+    layouts = _layouts(launches, chip, prefetches)
     kernels = []
     for launch, layout, before in zip(launches, layouts, _predecessors(launches), strict=True):
         early = early_buffers(launch.kernel, layout, [layouts[number] for number in before])
         kernels.append(emit(replace(launch, kernel=synchronize(launch.kernel, early)), layout))
     wanted: defaultdict[int, list[tuple[Kernel, range]]] = defaultdict(list)
-    for hold in holds:
-        for host, positions in hold.slices.items():
-            wanted[host].append((kernels[hold.holder], positions))
-    for host, slices in wanted.items():
-        kernels[host] = with_prefetches(kernels[host], slices)
+    for prefetch in prefetches:
+        for loader, positions in prefetch.slices.items():
+            wanted[loader].append((kernels[prefetch.holder], positions))
+    for loader, slices in wanted.items():
+        kernels[loader] = with_prefetches(kernels[loader], slices)
     return tuple(_nested(list(zip(launches, kernels, strict=True)), depth=0))
 
 
-def _layouts(launches: Sequence[Launch], chip: Chip, holds: Sequence[Hold]) -> list[Layout]:
+def _layouts(
+    launches: Sequence[Launch], chip: Chip, prefetches: Sequence[Prefetch]
+) -> list[Layout]:
     wram_ends: dict[int, int] = {}
-    for hold in sorted(holds, key=lambda own: -own.region.start):
-        wram_ends |= dict.fromkeys(hold.turns, hold.region.start)
-    regions = {hold.holder: hold.region for hold in holds}
+    for prefetch in sorted(prefetches, key=lambda own: -own.region.start):
+        wram_ends |= dict.fromkeys(prefetch.turns, prefetch.region.start)
+    regions = {prefetch.holder: prefetch.region for prefetch in prefetches}
     layouts: list[Layout] = []
     for turn, launch in enumerate(launches):
         buffer = held_buffer(launch.kernel) if turn in regions else None

@@ -19,17 +19,17 @@ from lite_mlu.cli.outputs import check_outputs, write_json
 from lite_mlu.cli.progress import clear, note
 from lite_mlu.model import Model
 from lite_mlu.network import Input
+from lite_mlu.pages.comparison import comparison_page
+from lite_mlu.pages.rendering import report_page
+from lite_mlu.pages.sweep import sweep_page
+from lite_mlu.pages.wording import Origin
 from lite_mlu.planning.build import Build
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.quantization.comparison import compare
-from lite_mlu.quantization.page import comparison_page
 from lite_mlu.reports.advice import Change, is_mostly_on_the_host, try_changes
 from lite_mlu.reports.chrome_trace import write_trace
-from lite_mlu.reports.pages import report_page
 from lite_mlu.reports.report import Report
-from lite_mlu.reports.wording import Origin
 from lite_mlu.support import placements, supported
-from lite_mlu.sweeping.page import sweep_page
 from lite_mlu.sweeping.runner import sweep
 from mlu_bridges.graph.text import print_graph
 from mlu_bridges.kernel.text import print_kernel
@@ -67,13 +67,15 @@ def _trials(
 ) -> Callable[[], list[Change]]:
     def again(chip: Chip) -> Report:
         other = model.with_options(chip=chip)
-        if feeds and other.plan(shapes, or_part=True).doubt:
+        if feeds and other.plan(shapes, or_part=True).need_for_data:
             return other.run(feeds).report
         return other.estimate(shapes)
 
     def changes() -> list[Change]:
         # A plan in doubt takes a run for each chip, which uses all cores by itself.
-        in_turn = len(report.layers) < _WORTH_PROCESSES or model.plan(shapes, or_part=True).doubt
+        in_turn = (
+            len(report.layers) < _WORTH_PROCESSES or model.plan(shapes, or_part=True).need_for_data
+        )
         return try_changes(report, again, map if in_turn else forked_map)
 
     return changes
@@ -109,7 +111,7 @@ def compile_model(job: Job, reports: ReportFlags, emit: str | None, output: Path
         shaped = job.data.files or job.data.shapes or model.has_default_shapes
         plan = model.plan(job.shapes, or_part=True) if shaped else None
         model.save(output, job.shapes if shaped else None)
-        if plan is None or plan.doubt:
+        if plan is None or plan.need_for_data:
             note(f"Saved {output}. Its cycles are known only once it has its inputs.")
             return
     report = model.estimate(job.shapes)

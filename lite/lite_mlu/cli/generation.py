@@ -11,7 +11,7 @@ from lite_mlu.cli.outputs import write_json
 from lite_mlu.cli.text import Tokenizer, find_tokenizer, folders_of, stop_tokens
 from lite_mlu.language.generation.estimate import estimate_generation
 from lite_mlu.language.generation.greedy import stream_tokens
-from lite_mlu.language.generation.page import generation_page, paces
+from lite_mlu.pages.generation import generation_page, paces
 from mlu_sim.errors import Error
 from mlu_sim.files import write_text
 

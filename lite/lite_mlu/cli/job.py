@@ -19,8 +19,8 @@ from lite_mlu.loading import load
 from lite_mlu.model import Model
 from lite_mlu.network import Input
 from lite_mlu.network.options import ImageInput
+from lite_mlu.pages.wording import Origin
 from lite_mlu.quantization.widening import widen
-from lite_mlu.reports.wording import Origin
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
 from mlu_sim.sources import note_source

@@ -44,6 +44,7 @@ class Value:
         return self.node.constant if self.node else None
 
 
+Values: TypeAlias = Sequence[Value | None]
 # Numbers take the type of the first value among the inputs. Lists and ranges are int64.
 Argument: TypeAlias = Value | Constant | Array | float | Sequence[int] | None
 

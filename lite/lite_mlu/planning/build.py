@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Mapping
 
+from mlu_bridges.compile import schedule
 from mlu_bridges.graph import Graph
+from mlu_bridges.outline import Outline
 from mlu_bridges.passes import optimize, pipeline_for
-from mlu_bridges.schedule import schedule
-from mlu_bridges.schedule.outline import Outline
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.execution import Executable

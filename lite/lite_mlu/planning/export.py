@@ -14,10 +14,10 @@ from lite_mlu.frontends.onnx_writing import Unwritten
 from lite_mlu.host.detection import KERNELS
 from lite_mlu.network import Network
 from lite_mlu.planning.known import Known
-from lite_mlu.planning.placer import HostCall
 from lite_mlu.planning.plan_maker import stored_results
 from lite_mlu.planning.planner import Planner
-from lite_mlu.planning.walk import Strategy, Walk
+from lite_mlu.planning.walk.placer import HostCall
+from lite_mlu.planning.walk.walker import Strategy, Walk
 from mlu_bridges.graph.constants import Constant
 from mlu_sim.dtypes import FLOAT32, INT8, INTEGERS, UINT8, Array
 from mlu_sim.errors import Error

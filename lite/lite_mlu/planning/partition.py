@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from lite_mlu.expansions.emitter import Value
-from lite_mlu.planning.placer import HostCall
+from lite_mlu.planning.walk.placer import HostCall
 from mlu_bridges.graph import Graph, Node, Operator, extract
 from mlu_sim.isa.notation import Name
 

@@ -15,8 +15,8 @@ from lite_mlu.host.node import HostNode
 from lite_mlu.host.runner import ONNXRUNTIME_DOMAINS, run_node
 from lite_mlu.network import SourceOp
 from lite_mlu.planning.build import Build
-from lite_mlu.planning.filters import Filter
-from lite_mlu.planning.rounding import Site
+from lite_mlu.planning.precision.filters import Filter
+from lite_mlu.planning.precision.rounding import Site
 from mlu_bridges.graph.constants import Constant
 from mlu_sim import limits
 from mlu_sim.dtypes import INT64
@@ -137,7 +137,7 @@ class Plan:
         return [step.build for step in self.steps if isinstance(step, ChipStep)]
 
     @property
-    def doubt(self) -> str | None:
+    def need_for_data(self) -> str | None:
         """The start of a sentence that says why only a run can tell all of its cycles."""
         for step in self.steps:
             if isinstance(step, LoopStep):

@@ -10,11 +10,11 @@ from lite_mlu.network.ir import inside
 from lite_mlu.planning.build import Build
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.partition import Key, Subgraph, key_of, partition
-from lite_mlu.planning.placer import HostCall
 from lite_mlu.planning.plan import ChipStep, HostStep, LoopStep, Plan, Remainder, Slot
-from lite_mlu.planning.rounding import Recipe, Site
-from lite_mlu.planning.storage import narrow_results
-from lite_mlu.planning.walk import Strategy, Walk
+from lite_mlu.planning.precision.rounding import Recipe, Site
+from lite_mlu.planning.precision.storage import narrow_results
+from lite_mlu.planning.walk.placer import HostCall
+from lite_mlu.planning.walk.walker import Strategy, Walk
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Graph, live
 from mlu_bridges.graph.constants import Constant

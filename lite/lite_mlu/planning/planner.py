@@ -19,7 +19,7 @@ from lite_mlu.planning.build import Build
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan import Plan, Remainder
 from lite_mlu.planning.plan_maker import make_plan
-from lite_mlu.planning.walk import Strategy
+from lite_mlu.planning.walk.walker import Strategy
 from mlu_bridges.graph import Graph
 from mlu_bridges.graph.constants import Constant
 from mlu_sim.errors import Error

@@ -8,9 +8,9 @@ import numpy as np
 
 from lite_mlu.model import Model
 from lite_mlu.network.options import Calibration, ScaleEntry
-from lite_mlu.planning.filters import Filter
 from lite_mlu.planning.plan_maker import watched_values
-from lite_mlu.planning.rounding import RESULT, Recipe, Site
+from lite_mlu.planning.precision.filters import Filter
+from lite_mlu.planning.precision.rounding import RESULT, Recipe, Site
 from lite_mlu.quantization.equalization import factors_for
 from lite_mlu.quantization.histogram import METHODS, Histogram, Range
 from lite_mlu.quantization.moments import Extremes, Moments

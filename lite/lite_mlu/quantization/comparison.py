@@ -13,11 +13,12 @@ import numpy as np
 from lite_mlu.data.feeds import conform
 from lite_mlu.model import Model
 from lite_mlu.network import SourceOp
-from lite_mlu.planning.filters import Filter
 from lite_mlu.planning.plan_maker import watched_values
 from lite_mlu.planning.planner import Planner
-from lite_mlu.planning.rounding import Site
+from lite_mlu.planning.precision.filters import Filter
+from lite_mlu.planning.precision.rounding import Site
 from lite_mlu.quantization.unrounded import SATURATED, UNROUNDED
+from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.report import Report
 from lite_mlu.reports.units import EXACT_DB
 from mlu_bridges.graph.constants import Constant
@@ -46,17 +47,11 @@ class LayerError:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(ShownAsPage):
     layers: list[LayerError]  # the worst first
     outputs: dict[str, Distance]
     order: list[str]  # the layers as they run
     report: Report
-
-    def _repr_html_(self) -> str:
-        from lite_mlu.quantization.page import comparison_page
-        from lite_mlu.reports.pages import framed
-
-        return framed(comparison_page(self))
 
     def to_dict(self) -> dict[str, Any]:
         outputs = {name: asdict(distance) for name, distance in self.outputs.items()}

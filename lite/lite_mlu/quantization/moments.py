@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lite_mlu.planning.filters import Filter
+from lite_mlu.planning.precision.filters import Filter
 from mlu_sim.dtypes import FLOAT32, Array
 from mlu_sim.isa.index import ceil_div
 

@@ -10,7 +10,7 @@ from lite_mlu.model import Model
 from lite_mlu.network.options import Calibration
 from lite_mlu.planning.plan import HostStep
 from lite_mlu.planning.planner import Planner
-from lite_mlu.planning.rounding import RESULT, Recipe
+from lite_mlu.planning.precision.rounding import RESULT, Recipe
 from lite_mlu.quantization.comparison import distance
 from lite_mlu.quantization.replay import Feeds, Replay, in_steps
 from lite_mlu.quantization.simulation import on_the_host, stored_in

@@ -7,8 +7,8 @@ from lite_mlu.model import Model
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan_maker import stored_results
 from lite_mlu.planning.planner import Planner
-from lite_mlu.planning.rounding import Recipe
-from lite_mlu.planning.walk import Strategy
+from lite_mlu.planning.precision.rounding import Recipe
+from lite_mlu.planning.walk.walker import Strategy
 from mlu_bridges.precision import Precision
 from mlu_sim.chip import DEFAULT_CHIP, load_chip
 from mlu_sim.dtypes import Array

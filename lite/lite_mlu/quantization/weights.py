@@ -3,8 +3,8 @@
 import numpy as np
 
 from lite_mlu.network.options import WeightEntry
-from lite_mlu.planning.filters import checksum, packed, steps_of
-from lite_mlu.planning.rounding import Site
+from lite_mlu.planning.precision.filters import checksum, packed, steps_of
+from lite_mlu.planning.precision.rounding import Site
 from lite_mlu.quantization.feedback import rounded
 from lite_mlu.quantization.moments import Moments
 from mlu_sim.dtypes import FLOAT32, INT8

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from mlu_bridges.schedule.outline import LayerOutline, Outline, PlacedOperand, TiledAxis
+from mlu_bridges.outline import LayerOutline, Outline, PlacedOperand, TiledAxis
 from mlu_sim.timing import Timing
 from mlu_sim.timing.energy import switching_joules
 

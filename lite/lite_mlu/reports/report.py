@@ -11,9 +11,10 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.layers import Layer, layers_of
 from lite_mlu.reports.units import scaled
-from mlu_bridges.schedule.outline import Outline
+from mlu_bridges.outline import Outline
 from mlu_sim.chip import Chip
 from mlu_sim.isa.program import Buffer
 from mlu_sim.timing import Timing
@@ -33,7 +34,7 @@ class HostOp:
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(ShownAsPage):
     chip: Chip
     timings: Sequence[Timing]  # one for each subgraph
     host_ops: Sequence[HostOp] = ()
@@ -43,11 +44,6 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report: {self.cycles:,} cycles on {self.chip.name}>"
-
-    def _repr_html_(self) -> str:
-        from lite_mlu.reports.pages import framed, report_page
-
-        return framed(report_page(self))
 
     @property
     def cycles(self) -> int:

@@ -15,6 +15,7 @@ from typing import Any
 
 from lite_mlu.frontends.archive import write_archive
 from lite_mlu.model import Model
+from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.report import REPORT_VERSION
 from lite_mlu.sweeping.journal import Journal
 from lite_mlu.sweeping.points import Point, Row, evaluate, grid, with_pareto_front
@@ -32,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Sweep(ShownAsPage):
     rows: list[Row]
     context: dict[str, Any]  # the model, shapes, options and chip that the points vary
 
@@ -44,12 +45,6 @@ class Sweep:
             return None
         where = f"{len(caveats)} of {len(self.rows)} points"
         return f"{caveats[0]} That, or the like, holds at {where}."
-
-    def _repr_html_(self) -> str:
-        from lite_mlu.reports.pages import framed
-        from lite_mlu.sweeping.page import sweep_page
-
-        return framed(sweep_page(self))
 
     def to_dict(self) -> dict[str, Any]:
         points = list(map(asdict, self.rows))

@@ -8,24 +8,19 @@ from typing import Any
 from lite_mlu.model import Model
 from lite_mlu.network.decoder import Decoder
 from lite_mlu.planning.plan import Plan
+from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.report import REPORT_VERSION, Report
 from mlu_sim.errors import Error
 
 
 @dataclass(frozen=True)
-class GenerationReport:
+class GenerationReport(ShownAsPage):
     prompt: Report
     step: Report  # of the last token, when the cache is longest
     batch: int
     cache_bytes: int
     prompt_tokens: int
     new_tokens: int
-
-    def _repr_html_(self) -> str:
-        from lite_mlu.language.generation.page import generation_page
-        from lite_mlu.reports.pages import framed
-
-        return framed(generation_page(self))
 
     @property
     def first_token_seconds(self) -> float:

@@ -1,0 +1,1 @@
+"""What spans kernels: groups that run in chunks, staged panels and prefetched weights."""

@@ -1,0 +1,55 @@
+"""Decides groups and allocation together, and gives the launches that result."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from mlu_bridges.cross_layer.chunks import Chunked
+from mlu_bridges.cross_layer.groups import Group, groups_of
+from mlu_bridges.cross_layer.staging import staged
+from mlu_bridges.graph import Node
+from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.memory.allocation import Life, Scratch, allocate, gsram_capacity
+from mlu_sim.chip import Chip
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import GSRAM
+
+
+def in_chunks(
+    launches: Sequence[Launch], nodes: Mapping[Name, Node], declared: set[str], chip: Chip
+) -> tuple[list[Launch], list[Life]]:
+    """The lives count the turns of whole kernels, as they were before they were cut."""
+    launches, groups, nodes = _grouped(launches, dict(nodes), declared, chip)
+    scratch = Scratch(launches, nodes, declared)
+    lives = scratch.lives()
+    parts: list[Launch] = []
+    for group in groups:
+        if group.cuts:
+            chunked = Chunked(group, scratch)
+            first = launches[group.turns.start].layer
+            parts += [replace(part, group=first) for part in chunked.launches()]
+            lives = list(map(chunked.life, lives))
+        else:
+            parts.append(launches[group.turns.start])
+    return parts, lives
+
+
+def _grouped(
+    launches: Sequence[Launch], nodes: dict[Name, Node], declared: set[str], chip: Chip
+) -> tuple[list[Launch], list[Group], dict[Name, Node]]:
+    scratch = Scratch(launches, nodes, declared)
+    addresses = allocate(scratch.lives(), chip).addresses
+    resident = {owner for owner, address in addresses.items() if address.memory == GSRAM}
+    taken = [0] * len(launches)
+    for owner in resident:
+        for turn in scratch.turns[owner]:
+            taken[turn] += scratch.sizes[owner]
+    placed: list[Launch] = []
+    groups = []
+    for group in groups_of(launches, scratch, resident, chip):
+        members, cuts = [launches[turn] for turn in group.turns], group.cuts
+        if not (cuts or members[0].repeats):
+            room = gsram_capacity(chip) - taken[group.turns.start]
+            members, cuts = staged(members[0], resident, room, nodes, chip) or (members, cuts)
+        groups.append(Group(range(len(placed), len(placed) + len(members)), cuts))
+        placed += members
+    return placed, groups, nodes

@@ -1,0 +1,144 @@
+"""Loads filters ahead into free WRAM, while earlier kernels leave DRAM idle."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from mlu_bridges.kernel import ir
+from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.lowering.layout import capacity, held_buffer, size_of
+from mlu_bridges.lowering.prefetch import Prefetch
+from mlu_bridges.memory.allocation import Arena
+from mlu_bridges.tiling.search import best_choice, head_start, scheduled
+from mlu_bridges.tiling.stage_costs import format_of, gemm_of
+from mlu_sim import limits
+from mlu_sim.chip import Chip
+from mlu_sim.isa.index import ceil_div
+from mlu_sim.isa.operands import WRAM
+from mlu_sim.timing import costs
+from mlu_sim.timing.isolated import HeadStart, Loading
+from mlu_sim.trace import Region
+
+_LEAST_GAIN = 0.15  # in cycles, for each idle cycle of DRAM that a prefetch uses up
+_MARGIN = 0.25  # of DRAM's latency: what a kernel loads after the slices must still arrive in time
+
+
+class Prefetcher:
+    """Goes through the launches in order. Each takes the earliest idle time that WRAM allows."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self.found: list[Prefetch] = []
+        self._idle: list[float] = []  # by turn: the cycles of DRAM that are free just before it
+        self._own_bytes: list[int] = []  # by turn: of WRAM, for tiles that are not held
+        self._arena = Arena(capacity(chip)[WRAM])  # counts from the top
+        self._window = Loading(0, 0)  # what the last launch leaves for the early loads of the next
+        self._earliest = 1  # a kernel in a repeat neither loads ahead nor lets anything pass
+
+    def add(self, untiled: ir.Kernel, launch: Launch) -> Launch:
+        """The launch as it is, or holding its filter."""
+        turn = len(self._idle)
+        if launch.repeats:
+            self._earliest = turn + 2
+            self._idle.append(0)
+            self._own_bytes.append(0)
+            return launch
+        timing = head_start(untiled, self.chip)
+        unheld_cycles = max(timing.cycles, timing.cycles_without - max(self._window.dram, 0))
+        self._idle.append(max(min(self._window), 0))
+        holding = _holding(untiled, unheld_cycles, self.chip) if turn >= self._earliest else None
+        if holding and (kernel := self._try(holding, unheld_cycles)):
+            launch = replace(launch, kernel=kernel)
+            timing = head_start(holding, self.chip)
+        taken = max(min(self._window), 0) - self._idle[turn]
+        self._idle[turn] = max(self._spare(timing) - taken, 0)
+        length = timing.cycles - _MARGIN * self.chip.dram.latency
+        self._window = Loading(length - timing.late.dram, length - timing.late.queue)
+        self._own_bytes.append(_wram_bytes(launch.kernel, self.chip))
+        return launch
+
+    def _spare(self, timing: HeadStart) -> float:
+        return min(self._window.dram - timing.early.dram, self._window.queue - timing.early.queue)
+
+    def _try(self, untiled: ir.Kernel, unheld_cycles: float) -> ir.Kernel | None:
+        chip, turn = self.chip, len(self._own_bytes)
+        if not _might_pay(untiled, unheld_cycles, sum(self._idle[self._earliest :]), chip):
+            return None
+        choice = best_choice(untiled, chip)
+        if choice is None:
+            return None
+        kernel = scheduled(untiled, choice.tiling)
+        buffer = held_buffer(kernel)
+        assert buffer
+        size = size_of(buffer, kernel, chip)
+        loaders = self._loaders(size)
+        # At most: some cores have fewer tiles, or smaller ones.
+        needed = size * kernel.cores / chip.dram.streamed_per_cycle
+        late = max(needed - sum(self._idle[loaders.start :]), 0)
+        gain = unheld_cycles - head_start(untiled, chip).cycles - late
+        if not loaders or gain < _LEAST_GAIN * (needed - late) or gain <= 0:
+            return None
+        slices = self._deal(loaders, needed, buffer.extents(kernel.tile)[0])
+        start = self._arena.allocate(size, range(min(slices) - 1, turn + 1))
+        assert start is not None
+        end = capacity(chip)[WRAM] - start
+        self.found.append(Prefetch(turn, Region(WRAM, end - size, end), slices))
+        return kernel
+
+    def _loaders(self, size: int) -> range:
+        """From when on there is room, beside the tiles of any two kernels in flight."""
+        stop = first = len(self._own_bytes) + 1
+        needed = 0
+        while first > max(self._earliest, stop - limits.HOLD):
+            needed = max(needed, sum(self._own_bytes[first - 2 : first]))
+            start = self._arena.find(size, range(first - 2, stop))
+            if start + size + needed > self._arena.capacity:
+                break
+            first -= 1
+        return range(first, stop)
+
+    def _deal(self, loaders: range, needed: float, positions: int) -> dict[int, range]:
+        """The holder itself, which is the last loader, takes what the others have no time for."""
+        slices, dealt = {}, 0
+        for loader in loaders:
+            count = math.floor(self._idle[loader] / needed * positions)
+            count = positions - dealt if loader == loaders[-1] else min(count, positions - dealt)
+            if count:
+                slices[loader] = range(dealt, dealt + count)
+                dealt += count
+                self._idle[loader] = max(self._idle[loader] - needed * count / positions, 0)
+        return slices
+
+
+def _holding(kernel: ir.Kernel, cycles: float, chip: Chip) -> ir.Kernel | None:
+    """With its filter held, if it is a product by a constant that is slow to load."""
+    stage, *others = kernel.stages
+    if others or not isinstance(stage, ir.Product):
+        return None
+    w = kernel.operand[stage.w]
+    if not (isinstance(w, ir.Tensor) and w.constant and w.dims):
+        return None
+    if math.prod(w.shape) * w.dtype.itemsize < chip.dram.streamed_per_cycle * cycles * 2 / 3:
+        return None
+    return kernel.with_tensors([replace(own, held=own is w) for own in kernel.tensors])
+
+
+def _might_pay(kernel: ir.Kernel, unheld_cycles: float, idle: float, chip: Chip) -> bool:
+    """False if no tiling can, which saves a search. More cores need more copies of the filter."""
+    (product,) = kernel.products
+    w = kernel.operand[product.w]
+    gemm = gemm_of(product, kernel, kernel.tile)
+    if gemm.count * gemm.groups > 1:
+        return True
+    copies = np.arange(1, chip.cores + 1)
+    share = gemm._replace(m=ceil_div(gemm.m, copies), n=ceil_div(gemm.n, chip.cores // copies))
+    least_cycles = costs.matrix_cycles(chip, format_of(product, kernel), share)
+    needed = copies * w.tile_bytes(kernel.tile) / chip.dram.streamed_per_cycle
+    late = np.maximum(needed - idle, 0)
+    return bool((unheld_cycles - least_cycles - late >= _LEAST_GAIN * (needed - late)).any())
+
+
+def _wram_bytes(kernel: ir.Kernel, chip: Chip) -> int:
+    own = (b for b in kernel.buffers if b.memory == WRAM and b != held_buffer(kernel))
+    return sum(size_of(buffer, kernel, chip) for buffer in own)

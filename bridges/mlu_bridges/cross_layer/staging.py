@@ -1,0 +1,93 @@
+"""Blocks a large product through gsram.
+
+Each cluster fetches its own copy of what it multiplies, so DRAM can bound a product long before its
+bytes do. A panel of rows that is first copied into gsram is read from DRAM once for the whole chip.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mlu_bridges.cross_layer.groups import Cut
+from mlu_bridges.cross_layer.shared_axes import SharedAxis, cuttable_axes
+from mlu_bridges.graph import Node, row_major
+from mlu_bridges.kernel import ir
+from mlu_bridges.kernel.launch import Address, Launch
+from mlu_bridges.tiling.search import estimated_cycles, timed_cycles
+from mlu_sim.chip import Chip
+from mlu_sim.formula import IDENTITY
+from mlu_sim.isa.index import ceil_div
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import dense_strides
+
+_SIZES_TRIED = 5
+
+
+def staged(
+    launch: Launch, resident: set[str], room: int, nodes: dict[Name, Node], chip: Chip
+) -> tuple[list[Launch], Sequence[Cut]] | None:
+    """A copy and the product, and how to cut them. The copy's result is added to `nodes`."""
+    kernel = launch.kernel
+    stage, *others = kernel.stages
+    if others or not isinstance(stage, ir.MatMul) or launch.addresses[stage.x].memory in resident:
+        return None
+    x = kernel.operand[stage.x]
+    rows = next((axis for axis in cuttable_axes(kernel) if axis in x.axes), None)
+    x_bytes = x.tile_bytes(kernel.tile)
+    if not isinstance(x, ir.Tensor) or rows is None or x_bytes <= chip.nram_bytes:
+        return None
+    size = kernel.axis[rows].size
+    most_rows = room * size // x_bytes
+    if not most_rows:
+        return None
+    on_chip = {name for name, own in launch.addresses.items() if own.memory in resident}
+    copy_cycles = x_bytes / chip.dram.streamed_per_cycle
+
+    def chunk_cycles(count: int) -> float:
+        product = timed_cycles(_variant(kernel, rows, count, {x.name, *on_chip}), chip)
+        return product + chip.dram.latency + 2 * chip.barrier_cycles
+
+    def cycles(tile: int) -> float:
+        whole, rest = divmod(size, tile)
+        chunks = whole * chunk_cycles(tile) + (chunk_cycles(rest) if rest else 0)
+        return float(chunks + copy_cycles)
+
+    whole = _variant(kernel, rows, size, on_chip)
+    best_case = estimated_cycles(_variant(kernel, rows, size, {x.name, *on_chip}), chip)
+    if best_case + copy_cycles >= estimated_cycles(whole, chip):
+        return None
+    # The same sizes on any chip, so that one with more room has all the choices of one with less.
+    sizes = {ceil_div(size, n << shift) for n in (1, 3) for shift in range(size.bit_length())}
+    tile = min(sorted(n for n in sizes if n <= most_rows)[-_SIZES_TRIED:], key=cycles)
+    if cycles(tile) >= timed_cycles(whole, chip):
+        return None
+    panel = Node("tensor", Name(f"panel{len(nodes)}"), x.dtype, x.shape, row_major(len(x.shape)))
+    nodes[panel.name] = panel
+    launches = _through(panel, x, launch)
+    return launches, [Cut(SharedAxis(launches, rows, {panel.name: panel.size}), tile)]
+
+
+def _variant(kernel: ir.Kernel, rows: Name, count: int, on_chip: set[Name]) -> ir.Kernel:
+    def changed(tensor: ir.Tensor) -> ir.Tensor:
+        sizes = zip(tensor.dims, tensor.shape, strict=True)
+        shape = tuple(count if dim.axis == rows else size for dim, size in sizes)
+        return replace(tensor, shape=shape, memory="gsram" if tensor.name in on_chip else "dram")
+
+    axes = tuple(replace(axis, size=count) if axis.name == rows else axis for axis in kernel.axes)
+    return replace(kernel, axes=axes, tensors=tuple(map(changed, kernel.tensors)))
+
+
+def _through(panel: Node, x: ir.Tensor, launch: Launch) -> list[Launch]:
+    kernel, address = launch.kernel, Address(panel.name, 0)
+    dense = replace(x, strides=dense_strides(x.shape), constant=False)
+    copied = replace(dense, name=Name("y"))
+    axes = tuple(replace(kernel.axis[dim.axis], role="rows") for dim in x.dims)
+    copy = ir.Kernel(axes, (x, copied), (), (ir.Map(copied.name, (x.name,), IDENTITY),))
+    # The copy has DRAM to itself: filters that were loaded ahead would only hold it up.
+    late = [replace(own, constant=False) for own in kernel.tensors]
+    product = kernel.with_tensors([dense if own.name == x.name else own for own in late])
+    return [
+        Launch(
+            copy, {x.name: launch.addresses[x.name], copied.name: address}, launch.layer, launch.ops
+        ),
+        replace(launch, kernel=product, addresses={**launch.addresses, x.name: address}),
+    ]

@@ -1,0 +1,1 @@
+"""Where each tensor lies: its strides, its memory and its address."""

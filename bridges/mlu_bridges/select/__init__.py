@@ -1,0 +1,1 @@
+"""Which kernels a graph becomes: their axes, tensors and stages."""

@@ -1,0 +1,118 @@
+"""Decides which operators share a kernel."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from mlu_bridges import graph as ops
+from mlu_bridges.kernel.launch import Launch, Turns
+from mlu_bridges.memory.placement import Placement, turn_variable
+from mlu_bridges.select.attention_kernel import attention_kernel
+from mlu_bridges.select.matrix_kernels import conv_kernel, depthwise_kernels, matmul_kernel
+from mlu_bridges.select.vector_kernels import (
+    domain_of,
+    gather_kernel,
+    pad_kernel,
+    pool_kernel,
+    vector_kernel,
+)
+from mlu_bridges.tiling.search import estimated_cycles
+from mlu_sim.chip import Chip
+
+_LONGEST_RUN = 12
+# Maps and reductions that work on the same rows, as those of a softmax do.
+Run: TypeAlias = list[ops.Map | ops.Reduce]
+
+
+def kernels_of(placement: Placement, chip: Chip) -> Iterator[Launch]:
+    """In order, with an axis for each of the operator's own."""
+    views, work = placement.views, placement.work
+    readers = Counter(views[name].memory for op in work for name in set(op.reads))
+    readers.update(placement.outputs.values())
+    position = 0
+    repeats: tuple[Turns, ...] = ()
+    while position < len(work):
+        run = _leading_run(work[position : position + _LONGEST_RUN], placement)
+        launches: Iterable[Launch] = ()
+        match work[position]:
+            case ops.Enter(out, turns=turns):
+                repeats = (Turns(turn_variable(out), turns),)
+            case ops.Collect():
+                repeats = ()
+            case ops.Depthwise() as op:
+                launches = depthwise_kernels(op, placement)
+            case ops.Map() | ops.Reduce():
+                launches = _together_or_apart(run, placement, readers, chip)
+            case op:
+                launches = [_alone(op, placement)]
+        yield from (replace(launch, repeats=repeats) for launch in launches)
+        position += max(len(run), 1)
+
+
+def _alone(op: ops.Operator, placement: Placement) -> Launch:
+    match op:
+        case ops.Conv():
+            return conv_kernel(op, placement)
+        case ops.MatMul():
+            return matmul_kernel(op, placement)
+        case ops.Attention():
+            return attention_kernel(op, placement)
+        case ops.Pool():
+            return pool_kernel(op, placement)
+        case ops.Pad():
+            return pad_kernel(op, placement)
+    assert isinstance(op, ops.Gather)
+    return gather_kernel(op, placement)
+
+
+def _leading_run(work: Sequence[ops.Operator], placement: Placement) -> Run:
+    run: Run = []
+    for op in work:
+        if not isinstance(op, ops.Map | ops.Reduce) or (run and not _continues(run, op, placement)):
+            break
+        run.append(op)
+    return run
+
+
+def _continues(run: Run, op: ops.Map | ops.Reduce, placement: Placement) -> bool:
+    views = placement.views
+    results = {member.out for member in run}
+    owners = {views[name].memory for name in results}
+    if any(views[name].memory in owners and name not in results for name in op.reads):
+        return False  # it sees a result under other axes
+    loaded = {name for member in run for name in member.reads} - results
+    if any(views[name].memory == views[op.out].memory for name in loaded):
+        return False  # it writes over what is being read, as over the state of a loop
+    if results.union(*(member.reads for member in run)).isdisjoint(op.reads):
+        return False
+    domain = domain_of(run[0], placement)
+    axes = next((member.axes for member in run if isinstance(member, ops.Reduce)), None)
+    if isinstance(op, ops.Reduce):
+        return domain_of(op, placement) == domain and axes in (None, op.axes)
+    reduced = tuple(1 if axis in (axes or ()) else size for axis, size in enumerate(domain))
+    return domain_of(op, placement) in (domain, reduced)
+
+
+def _together_or_apart(
+    run: Run, placement: Placement, readers: Counter[str], chip: Chip
+) -> list[Launch]:
+    """One kernel keeps whole rows on a core. That is best unless they are long or few."""
+    apart = [vector_kernel([op], placement, [op.out]) for op in run]
+    if len(run) == 1:
+        return apart
+    inside = Counter(name for op in run for name in set(op.reads))
+    stored = [
+        op.out
+        for op in run
+        if placement.views[op.out].memory != op.out or readers[op.out] > inside[op.out]
+    ]
+    together = vector_kernel(run, placement, stored)
+    if _cycles_on_chip(together, chip) <= sum(_cycles_on_chip(own, chip) for own in apart):
+        return [together]
+    return apart
+
+
+def _cycles_on_chip(launch: Launch, chip: Chip) -> float:
+    tensors = [replace(tensor, memory="gsram") for tensor in launch.kernel.tensors]
+    return estimated_cycles(launch.kernel.with_tensors(tensors), chip) + chip.barrier_cycles

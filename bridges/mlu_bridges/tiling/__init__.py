@@ -1,0 +1,1 @@
+"""How one kernel is cut into tiles and dealt to the cores."""

@@ -1,0 +1,182 @@
+"""The tilings that a kernel could have on a chip."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from mlu_bridges.kernel import ir
+from mlu_bridges.lowering.buffer import route_of
+from mlu_bridges.lowering.layout import alignment, capacity
+from mlu_bridges.lowering.pipeline import BANKS
+from mlu_bridges.tiling.tile import SIDES, Grid, running_sums
+from mlu_sim.chip import Chip
+from mlu_sim.dtypes import Array, Shape
+from mlu_sim.isa.index import Ints, ceil_div, round_up
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import NRAM, SRAM, WRAM
+
+# The extent along each axis, with an entry for each candidate.
+Tiles: TypeAlias = dict[Name, Array]
+CUT_ROLES: tuple[ir.Role, ...] = ("rows", "columns", "sum")
+_CUTS_OF_A_SUM = 4  # the coarsest that fit
+_VECTOR_GRANULE = 16
+_HEIGHTS = (4, 8, 16, 32, 64)
+_LONG_ROW = 64
+_SHORTEST_ROW = 16
+
+
+def granules(kernel: ir.Kernel, chip: Chip) -> dict[Name, int]:
+    """Tiles are multiples of these, unless memory is too tight."""
+    found: dict[Name, int] = {}
+    for stage in kernel.stages:
+        if isinstance(stage, ir.Product):
+            summed = kernel.operand[stage.w].axes - kernel.operand[stage.out].axes - {stage.depth}
+            block = math.prod(own.size for own in kernel.axes_with("whole") if own.name in summed)
+            found |= {
+                stage.columns: chip.matrix.cols,
+                stage.depth: ceil_div(chip.matrix.rows, block),
+            }
+        if isinstance(stage, ir.Conv) and kernel.axis[stage.depth].size == 1:
+            found[stage.groups] = _VECTOR_GRANULE
+    taps = {dim.tap for tensor in kernel.tensors for dim in tensor.dims}
+    innermost = [axis.name for axis in kernel.axes if axis.name not in taps][-1:]
+    return found or dict.fromkeys(innermost, _VECTOR_GRANULE)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cuts(axis: ir.Axis, granule: int, cores: int, fine: bool) -> Sequence[int]:
+    """Tile sizes that divide an axis evenly, from the whole axis down."""
+    counts = doublings = [1 << i for i in range(axis.size.bit_length() + 1)]
+    if axis.role != "sum":
+        counts = [*range(1, 9), 14, *(n * d for n in (1, 3, 7, cores) for d in doublings)]
+    sizes = {ceil_div(axis.size, count) for count in counts}
+    coarse = {min(round_up(size, granule), axis.size) for size in sizes}
+    return sorted(coarse | sizes if fine else coarse, reverse=True)
+
+
+def _ladder(
+    axes: Sequence[ir.Axis], grains: Mapping[Name, int], chip: Chip, fine: bool
+) -> list[Shape]:
+    """Tiles that cut one axis, take the inner ones whole and the outer ones one at a time."""
+    sizes = [axis.size for axis in axes]
+    rungs = [tuple(sizes)]
+    for i, axis in enumerate(axes):
+        granule = grains.get(axis.name, 1)
+        rungs += [
+            (*[1] * i, cut, *sizes[i + 1 :]) for cut in _cuts(axis, granule, chip.cores, fine)
+        ]
+        if granule > 1 and axis.size > 1 and not fine:
+            break
+    return list(dict.fromkeys(rungs))
+
+
+def _thick_axes(kernel: ir.Kernel) -> set[Name]:
+    """One at a time would be slow along these: windows overlap, or a tensor's neighbours part."""
+    found = set()
+    for tensor in kernel.tensors:
+        found |= {dim.axis for dim in tensor.dims if dim.tap and kernel.axis[dim.tap].size > 1}
+        dense = (
+            dim for dim, stride in zip(tensor.dims, tensor.strides, strict=True) if stride == 1
+        )
+        found |= {dim.axis for dim in dense}
+    return found
+
+
+def _blocks(
+    axes: Sequence[ir.Axis], kernel: ir.Kernel, grains: Mapping[Name, int], chip: Chip
+) -> list[Shape]:
+    """Tiles that cut two axes: one that should be thick, and a long one inside it."""
+    blocks: list[Shape] = []
+    for i, axis in enumerate(axes):
+        inner = axes[i + 1 :]
+        if axis.name in _thick_axes(kernel) and math.prod(own.size for own in inner) > _LONG_ROW:
+            heights = {ceil_div(axis.size, ceil_div(axis.size, most)) for most in _HEIGHTS}
+            heights |= {most for most in _HEIGHTS[-2:] if most < axis.size}  # whole granules
+            rows = _ladder(inner, grains, chip, fine=False)[1:]
+            rows = [row for row in rows if math.prod(row) >= _SHORTEST_ROW]
+            blocks += [(*[1] * i, height, *row) for height in sorted(heights) for row in rows]
+    return blocks
+
+
+class Footprint:
+    """The room that tiles take in a core's memories."""
+
+    def __init__(
+        self, kernel: ir.Kernel, chip: Chip, tile: Mapping[Name, Ints], sum_is_cut: Array
+    ) -> None:
+        def size(buffer: ir.Buffer) -> Ints:
+            return round_up(buffer.tile_bytes(tile), alignment(chip))
+
+        self._room: dict[str, Ints] = capacity(chip)
+        for buffer in kernel.buffers:
+            self._room[buffer.memory] = self._room[buffer.memory] - size(buffer)
+        if sums := running_sums(kernel):
+            self._room[NRAM] = self._room[NRAM] - sum_is_cut * size(sums)
+        routes = ((tensor.name, route_of(tensor, kernel)) for tensor in kernel.tensors)
+        self._tiles = [(name, own.memory, size(own)) for name, route in routes for own in route]
+
+    def fits(self, banks: Mapping[Name, Ints], shared: Mapping[Name, Ints] = {}) -> Ints:
+        """With so many banks for each tensor. A `shared` one takes as much of the SRAM."""
+        room = dict(self._room)
+        for name, memory, size in self._tiles:
+            taken = banks[name] * size
+            room[memory] = room[memory] - taken
+            if name in shared:
+                room[SRAM] = room[SRAM] - shared[name] * taken
+        return (room[NRAM] >= 0) & (room[WRAM] >= 0) & (room[SRAM] >= 0)
+
+
+def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int]:
+    """The tiles that may fit in NRAM and WRAM, and how many. `fine` ones ignore the granules."""
+    # The candidates form a cube, with a side for each role.
+    tile: dict[Name, Ints] = dict(kernel.tile)
+    grains = granules(kernel, chip)
+    sides = []
+    for side, role in enumerate(CUT_ROLES):
+        axes = kernel.axes_with(role)
+        rungs = _ladder(axes, grains, chip, fine)
+        if role == "rows":
+            rungs += _blocks(axes, kernel, grains, chip)
+        sides.append(len(rungs))
+        for axis, extents in zip(axes, np.transpose(rungs), strict=True):
+            tile[axis.name] = extents.reshape([-1 if i == side else 1 for i in range(3)])
+    sum_is_cut = np.arange(sides[-1]) > 0
+    summed = [axis.name for axis in kernel.axes_with("sum")]
+    fewest_banks = {
+        own.name: 1 + sum_is_cut * kernel.follows(own.name, summed) for own in kernel.tensors
+    }
+    footprint = Footprint(kernel, chip, tile, sum_is_cut)
+    fits = np.broadcast_to(footprint.fits(fewest_banks), sides).copy()
+    surely_fits = np.broadcast_to(footprint.fits(dict.fromkeys(fewest_banks, BANKS)), sides)
+    for stage in kernel.stages:
+        if isinstance(stage, ir.Product) and stage.most_terms:
+            terms = math.prod(tile[axis.name] for axis in kernel.axes_with("sum"))
+            fits &= terms <= stage.most_terms
+    fits &= (fits & surely_fits).cumsum(-1) <= _CUTS_OF_A_SUM
+    return {name: np.broadcast_to(tile[name], sides)[fits] for name in tile}, int(fits.sum())
+
+
+def grids_for(kernel: ir.Kernel, chip: Chip) -> list[Grid]:
+    if not kernel.axes_with("columns"):
+        return [Grid(chip.cores, 1)]
+    size = chip.cores_per_cluster
+    grids = []
+    by_cluster = _splits(chip.clusters)
+    by_core = _splits(chip.cores)
+    if chip.compiler.whole_items:  # clusters differ only in their rows
+        by_core = [(chip.clusters * rows, columns) for rows, columns in _splits(size)]
+        by_cluster = [(chip.clusters, 1)]
+    for outer in SIDES:
+        grids += [Grid(rows, columns, outer) for rows, columns in by_core]
+        if size > 1:
+            grids += [Grid(a * size, b, outer, "rows", size) for a, b in by_cluster]
+            grids += [Grid(a, b * size, outer, "columns", size) for a, b in by_cluster]
+    return grids
+
+
+def _splits(total: int) -> list[tuple[int, int]]:
+    """Pairs whose product is at most `total`, and of which neither could be larger."""
+    return sorted({(total // b, b) for b in (total // a for a in range(1, total + 1))})

@@ -1,0 +1,284 @@
+"""A quick estimate of a kernel's cycles, for thousands of tilings at once."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from mlu_bridges.kernel import ir
+from mlu_bridges.lowering.buffer import route_of
+from mlu_bridges.lowering.pipeline import BANKS
+from mlu_bridges.tiling.candidates import CUT_ROLES, Footprint, Tiles
+from mlu_bridges.tiling.stage_costs import stage_cycles
+from mlu_bridges.tiling.tile import SIDES, Grid, Side, cores_used, other, summing_stages
+from mlu_sim.chip import Chip
+from mlu_sim.dtypes import Array
+from mlu_sim.isa.index import Ints, ceil_div, evaluate, larger
+from mlu_sim.isa.notation import Name
+from mlu_sim.isa.operands import DRAM, GSRAM, dense_strides
+from mlu_sim.timing import costs
+
+# Among nearly equal tilings, prefer the one with fewer steps and less traffic.
+_CYCLES_PER_STEP = 16
+_TRAFFIC_WEIGHT = 0.03
+_HELD_WEIGHT = 0.5
+
+
+class _Copy(NamedTuple):
+    """One tile of a tensor on its way, for each candidate."""
+
+    tensor: ir.Tensor
+    follows: frozenset[ir.Role]
+    port_cycles: Ints
+    access: costs.Access
+    across_rows: Side | None  # along which neighbouring tiles share the rows of DRAM
+
+
+class _Count(NamedTuple):
+    on_one_core: Ints
+    in_all: Ints
+
+
+class _Copies(NamedTuple):
+    on_one_core: Ints
+    in_all: Ints
+    are_innermost: Ints
+
+
+class _Deal:
+    """How many tiles each core gets. Arrays are [grid, tile]."""
+
+    def __init__(self, grids: Sequence[Grid], tiles: dict[ir.Role, Ints]) -> None:
+        self.grids = grids
+        self.tiles = tiles
+        self.cores: dict[Side, Ints] = {
+            side: cores_used(tiles[side], _column([grid.cores_along(side) for grid in grids]))
+            for side in SIDES
+        }
+        self.turns = {side: ceil_div(tiles[side], cores) for side, cores in self.cores.items()}
+        self.busy_cores = self.cores["rows"] * self.cores["columns"]
+        self.results = _Count(
+            self.turns["rows"] * self.turns["columns"], tiles["rows"] * tiles["columns"]
+        )
+        rows_are_fast = _column([grid.fast == "rows" for grid in grids])
+        neighbours = np.where(rows_are_fast, self.cores["rows"], self.cores["columns"])
+        self.sharers = neighbours / ceil_div(neighbours, _column([grid.sharers for grid in grids]))
+
+    def copies(self, follows: frozenset[ir.Role], sum_is_a_loop: Ints) -> _Copies:
+        """Of the tiles of an input."""
+        changes_with_sum = sum_is_a_loop & ("sum" in follows)
+        innermost = changes_with_sum | _column(
+            [other(grid.outer) in follows for grid in self.grids]
+        )
+        steps = self.tiles["sum"] if "sum" in follows else 1
+        # Otherwise it follows one side at most, whose loop is the outer one.
+        hoisted = _Count(1, self.busy_cores)
+        for side in SIDES:
+            if side in follows:
+                hoisted = _Count(self.turns[side], self.tiles[side] * self.cores[other(side)])
+        return _Copies(
+            np.where(innermost, self.results.on_one_core * steps, hoisted.on_one_core),
+            np.where(innermost, self.results.in_all * steps, hoisted.in_all),
+            innermost,
+        )
+
+
+def _column(by_grid: Sequence[object]) -> Array:
+    return np.array(by_grid)[:, None]
+
+
+class Outlook(NamedTuple):
+    """By grid and tile."""
+
+    cycles: Array  # infinite where the tiles do not fit
+    single: Mapping[Name, Array]  # whether a tensor has to do with one bank
+
+
+@dataclass
+class _Traffic:
+    """The busy time of each queue and channel: in all, and before the first step can start."""
+
+    total: defaultdict[str, Ints] = field(default_factory=lambda: defaultdict(int))
+    first: defaultdict[str, Ints] = field(default_factory=lambda: defaultdict(int))
+    latency: Ints = 0
+    tail: Ints = 0  # after the last step
+    streamed: set[str] = field(default_factory=set)  # the channels that each step needs
+    bursts: Ints = 0
+    held: Ints = 0  # the time for which earlier kernels hold DRAM for this one
+    banks: dict[Name, Ints] = field(default_factory=dict)
+    shared: dict[Name, Ints] = field(default_factory=dict)  # whether it passes through the SRAM
+    # For each factor that stays while other tiles change: the wait if it had only one bank.
+    stalls: dict[Name, Ints] = field(default_factory=dict)
+
+    def add(self, resource: str, total: Ints, first: Ints = 0) -> None:
+        self.total[resource] = self.total[resource] + total
+        self.first[resource] = self.first[resource] + first
+
+
+class Estimate:
+    """A pipeline of three stages: copy in, compute, copy out."""
+
+    def __init__(self, kernel: ir.Kernel, chip: Chip, tile: Tiles, count: int) -> None:
+        self.kernel, self.chip, self.tile = kernel, chip, tile
+        self.tiles = {
+            role: math.prod(
+                map(self._tiles_along, kernel.axes_with(role)), start=np.ones(count, int)
+            )
+            for role in CUT_ROLES
+        }
+        summed = kernel.axes_with("sum")
+        self.sum_is_cut = np.any(
+            [np.zeros(count), *(tile[own.name] < own.size for own in summed)], 0
+        )
+        self.sum_is_a_loop = self.sum_is_cut | bool(kernel.stops_by)
+        self.footprint = Footprint(kernel, chip, tile, self.sum_is_cut)
+        cycles = [stage_cycles(stage, kernel, tile, chip) for stage in kernel.stages]
+        self.step_cycles = sum(cycles[i] for i in summing_stages(kernel) or range(len(cycles)))
+        self.result_cycles = sum(cycles) - self.step_cycles  # outside the sum
+        copies = list(map(self._copy, kernel.tensors))
+        self.inputs = [copy for copy in copies if copy.tensor.name not in kernel.written]
+        self.outputs = [copy for copy in copies if copy.tensor.name in kernel.written]
+
+    def _tiles_along(self, axis: ir.Axis) -> Ints:
+        """For a sum that stops early, on average on the core that gets the latest rows."""
+        if axis.stop is not None:
+            tile = self.tile
+            across = math.prod(
+                ceil_div(own.size, tile[own.name])
+                for own in self.kernel.axes_with("rows")
+                if own.name not in self.kernel.stops_by
+            )
+            at_once = ceil_div(self.chip.cores, across)
+            known = {
+                own.name: (own.size + at_once * tile[own.name]) // 2 for own in self.kernel.axes
+            }
+            known |= {own.name: own.high for own in self.kernel.parameters}
+            stop = evaluate(axis.stop, dict(known.items()))
+            return np.minimum(stop / tile[axis.name] + 0.5, ceil_div(axis.size, tile[axis.name]))
+        return ceil_div(axis.size, self.tile[axis.name])
+
+    def _copy(self, tensor: ir.Tensor) -> _Copy:
+        kernel = self.kernel
+        chip = self.chip
+        size = tensor.dtype.itemsize
+        extents = tensor.extents(self.tile)
+        strides = list(tensor.strides)
+        if not route_of(tensor, kernel):  # it is gathered from
+            strides = [stride or costs.SCATTERED for stride in strides]
+        run = costs.run_length(extents, strides, dense_strides(extents))
+        inside = list(map(np.minimum, extents, tensor.shape))
+        axes = (kernel.axis[name] for name in tensor.axes)
+        return _Copy(
+            tensor,
+            follows=frozenset(axis.role for axis in axes if axis.size > 1),
+            port_cycles=costs.port_cycles(chip, math.prod(extents), size, run),
+            access=costs.access(chip, tensor.memory, inside, strides, size),
+            across_rows=self._dense_side(tensor),
+        )
+
+    def _dense_side(self, tensor: ir.Tensor) -> Side | None:
+        dense = {
+            dim.axis for dim, stride in zip(tensor.dims, tensor.strides, strict=True) if stride == 1
+        }
+        last = ((side, self.kernel.axes_with(side)[-1:]) for side in SIDES)
+        return next((side for side, axes in last if axes and axes[0].name in dense), None)
+
+    def _channel_cycles(self, copy: _Copy, deal: _Deal) -> Ints:
+        sharers: Ints = 1
+        kind = costs.kind_of(self.chip, copy.tensor.memory)
+        if copy.across_rows and kind and not costs.streams_alone(kind, copy.access):
+            axis = self.kernel.axes_with(copy.across_rows)[-1]
+            sharers = np.minimum(deal.cores[copy.across_rows], self._tiles_along(axis))
+        return costs.service(self.chip, copy.tensor.memory, copy.access, sharers).cycles
+
+    def judge(self, grids: Sequence[Grid]) -> Outlook:
+        deal = _Deal(grids, self.tiles)
+        traffic = _Traffic()
+        copies = functools.cache(lambda follows: deal.copies(follows, self.sum_is_a_loop))
+        for copy in self.inputs:
+            self._copy_in(copy, copies(copy.follows), deal, traffic)
+        # A store has the whole of the next sum to finish in.
+        single = {
+            copy.tensor.name: self.sum_is_cut & (self.tiles["sum"] > 2) for copy in self.outputs
+        }
+        for copy in self.outputs:
+            self._copy_out(copy, deal, traffic)
+        banks = traffic.banks | {n: np.where(own, 1, traffic.banks[n]) for n, own in single.items()}
+        cramped = ~self.footprint.fits(banks, traffic.shared)
+        single |= {name: cramped & (stall > 0) for name, stall in traffic.stalls.items()}
+        banks |= {name: np.where(single[name], 1, banks[name]) for name in traffic.stalls}
+        cycles = self._cycles(deal, traffic, cramped * sum(traffic.stalls.values()))
+        return Outlook(np.where(self.footprint.fits(banks, traffic.shared), cycles, np.inf), single)
+
+    def _copy_in(self, copy: _Copy, copies: _Copies, deal: _Deal, traffic: _Traffic) -> None:
+        tensor, follows, port, *_ = copy
+        channel = self._channel_cycles(copy, deal)
+        if tensor.held:
+            traffic.banks[tensor.name] = copies.on_one_core
+            traffic.held = copies.in_all * channel
+            return
+        all_at_once = deal.busy_cores * channel
+        in_all = copies.in_all * channel
+        latency = costs.channel_latency(self.chip, tensor.memory)
+        shared = self._is_shared(tensor, deal.grids)
+        if shared.any():
+            sharers = np.where(shared, deal.sharers, 1)
+            all_at_once, in_all = all_at_once / sharers, in_all / sharers
+            latency += self.chip.sram.latency * shared
+            traffic.shared[tensor.name] = shared
+            traffic.add("move", copies.on_one_core * (shared * port), shared * port)
+            traffic.add("load", copies.on_one_core * (~shared * port), ~shared * port)
+        else:
+            traffic.add("load", copies.on_one_core * port, port)
+        traffic.add(tensor.memory, in_all, all_at_once)
+        traffic.latency = larger(traffic.latency, latency)
+        traffic.banks[tensor.name] = np.minimum(copies.on_one_core, BANKS)
+        if "sum" in follows:
+            traffic.streamed.add(tensor.memory)
+        if tensor.name in self.kernel.factors:
+            refill = latency + np.maximum(port, all_at_once) + shared * port
+            traffic.stalls[tensor.name] = ~copies.are_innermost * (copies.on_one_core - 1) * refill
+
+    def _is_shared(self, tensor: ir.Tensor, grids: Sequence[Grid]) -> Array:
+        """Whether a cluster fetches it once for all its cores."""
+        kernel = self.kernel
+        axes = {side: [axis.name for axis in kernel.axes_with(side)] for side in SIDES}
+        along = {side: len(route_of(tensor, kernel, axes[side])) > 1 for side in SIDES}
+        return _column([grid.sharers > 1 and along[grid.fast] for grid in grids])
+
+    def _copy_out(self, copy: _Copy, deal: _Deal, traffic: _Traffic) -> None:
+        tensor, _, port, *_ = copy
+        channel = self._channel_cycles(copy, deal)
+        traffic.add("store", deal.results.on_one_core * port)
+        traffic.add(tensor.memory, deal.results.in_all * channel)
+        traffic.banks[tensor.name] = np.minimum(deal.results.on_one_core, BANKS)
+        if tensor.memory in traffic.streamed:
+            # The cores end their sums together, and their stores hold up the next tiles.
+            beyond = np.maximum(deal.busy_cores * channel - BANKS * self.step_cycles, 0)
+            traffic.bursts = traffic.bursts + (deal.results.on_one_core - 1) * beyond
+        last_store = np.maximum(port, deal.busy_cores * channel)
+        traffic.tail = traffic.tail + last_store + costs.channel_latency(self.chip, tensor.memory)
+
+    def _cycles(self, deal: _Deal, traffic: _Traffic, stalls: Ints) -> Ints:
+        total, first, step = traffic.total, traffic.first, self.step_cycles
+        steps = deal.results.on_one_core * self.tiles["sum"]
+        compute = steps * step + deal.results.on_one_core * self.result_cycles
+        relay = first["move"] + traffic.latency
+        head = _longest(first["load"], first[DRAM], first[GSRAM]) + relay
+        cycles = _longest(
+            head + compute + stalls + traffic.bursts + traffic.tail,
+            _longest(total["load"], total["move"]) + traffic.latency + step + traffic.tail,
+            head + step + total["store"],
+            _longest(total[DRAM], total[GSRAM]) + relay + step,
+            steps * (traffic.latency + step) / BANKS,
+        )
+        cycles = cycles + _HELD_WEIGHT * traffic.held
+        return cycles + _CYCLES_PER_STEP * steps + _TRAFFIC_WEIGHT * (total[DRAM] + total[GSRAM])
+
+
+def _longest(*times: Ints) -> Ints:
+    return functools.reduce(np.maximum, times)

@@ -1,0 +1,1 @@
+"""All HTML: a page for each kind of result."""

@@ -1,0 +1,24 @@
+"""The page of any result, in a frame that a notebook can show."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lite_mlu.language.generation.estimate import GenerationReport
+from lite_mlu.pages.comparison import comparison_page
+from lite_mlu.pages.generation import generation_page
+from lite_mlu.pages.rendering import framed, report_page
+from lite_mlu.pages.sweep import sweep_page
+from lite_mlu.quantization.comparison import Comparison
+from lite_mlu.reports.report import Report
+from lite_mlu.sweeping.runner import Sweep
+
+_PAGES: dict[type, Callable[[Any], str]] = {
+    Comparison: comparison_page,
+    GenerationReport: generation_page,
+    Report: report_page,
+    Sweep: sweep_page,
+}
+
+
+def framed_page(result: object) -> str:
+    return framed(_PAGES[type(result)](result))

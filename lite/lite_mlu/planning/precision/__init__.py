@@ -1,0 +1,1 @@
+"""The quantizers that a `precision` puts into a network."""

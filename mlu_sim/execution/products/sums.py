@@ -1,0 +1,212 @@
+"""The sums of `matmul` and `conv` as host calls."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mlu_sim import isa
+from mlu_sim.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, Array, DType, is_float
+from mlu_sim.execution.native.code import LANES
+from mlu_sim.execution.native.product import panel_width
+from mlu_sim.execution.products.offset_tables import (
+    Band,
+    offsets_along,
+    product_call,
+    product_table,
+    stored,
+)
+from mlu_sim.execution.products.packing import (
+    Factor,
+    Packing,
+    as_it_lies,
+    groups_last,
+    in_panels,
+    pack_calls,
+    packed_once,
+)
+from mlu_sim.execution.tables.calls import (
+    WORKSPACE,
+    HostLoop,
+    NativeCall,
+    Strided,
+    axes_of,
+    distinct_rows,
+    is_one,
+    loop_call,
+    side_by_side,
+    values_at,
+)
+from mlu_sim.execution.tables.memories import Memories, Workspace
+from mlu_sim.formula import IDENTITY, Formula, Term
+from mlu_sim.isa.index import Ints, greatest, round_up
+
+# The host multiplies in the narrowest type that keeps the sums exact. Less its zero point, an
+# 8-bit value fits int16, and float64 holds sums of 2^21 products of 16-bit values.
+HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16, INT64: FLOAT64}
+_MOST_BYTES_COPIED = 1 << 28
+_FEW_USES = 4
+
+
+class Contraction:
+    """Lines the operands up on one list of axes: those of `out`, the taps, and the channels."""
+
+    def __init__(self, work: isa.MatMul | isa.Conv, out: Sequence[Ints], w: Sequence[Ints]) -> None:
+        self.work = work
+        self.rank = len(out)
+        self.taps = tuple(w[2:-1]) if isinstance(work, isa.Conv) else ()
+        self._out_shape = tuple(out)
+
+    def x(self, x: Strided) -> Strided:
+        last = self.rank - 1
+        lined = x.arranged([*range(last), None, *[None] * len(self.taps), last])
+        if not isinstance(self.work, isa.Conv):
+            return lined
+        shape, strides = list(lined.shape), list(lined.strides)
+        windows = zip(self.taps, self.work.strides, self.work.dilations, strict=True)
+        for i, (taps, stride, dilation) in enumerate(windows):
+            step = x.step(i + 1)
+            shape[i + 1] = self._out_shape[i + 1]
+            strides[i + 1] = step * stride
+            shape[self.rank + i] = taps
+            strides[self.rank + i] = step * dilation
+        return replace(lined, shape=tuple(shape), strides=tuple(strides))
+
+    def w(self, w: Strided) -> Strided:
+        if isinstance(self.work, isa.Conv):
+            return w.arranged([*[None] * (self.rank - 2), *range(self.rank)])
+        return w.arranged([*range(self.rank - 2), None, self.rank - 2, self.rank - 1])
+
+    def out(self, out: Strided) -> Strided:
+        return out.arranged([*range(self.rank), *[None] * (len(self.taps) + 1)])
+
+
+def sum_calls(
+    work: isa.MatMul | isa.Conv,
+    shape: Sequence[Ints],
+    x: Factor,
+    w: Factor,
+    memories: Memories,
+    workspace: Workspace,
+    target: Strided | None,
+) -> tuple[list[NativeCall], Strided]:
+    """The calls that compute the sums, and where they leave them.
+
+    That may be the `target`, which holds any partial sums. They are then added.
+    """
+    lines = Contraction(work, shape, w.values.shape)
+    w = w.with_operands([lines.w(operand) for operand in w.operands])
+    if isinstance(work, isa.Conv) and _runs_along_groups(shape, w.values.shape[-1]):
+        turned = (*range(len(shape) - 2), -1, -2)
+        sums = workspace.take(work.sum_type, [shape[axis] for axis in turned]).arranged(turned)
+        if is_worth_keeping(w, memories):
+            w = Factor(packed_once(w, groups_last(w.values, lines.rank - 2), memories).layout, 0)
+        return [_plain_call(lines, sums, x, w)], sums
+    packs_once = is_worth_keeping(w, memories)
+    if not packs_once and _runs_along_the_sum(shape, x, w, memories):
+        sums = workspace.take(work.sum_type, shape)
+        return [_plain_call(lines, sums, x, w)], sums
+    calls = []
+    dtype = HOST_TYPES[work.sum_type]
+    rows = x.values
+    if rows.dtype != dtype or not is_float(rows.dtype):
+        room = [*map(greatest, rows.shape[:-1]), round_up(greatest(rows.shape[-1]), 2)]
+        rows = workspace.take(dtype, rows.shape, room)
+        calls.append(loop_call(rows, x.operands, x.centred)._replace(prepares=True))
+    width = panel_width(dtype)
+    filters = in_panels(w.values, lines.rank - 1, dtype, width)
+    if packs_once:
+        filters = packed_once(w, filters, memories)
+    elif _has_few_rows(shape) and (unpacked := as_it_lies(w.values, lines.rank - 1, width)):
+        filters = unpacked
+    else:
+        filters = filters.at(WORKSPACE, workspace.take(UINT8, [filters.size]).offset)
+        calls += [call._replace(prepares=True) for call in pack_calls(w, filters)]
+    room = [*map(greatest, shape[:-1]), round_up(greatest(shape[-1]), LANES)]
+    sum_type = INT32 if dtype == INT16 else dtype
+    direct = target and _takes_vectors(target, sum_type)
+    sums = target if target and direct else workspace.take(sum_type, shape, room)
+    adds = bool(direct and work.partial)
+    rows = lines.x(rows)
+    if dtype == INT16:
+        rows = rows.part(-1, 0, filters.layout.shape[-1], every=2)
+    calls.append(_product_call(rows, filters, lines.out(sums), adds, memories))
+    if dtype == FLOAT64:
+        exact = replace(sums, dtype=INT64)
+        return [*calls, loop_call(exact, [sums], IDENTITY)], exact
+    return calls, sums
+
+
+def _takes_vectors(out: Strided, dtype: DType) -> bool:
+    whole = not np.any(out.shape[-1] % LANES)
+    return whole and out.dtype == dtype and out.strides[-1] == dtype.itemsize
+
+
+def _runs_along_groups(out: Sequence[Ints], channels: Ints) -> bool:
+    """Whether the groups fill the host's vectors better than the filters of one would."""
+    groups, filters = greatest(out[-2]), greatest(out[-1])
+    return groups > filters and (is_one(out[-1]) or (is_one(channels) and filters <= LANES // 2))
+
+
+def is_worth_keeping(w: Factor, memories: Memories) -> bool:
+    """Packed filters are a second copy, which a large model gets only of tiles that it reuses."""
+    if any(operand.memory not in memories.constants for operand in w.operands):
+        return False
+    if memories.constant_bytes <= _MOST_BYTES_COPIED or w.values.dtype != FLOAT32:
+        return True
+    return len(np.unique(w.values.offset)) * _FEW_USES < np.size(w.values.offset)
+
+
+def _runs_along_the_sum(out: Sequence[Ints], x: Factor, w: Factor, memories: Memories) -> bool:
+    """Whether a stored filter is best read as it lies, in vectors along the sum."""
+    dense = all(own.values.strides[-1] == FLOAT32.itemsize for own in (x, w))
+    stored = w.values.memory in memories.constants and x.values.dtype == FLOAT32
+    return dense and stored and _has_few_rows(out)
+
+
+def _has_few_rows(out: Sequence[Ints]) -> bool:
+    """Packing a filter for so few would take longer than using it."""
+    return math.prod(map(greatest, out[:-1])) <= _FEW_USES
+
+
+def _plain_call(lines: Contraction, sums: Strided, x: Factor, w: Factor) -> NativeCall:
+    """The sums as one loop nest, on the operands as they lie."""
+    inputs = [*map(lines.x, x.operands), *w.operands]
+    split = len(x.operands)
+
+    def product(*terms: Term) -> Term:
+        left = x.centred(*terms[:split])
+        right = w.centred(*terms[split:])
+        return (left.cast(INT64) if sums.dtype == INT64 else left) * right
+
+    return loop_call(lines.out(sums), inputs, Formula.of(product, len(inputs)), "add")
+
+
+def _product_call(
+    x: Strided, filters: Packing, out: Strided, adds: bool, memories: Memories
+) -> NativeCall:
+    w, columns = filters.layout, filters.lanes_axis
+    operands = [x, w, out]
+    batch = axes_of(operands, [p for p in range(columns) if not is_one(w.shape[p])])
+    rows = axes_of(operands, [p for p in range(columns) if is_one(w.shape[p])])
+    *taps, depth = axes_of(operands, range(columns + 1, len(x.shape))) or [HostLoop(1, (0, 0, 0))]
+    extents = side_by_side([loop.extent for loop in (*batch, *rows, *taps, depth)])
+    firsts, which = distinct_rows(extents)
+    x_step, w_step, _ = depth.strides
+    tables = []
+    for first in firsts:
+        x_rows, _, out_rows = _offsets(rows, first)
+        x_taps, w_taps, _ = _offsets(taps, first)
+        runs = side_by_side([x_taps, w_taps, values_at(depth.extent, first)])
+        batches = side_by_side(_offsets(batch, first))
+        bands = [Band(x_rows, out_rows, runs)]
+        tables.append(product_table(bands, x_step, w_step, filters, batches))
+    table = stored(tables, which, memories)
+    return product_call(x.pointer, filters, out.pointer, table, out.shape[columns], adds)
+
+
+def _offsets(loops: Sequence[HostLoop], instance: Array) -> list[Array]:
+    """Those of x, w and out."""
+    extents = [values_at(loop.extent, instance) for loop in loops]
+    return [offsets_along(extents, [loop.strides[own] for loop in loops]) for own in range(3)]

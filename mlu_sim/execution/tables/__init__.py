@@ -1,0 +1,1 @@
+"""Tables of native calls, and the host's memory that they address."""
