@@ -11,16 +11,14 @@ MEMORY_BYTES = 64 << 30
 ESTIMATED_BYTES = 4 << 40  # of a program that is only timed
 RANK = 24
 NODES = 200_000
-KERNEL_RUNS = 500_000
+KERNEL_RUNS = 5_000_000
 NESTING = 16
 TRIPS = 100_000  # of a loop that the host drives
 HOLD = 64  # kernels, from the first load of a held tile to its use
+INDEX = 1 << 40  # the value of an index
 TERMS = 1 << 42  # that one instruction sums
 FORMULA_STEPS = 1024
-# Instructions that one program issues, summed over its cores.
-ISSUED_INSTRUCTIONS = 60_000_000
-ESTIMATED_INSTRUCTIONS = 400_000_000  # if it is only timed
-ESTIMATED_STEPS = 20_000_000  # and if no core issues more than this
+ISSUED_INSTRUCTIONS = 60_000_000  # of a program that is run or traced, summed over its cores
 
 
 def check_tensor(name: str, shape: Sequence[int], itemsize: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_sim import limits
+from mlu_sim.abridging import Budget, iterations_kept, sample
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
@@ -23,7 +24,6 @@ from mlu_sim.isa.program import Kernel, Let, Loop, Statement, instructions_in
 # What a step waits for, where that is not the step of a signal.
 NOTHING = -1
 EARLIER_KERNELS = -2
-_INDEX_LIMIT = 1 << 40
 
 
 @dataclass(eq=False)
@@ -35,6 +35,7 @@ class Scope:
     variables: dict[str, Ints]
     length: int = 0  # steps in one iteration
     start: int = 0  # the loop's first step within an iteration of the parent
+    weights: Array | None = None  # if loops are abridged: for how many instances each stands
     _values: dict[Index, Ints] = field(default_factory=dict)
     _ranges: dict[Index, range] = field(default_factory=dict)
     _hulls: dict[Tile, Region] = field(default_factory=dict)
@@ -58,6 +59,10 @@ class Scope:
         """Whether every core takes every iteration."""
         return bool(self.active.all())
 
+    @cached_property
+    def instance_weights(self) -> Ints:
+        return 1 if self.weights is None else self.select(self.weights)
+
     def select(self, grid: Array) -> Array:
         full = np.empty(self.active.shape, np.int64)
         full[...] = grid
@@ -70,7 +75,7 @@ class Scope:
             value = self.select(evaluate(index, self.variables))
             low = least(value)
             high = greatest(value)
-            if max(-low, high) > _INDEX_LIMIT:
+            if max(-low, high) > limits.INDEX:
                 raise Error(f"The value of {index} is too large.")
             self._ranges[index] = range(low, high + 1)
             self._values[index] = value = low if low == high else value
@@ -172,15 +177,27 @@ class Trace:
     All cores take the same steps. A core whose loop is shorter passes the surplus in no time.
     """
 
-    def __init__(self, kernel: Kernel, chip: Chip) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        chip: Chip,
+        arguments: Mapping[str, int] = {},
+        budget: Budget | None = None,
+    ) -> None:
+        """Without a `budget` it has every iteration."""
         self.kernel, self.chip = kernel, chip
         self._model: Trace | None = None
         self.sites: list[Site] = []
         self._passed = 0
-        root = Scope(None, np.ones(kernel.cores, bool), {CORE.name: np.arange(kernel.cores)})
+        self._kept = iterations_kept(kernel, arguments, budget) if budget else {}
+        variables = {name: np.int64(value) for name, value in arguments.items()}
+        root = Scope(
+            None, np.ones(kernel.cores, bool), variables | {CORE.name: np.arange(kernel.cores)}
+        )
         self._site_of = self._unfold(kernel.body, root)  # by step: a position in `sites`
         self.length = root.length
         self.work = _working(self.sites)
+        self.is_abridged = any(site.scope.weights is not None for site in self.sites)
 
     @property
     def model(self) -> Trace:
@@ -212,7 +229,7 @@ class Trace:
                 self.sites.append(Site(statement, scope, scope.length, self._passed))
                 self._passed += 1
                 scope.length += 1
-            elif inner := _enter(statement, scope):
+            elif inner := _enter(statement, scope, self._kept.get(id(statement))):
                 iteration = self._unfold(statement.body, inner)
                 scope.length += inner.length * len(inner.active)
                 check_issued(scope.length * scope.active.size)
@@ -276,10 +293,10 @@ def _working(sites: Sequence[Site]) -> list[Site]:
     return [site for site in sites if not isinstance(site.instruction, Sync)]
 
 
-def check_issued(count: int, limit: int = limits.ISSUED_INSTRUCTIONS) -> None:
-    if count > limit:
+def check_issued(count: int) -> None:
+    if count > limits.ISSUED_INSTRUCTIONS:
         raise Error(
-            f"The program issues over {limit:,} instructions, which is the "
+            f"The program issues over {limits.ISSUED_INSTRUCTIONS:,} instructions, which is the "
             "limit. Use a smaller input, or a chip with larger memories."
         )
 
@@ -290,15 +307,20 @@ def _define(variables: dict[str, Ints], name: str, value: Ints) -> None:
     variables[name] = np.asarray(value, np.int64)
 
 
-def _enter(loop: Loop, scope: Scope) -> Scope | None:
+def _enter(loop: Loop, scope: Scope, most_kept: int | None) -> Scope | None:
     if scope.active.ndim > limits.NESTING:
         raise Error(f"Loops nest more than {limits.NESTING} deep, which is the limit.")
     longest = scope.greatest(loop.count)
     if longest <= 0:
         return None
-    check_issued(longest * math.prod(scope.active.shape))
-    iterations = np.arange(longest).reshape(-1, *[1] * scope.active.ndim)
-    active = scope.active & (iterations < evaluate(loop.count, scope.variables))
+    counts = evaluate(loop.count, scope.variables)
+    kept = sample(longest, most_kept) if most_kept else None
+    check_issued((len(kept.values) if kept else longest) * math.prod(scope.active.shape))
+    iterations = (kept.values if kept else np.arange(longest)).reshape(-1, *[1] * scope.active.ndim)
+    active = scope.active & (iterations < counts)
     variables = dict(scope.variables)
     _define(variables, loop.variable, iterations)
-    return Scope(scope, active, variables, start=scope.length)
+    weights = scope.weights
+    if kept:
+        weights = kept.weights(counts, scope.active.ndim) * (1 if weights is None else weights)
+    return Scope(scope, active, variables, start=scope.length, weights=weights)

@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
 
 import numpy as np
 
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
+from mlu_sim.execution.moves import Moves
 from mlu_sim.execution.native.code import WORD_BYTES
 from mlu_sim.execution.native.dispatcher import (
     CountField,
@@ -21,9 +21,7 @@ from mlu_sim.execution.native.dispatcher import (
     dispatcher,
 )
 from mlu_sim.execution.native.loop_nest import Fault
-from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.execution.tables.phases import Phase
-from mlu_sim.isa.index import evaluate, variables_of
 
 _FAULTS = {
     Fault.FLOAT16_OVERFLOW: "A value in or after {!r} overflows float16, whose largest is 65504.",
@@ -45,41 +43,34 @@ def host_threads() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Turn(NamedTuple):
-    """A phase, with the variables of the repeats that it runs in."""
-
-    phase: Phase
-    variables: Mapping[str, int]
-
-
 class Itinerary:
     """The phases in the order of a run, as the table that the dispatcher reads."""
 
-    def __init__(self, turns: Sequence[Turn], memories: Memories) -> None:
-        self._phases = [turn.phase for turn in turns]
-        self._table = np.zeros((len(turns), len(PhaseField)), np.int64)
+    def __init__(self, phases: Sequence[Phase], moves: Moves) -> None:
+        self._phases, self._moves = phases, moves
+        self._table = np.zeros((len(phases), len(PhaseField)), np.int64)
         fields = [PhaseField.SHARES, PhaseField.EDGES, PhaseField.ROWS, PhaseField.COST]
         entries = {
             phase: (phase.shares, phase.edges.ctypes.data, phase.rows.ctypes.data, phase.cost)
             for phase in set(self._phases)
         }
         self._table[:, fields] = np.reshape([entries[own] for own in self._phases], (-1, 4))
-        self._moves, counts = _moves(turns, memories)
-        firsts = np.cumsum(counts) - counts
-        self._table[:, PhaseField.MOVES] = (
-            self._moves.ctypes.data + firsts * len(MoveField) * WORD_BYTES
-        )
-        self._table[:, PhaseField.MOVE_COUNT] = counts
+        firsts = np.cumsum(moves.counts) - moves.counts
+        self._table[:, PhaseField.MOVES] = firsts * len(MoveField) * WORD_BYTES
+        self._table[:, PhaseField.MOVE_COUNT] = moves.counts
         shared = sum(phase.elements for phase in self._phases if phase.shares > 1)
         widest = max((phase.shares for phase in entries), default=1)
         self.useful_threads = max(min(widest, shared // _ELEMENTS_FOR_A_THREAD), 1)
-        self.bytes = self._table.nbytes + self._moves.nbytes + sum(own.bytes for own in entries)
+        self.bytes = self._table.nbytes + sum(phase.bytes for phase in entries)
 
-    def follow(self, addresses: Sequence[int], flags: Array) -> None:
+    def follow(self, addresses: Sequence[int], flags: Array, arguments: Mapping[str, int]) -> None:
         """With a thread for each table of the memories' addresses."""
+        moves = self._moves.rows_for(arguments)
+        table = self._table.copy()
+        table[:, PhaseField.MOVES] += moves.ctypes.data
         counts = np.zeros((len(self._table), len(CountField)), np.int64)
         abandoned = threading.Event()
-        travel = functools.partial(self._travel, counts, flags, abandoned)
+        travel = functools.partial(self._travel, table, counts, flags, abandoned)
         futures = []
         try:
             for memories in addresses[1:]:
@@ -93,34 +84,15 @@ class Itinerary:
             raise Error(_FAULTS[Fault(int(flags.argmax()))].format(last.layer))
 
     def _travel(
-        self, counts: Array, flags: Array, abandoned: threading.Event, memories: int
+        self, table: Array, counts: Array, flags: Array, abandoned: threading.Event, memories: int
     ) -> None:
         cursor = np.zeros(len(CursorField), np.int64)
         phases = len(self._table)
-        tables = (self._table.ctypes.data, counts.ctypes.data, cursor.ctypes.data)
+        tables = (table.ctypes.data, counts.ctypes.data, cursor.ctypes.data)
         while cursor[CursorField.PHASE] < phases and not flags.any() and not abandoned.is_set():
             if cursor[CursorField.IS_WAITING]:
                 time.sleep(_NAP_SECONDS)
             dispatcher()(*tables, memories, flags.ctypes.data, phases, _ELEMENTS_AT_ONCE)
-
-
-def _moves(turns: Sequence[Turn], memories: Memories) -> tuple[Array, Array]:
-    """Where the views go that move with repeats, and how many do so before each turn."""
-    moves: list[tuple[int, int, int]] = []
-    counts = np.zeros(len(turns), np.int64)
-    needs = {offset: variables_of(offset) for _, offset in memories.moving}
-    latest: Mapping[str, int] = {}
-    for number, (_, variables) in enumerate(turns):
-        if variables != latest:
-            moved = [
-                (view, memory, evaluate(offset, variables))
-                for (memory, offset), view in memories.moving.items()
-                if needs[offset] <= variables.keys()
-            ]
-            moves += moved
-            counts[number] = len(moved)
-        latest = variables
-    return np.array(moves, np.int64).reshape(-1, len(MoveField)), counts
 
 
 @functools.cache

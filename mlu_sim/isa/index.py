@@ -131,6 +131,25 @@ def variables_of(index: Index) -> set[str]:
     return {index.name} if isinstance(index, Variable) else set()
 
 
+def bounds(index: Index, known: Mapping[str, tuple[int, int]]) -> tuple[int, int]:
+    """A lowest and a highest value, from those of its variables. They need not be reached."""
+    if isinstance(index, Variable):
+        return known.get(index.name, (0, 0))
+    if not isinstance(index, Operation):
+        assert isinstance(index, int)
+        return index, index
+    left, right = bounds(index.left, known), bounds(index.right, known)
+    if index.symbol == "%":
+        return 0, right[1] - 1
+    apply = min if index.symbol == "min" else _OPERATORS[index.symbol]
+    corners = [apply(a, b) for a in left for b in right]
+    return min(corners), max(corners)
+
+
+def maximum(left: Index, right: Index) -> Index:
+    return left + right - combine("min", left, right)
+
+
 def substituted(index: Index, values: Mapping[str, Index]) -> Index:
     """With other expressions in the place of some variables."""
     if isinstance(index, Operation):

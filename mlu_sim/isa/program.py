@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array, DType, Shape
 from mlu_sim.isa import Instruction
-from mlu_sim.isa.index import Index
+from mlu_sim.isa.index import Index, evaluate
 from mlu_sim.isa.operands import DRAM, GSRAM
 
 
@@ -39,13 +39,15 @@ class Kernel:
     """One body for cores 0 to `cores` - 1.
 
     `useful_macs` is how many of its MACs the model asks for, if it also recomputes or pads.
+    `by_turn` has its layer in each turn of the outermost repeat, if that differs between turns.
     """
 
     layer: str
     ops: tuple[str, ...]
     cores: int
     body: tuple[Statement, ...]
-    useful_macs: int | None = None
+    useful_macs: Index | None = None
+    by_turn: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,10 @@ class Repeat:
 
 
 class Run(NamedTuple):
-    """One turn of a kernel."""
+    """One run of a kernel."""
 
     number: int  # of the kernel, in the order of the text
-    variables: Mapping[str, int]  # of the repeats around it
+    variables: Mapping[str, int]  # of the repeats around it, and the program's parameters
 
 
 def kernels_in(
@@ -75,17 +77,20 @@ def kernels_in(
             yield part, around
 
 
-def runs_of(
-    body: Sequence[Kernel | Repeat], number: int = 0, variables: Mapping[str, int] = {}
-) -> Iterator[Run]:
+def runs_of(program: Program) -> Iterator[Run]:
     """In the order of time."""
-    for part in body:
-        if isinstance(part, Repeat):
+
+    def runs(body: Sequence[Kernel | Repeat], number: int, known: dict[str, int]) -> Iterator[Run]:
+        for part in body:
+            if isinstance(part, Kernel):
+                yield Run(number, known)
+                number += 1
+                continue
             for turn in range(part.count):
-                yield from runs_of(part.body, number, {**variables, part.variable: turn})
-        else:
-            yield Run(number, variables)
-        number += len(list(kernels_in([part])))
+                yield from runs(part.body, number, known | {part.variable: turn})
+            number += sum(1 for _ in kernels_in(part.body))
+
+    return runs(program.body, 0, program.arguments)
 
 
 def instructions_in(body: Sequence[Statement]) -> Iterator[Instruction]:
@@ -108,12 +113,31 @@ class Buffer:
     name: str
     dtype: DType
     shape: Shape
-    useful_bytes: int | None = None
+    useful_bytes: Index | None = None
     kept: bool = False
 
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A name for one of several equal tensors: in each turn of a repeat, that turn's member."""
+
+    memory: str
+    variable: str  # of an outermost repeat
+    members: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A number that any index may name. Its `value` is given with a run, from `low` to `high`."""
+
+    name: str
+    low: int
+    high: int
+    value: int
 
 
 @dataclass(frozen=True)
@@ -127,6 +151,24 @@ class Program:
     body: tuple[Kernel | Repeat, ...]
     # The constants' values by memory. Timing needs none, so they are computed on demand.
     data: Mapping[str, Callable[[], Array]] = field(default_factory=dict, compare=False)
+    stacks: tuple[Stack, ...] = ()
+    parameters: tuple[Parameter, ...] = ()
+
+    @property
+    def arguments(self) -> dict[str, int]:
+        return {parameter.name: parameter.value for parameter in self.parameters}
+
+    def with_arguments(self, values: Mapping[str, int]) -> Program:
+        """Those that it has no parameter for are passed over."""
+        parameters = (
+            replace(own, value=values.get(own.name, own.value)) for own in self.parameters
+        )
+        return replace(self, parameters=tuple(parameters))
+
+    def useful_bytes(self, buffer: Buffer) -> int:
+        if buffer.useful_bytes is None:
+            return buffer.bytes
+        return min(max(int(evaluate(buffer.useful_bytes, self.arguments)), 0), buffer.bytes)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -138,6 +180,6 @@ class Program:
 
     @property
     def memory_sizes(self) -> dict[str, int]:
-        """The bytes in each memory that a view can name."""
+        """The bytes in each memory that a view can name, besides the stacks."""
         scratch = {DRAM: self.dram_bytes, GSRAM: self.gsram_bytes}
         return scratch | {buffer.memory: buffer.bytes for buffer in self.buffers}

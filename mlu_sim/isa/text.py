@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,11 +26,26 @@ from mlu_sim.isa.notation import (
     spell,
     spell_fields,
 )
-from mlu_sim.isa.program import Buffer, Kernel, Let, Loop, Program, Repeat, Statement
+from mlu_sim.isa.program import (
+    Buffer,
+    Kernel,
+    Let,
+    Loop,
+    Parameter,
+    Program,
+    Repeat,
+    Stack,
+    Statement,
+)
 
 FORMAT_VERSION = 1
 _INSTRUCTIONS: dict[str, type[isa.Instruction]] = {
     kind.__name__.lower(): kind for kind in isa.Instruction.__args__
+}
+_DECLARATIONS: dict[str, type] = {
+    "parameter": Parameter,
+    **dict.fromkeys(("input", "output", "constant"), Buffer),
+    "stack": Stack,
 }
 _GRAMMAR = "start: NAME arguments\n"
 
@@ -67,9 +83,10 @@ def spell_instruction(instruction: isa.Instruction) -> str:
 def disassemble(program: Program) -> str:
     lines = [f"version {FORMAT_VERSION}"]
     lines += [f"chip {spell(k)}, {spell(v)}" for k, v in program.chip.settings().items()]
-    for role in ("input", "output", "constant"):
-        for buffer in getattr(program, f"{role}s"):
-            lines.append(f"{role} {buffer.memory}, {', '.join(spell_fields(buffer)[1:])}")
+    for word in _DECLARATIONS:
+        for declared in getattr(program, f"{word}s"):
+            name, *_ = vars(declared).values()
+            lines.append(f"{word} {', '.join([name, *spell_fields(declared)[1:]])}")
     lines.append(f"scratch dram={program.dram_bytes}, gsram={program.gsram_bytes}")
     return "\n".join([*lines, *_spell_kernels(program.body, "")]) + "\n"
 
@@ -109,9 +126,7 @@ class _Reader:
     """Collects a program line by line."""
 
     settings: dict[str, object] = field(default_factory=dict)
-    buffers: dict[str, list[Buffer]] = field(
-        default_factory=lambda: {"input": [], "output": [], "constant": []}
-    )
+    declared: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     scratch: _Scratch = field(default_factory=_Scratch)
     body: list[Kernel | Repeat] = field(default_factory=list)
     open_blocks: list[tuple[Any, list[Any]]] = field(default_factory=list)
@@ -133,8 +148,8 @@ class _Reader:
             self.settings[setting.key] = setting.value
         elif word == "scratch":
             self.scratch = construct(_Scratch, arguments)
-        elif word in self.buffers:
-            self.buffers[word].append(construct(Buffer, arguments))
+        elif word in _DECLARATIONS:
+            self.declared[word].append(construct(_DECLARATIONS[word], arguments))
         else:
             raise Error(f"{word!r} cannot stand outside a kernel.")
 
@@ -174,13 +189,19 @@ def _parse(text: str, source: str) -> Program:
     read_lines(text, source, reader.read)
     if reader.open_blocks:
         raise Error(f"{source} stops inside a kernel or a loop: an 'end' is missing.")
-    if not reader.buffers["output"]:
+    if not reader.declared["output"]:
         raise Error(f"{source} declares no output.")
-    chip = _chip_with(reader.settings)
-    inputs, outputs, constants = map(tuple, reader.buffers.values())
-    scratch = reader.scratch
-    kernels = tuple(reader.body)
-    return Program(chip, inputs, outputs, constants, scratch.dram, scratch.gsram, kernels)
+    return Program(
+        _chip_with(reader.settings),
+        dram_bytes=reader.scratch.dram,
+        gsram_bytes=reader.scratch.gsram,
+        body=tuple(reader.body),
+        inputs=tuple(reader.declared["input"]),
+        outputs=tuple(reader.declared["output"]),
+        constants=tuple(reader.declared["constant"]),
+        stacks=tuple(reader.declared["stack"]),
+        parameters=tuple(reader.declared["parameter"]),
+    )
 
 
 def _chip_with(settings: Mapping[str, object]) -> Chip:

@@ -75,10 +75,13 @@ def _tickets(
     return tickets
 
 
-def _enqueue(number: int, kernel: Kernel, chip: Chip, lanes: dict[_Lane, deque[_Ticket]]) -> None:
+def _enqueue(
+    number: int, kernel: Kernel, program: Program, lanes: dict[_Lane, deque[_Ticket]]
+) -> None:
+    chip = program.chip
     signals: dict[str, list[dict[int, _Ticket]]] = defaultdict(list)  # by event, turn and core
     waits: Counter[str] = Counter()
-    for instruction, cores in issues_of(kernel):
+    for instruction, cores in issues_of(kernel, program.arguments):
         queue = isa.queue_of(instruction)
         owners = range(0, kernel.cores, chip.cores_per_cluster if queue == "fetch" else 1)
         step = _tickets(number, instruction, dict(enumerate(cores)), chip)
@@ -108,7 +111,7 @@ class PlainClock:
         self._now = program.chip.launch_cycles
         self._waiting: dict[_Lane, deque[_Ticket]] = defaultdict(deque)
         for number, (kernel, _) in enumerate(kernels_in_turn(program)):
-            _enqueue(number, kernel, program.chip, self._waiting)
+            _enqueue(number, kernel, program, self._waiting)
         self._started = {lane: deque[_Ticket]() for lane in self._waiting}
         self._channels: dict[str | None, deque[_Ticket]] = defaultdict(deque)
         self._unfinished = Counter(t.kernel for lane in self._waiting.values() for t in lane)

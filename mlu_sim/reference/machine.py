@@ -37,7 +37,9 @@ def run_plainly(program: Program, inputs: Mapping[str, Array]) -> dict[str, Arra
     shared |= {memory: np.frombuffer(array.tobytes(), UINT8) for memory, array in given.items()}
     local: dict[tuple[str, int], Array] = {}
     for kernel, repeats in kernels_in_turn(program):
-        for instruction, cores in issues_of(kernel):
+        for stack in (stack for stack in program.stacks if stack.variable in repeats):
+            shared[stack.memory] = shared[stack.members[repeats[stack.variable]]]
+        for instruction, cores in issues_of(kernel, program.arguments):
             if isinstance(instruction, isa.Sync):
                 continue
             for variables in filter(None, cores):

@@ -15,14 +15,14 @@ class Issue(NamedTuple):
     cores: Sequence[Variables | None]  # None for a core whose loop has ended
 
 
-def issues_of(kernel: Kernel) -> Iterator[Issue]:
-    return _unrolled(kernel.body, [{CORE.name: core} for core in range(kernel.cores)])
+def issues_of(kernel: Kernel, arguments: Variables) -> Iterator[Issue]:
+    return _unrolled(kernel.body, [arguments | {CORE.name: core} for core in range(kernel.cores)])
 
 
 def kernels_in_turn(program: Program) -> Iterator[tuple[Kernel, Mapping[str, int]]]:
-    """Each with the values of the repeats around it."""
+    """Each with the values of the repeats around it, and of the parameters."""
     kernels = program.kernels
-    return ((kernels[number], variables) for number, variables in runs_of(program.body))
+    return ((kernels[number], variables) for number, variables in runs_of(program))
 
 
 def _unrolled(body: Sequence[Statement], cores: Sequence[Variables | None]) -> Iterator[Issue]:

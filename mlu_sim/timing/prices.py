@@ -30,7 +30,7 @@ class Usage:
 
 class Prices:
     def __init__(self, trace: Trace, chip: Chip) -> None:
-        self.chip = chip
+        self.trace, self.chip = trace, chip
         self.usage = Usage()
         self.copied: dict[int, int] = {}  # by the number of each copy: its bytes, without padding
         self.channel = np.zeros(trace.length, np.int64)
@@ -38,6 +38,12 @@ class Prices:
         self.busy = np.zeros((trace.length, trace.kernel.cores), np.int64)
         self.service = np.zeros_like(self.busy)
         self.turn = np.zeros_like(self.busy)
+        # By cell of an abridged kernel: how many instances that are left out it stands for.
+        self.left_out = np.zeros_like(self.busy) if trace.is_abridged else None
+        if self.left_out is not None:
+            for site in (site for site in trace.sites if site.scope.weights is not None):
+                steps, cores = site.scope.instances
+                self.left_out[steps + site.position, cores] = site.scope.instance_weights - 1
         self._matrix = np.zeros(trace.kernel.cores, np.int64)
         self._vector = np.zeros(trace.kernel.cores, np.int64)
         for site in trace.work:
@@ -55,7 +61,10 @@ class Prices:
         def each(values: Ints) -> Ints:
             return values if chosen is True or not _varies(values) else values[chosen]
 
+        weights = site.scope.instance_weights
+
         def total(values: Ints) -> int:
+            values = values * weights
             return int(each(values).sum()) if _varies(values) else int(values) * len(cores)
 
         self.busy.put(cells, each(demand.busy))
@@ -72,8 +81,8 @@ class Prices:
             else:
                 usage.gsram_bytes += total(demand.service.bytes)
         elif isa.queue_of(site.work) == "compute":
-            np.add.at(self._matrix, cores, demand.matrix_cycles)
-            np.add.at(self._vector, cores, demand.vector_cycles)
+            np.add.at(self._matrix, cores, demand.matrix_cycles * weights)
+            np.add.at(self._vector, cores, demand.vector_cycles * weights)
             usage.vector_steps += total(demand.vector_steps)
         if demand.number_format:
             usage.macs[demand.number_format] += total(demand.macs)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +14,17 @@ import numpy as np
 from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
+from mlu_sim.isa.index import evaluate
 from mlu_sim.timing.prices import Prices, Usage, memory_used, performers
-from mlu_sim.timing.queues import play
-from mlu_sim.timing.streams import durations, stream_of
+from mlu_sim.timing.streams import Player, cell_times
 from mlu_sim.trace import Trace, check_issued
 from mlu_sim.verifier import Verified
 
 
 @dataclass(frozen=True)
 class KernelTiming:
+    """Of a kernel. One that serves another layer in each turn of a repeat has one for each."""
+
     layer: str
     ops: tuple[str, ...]
     runs: int
@@ -29,6 +32,7 @@ class KernelTiming:
     usage: Usage  # in each run
     macs: Counter[str]  # the useful ones, over all runs
     memory_used: dict[str, int]
+    cores: int
 
 
 class Activity(NamedTuple):
@@ -42,108 +46,127 @@ class Activity(NamedTuple):
     ends: Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Timing:
-    kernels: tuple[KernelTiming, ...]
-    ends: Sequence[int]  # of each run
     verified: Verified
     chip: Chip
-    least_bytes: int = 0  # of the inputs, outputs and constants, as far as the program needs them
-    launches: int = 1  # the other figures are over all of them, but for `ends`
+    durations: Array  # of each run, from the end of the one before
+    prices: Sequence[Prices] = field(repr=False)  # by kernel
+    player: Player = field(repr=False)
+    launches: int = 1  # the other figures are over all of them, but for `durations` and `ends`
 
     def repeated(self, count: int) -> Timing:
         """Of the program when it is launched so many times."""
-        if count == 1:
-            return self
-        kernels = tuple(
-            replace(
-                own,
-                runs=own.runs * count,
-                cycles=own.cycles * count,
-                macs=Counter({name: macs * count for name, macs in own.macs.items()}),
-            )
-            for own in self.kernels
-        )
-        return replace(self, kernels=kernels, least_bytes=self.least_bytes * count, launches=count)
+        return self if count == 1 else replace(self, launches=count)
+
+    @cached_property
+    def cycles(self) -> int:
+        return int(self.durations.sum()) * self.launches
+
+    @cached_property
+    def ends(self) -> list[int]:
+        """Of each run."""
+        return list(self.durations.cumsum().tolist())
+
+    @cached_property
+    def entries(self) -> Array:
+        """For each run, its place among the `kernels`."""
+        order = self.verified.order
+        counts = np.array([len(trace.kernel.by_turn) for trace in self.verified.traces], np.int64)
+        firsts = np.cumsum(counts.clip(1)) - counts.clip(1)
+        return np.asarray(firsts[order.kernels] + order.turns * (counts > 0)[order.kernels])
+
+    @cached_property
+    def kernels(self) -> tuple[KernelTiming, ...]:
+        runs = np.bincount(self.entries) * self.launches
+        cycles = np.zeros_like(runs)
+        np.add.at(cycles, self.entries, self.durations * self.launches)
+        totals = zip(runs.tolist(), cycles.tolist(), strict=True)
+        found = []
+        for trace, prices in zip(self.verified.traces, self.prices, strict=True):
+            kernel, memory = trace.kernel, memory_used(prices.trace)
+            useful = self._useful_macs(trace, prices.usage)
+            for layer in kernel.by_turn or [kernel.layer]:
+                count, taken = next(totals)
+                macs = Counter({name: count * each for name, each in useful.items()})
+                found.append(
+                    KernelTiming(
+                        layer, kernel.ops, count, taken, prices.usage, macs, memory, kernel.cores
+                    )
+                )
+        return tuple(found)
+
+    def _useful_macs(self, trace: Trace, usage: Usage) -> dict[str, int]:
+        """In one run. What an abridged kernel issues is itself an estimate, and so no limit."""
+        issued, declared = usage.macs.total(), trace.kernel.useful_macs
+        useful = issued if declared is None else evaluate(declared, self.verified.program.arguments)
+        useful = max(int(useful if trace.is_abridged else min(useful, issued)), 0)
+        return {name: count * useful // issued for name, count in usage.macs.items()}
+
+    @cached_property
+    def least_bytes(self) -> int:
+        """Of the inputs, outputs and constants. A table counts with the rows that are gathered."""
+        program = self.verified.program
+        runs = np.bincount(self.verified.order.kernels).tolist()
+        copied: Counter[str] = Counter()
+        for trace, prices, count in zip(self.verified.traces, self.prices, runs, strict=True):
+            for site in trace.work:
+                if box := isa.box_of(site.work):
+                    copied[box.view.memory] += count * prices.copied.get(site.number, 0)
+        for stack in program.stacks:
+            copied.update(dict.fromkeys(stack.members, copied[stack.memory] // len(stack.members)))
+        needed = (min(program.useful_bytes(own), copied[own.memory]) for own in program.buffers)
+        return sum(needed) * self.launches
 
     @property
     def least_cycles(self) -> int:
         """What no schedule can beat: the useful MACs at peak, or those bytes at DRAM's."""
-        chip = self.chip
-        macs = sum((kernel.macs for kernel in self.kernels), Counter())
-        return math.ceil(
-            max(chip.cycles_at_peak(macs), self.least_bytes / chip.dram.bytes_per_cycle)
-        )
-
-    @property
-    def cycles(self) -> int:
-        return self.ends[-1] * self.launches if self.ends else 0
+        macs: Counter[str] = Counter()
+        for kernel in self.kernels:
+            macs.update(kernel.macs)
+        at_peak = self.chip.cycles_at_peak(macs)
+        return math.ceil(max(at_peak, self.least_bytes / self.chip.dram.bytes_per_cycle))
 
     def activities(self) -> Iterator[Activity]:
         """When each instruction held its queue. This is large, so it is played anew, not kept."""
-        traces = self.verified.traces
-        if not traces:
-            return
         check_issued(self.verified.issued * self.launches)
-        numbers = np.array([run.number for run in self.verified.runs])
-        stream = stream_of([traces[number].model for number in numbers], _prices(traces, self.chip))
-        *times, _ = play(stream, self.chip.clusters)
-        starts, ends = (own + self.chip.launch_cycles for own in times)
-        delays = np.arange(self.launches) * self.ends[-1]
-        first_rows = np.searchsorted(stream.kernel, np.arange(len(numbers)))
-        for number, trace in enumerate(traces):
-            own_rows = first_rows[numbers == number]
+        verified = self.verified.whole()
+        check_issued(verified.issued * self.launches)
+        prices = _prices(verified.traces, self.chip, {})
+        numbers = verified.order.kernels.tolist()
+        times = list(cell_times([prices[number] for number in numbers]))
+        delays = np.arange(self.launches) * int(self.durations.sum()) + self.chip.launch_cycles
+        for entry, kernel in enumerate(self.kernels):
+            runs = np.flatnonzero(self.entries == entry).tolist()
+            number = numbers[runs[0]]
+            trace, latency = verified.traces[number], prices[number].latency
+            starts, ends = (np.stack([times[run][side] for run in runs]) for side in range(2))
             for site in trace.work:
                 steps, cores = performers(trace, site)
-                rows = np.add.outer(own_rows, steps).ravel()
-                cores = np.tile(cores, len(own_rows))
-                cells = stream.first_cell[rows] + cores
+                once = starts[:, steps, cores], ends[:, steps, cores] - latency[steps]
+                span = (np.add.outer(delays, moments).ravel() for moments in once)
+                cores = np.tile(cores, self.launches * len(runs))
                 mnemonic = type(site.work).__name__.lower()
-                once = starts[cells], ends[cells] - stream.latency[rows]
-                span = (np.add.outer(delays, own).ravel() for own in once)
-                cores = np.tile(cores, self.launches)
-                yield Activity(trace.kernel.layer, mnemonic, isa.queue_of(site.work), cores, *span)
+                yield Activity(kernel.layer, mnemonic, isa.queue_of(site.work), cores, *span)
 
 
-def measure(verified: Verified, chip: Chip | None = None) -> Timing:
-    """Another `chip` than the program's may differ in its speeds, but not in its sizes."""
+def measure(verified: Verified, chip: Chip | None = None, like: Timing | None = None) -> Timing:
+    """Another `chip` than the program's may differ in its speeds, but not in its sizes.
+
+    `like` is a timing on that chip with other arguments. What they share is not played again.
+    """
     chip = chip or verified.program.chip
-    traces = verified.traces
-    if not traces:
-        return Timing((), (), verified, chip)
-    prices = _prices(traces, chip)
-    numbers = [run.number for run in verified.runs]
-    taken = durations([traces[number].model for number in numbers], prices)
-    cycles = np.zeros(len(traces), np.int64)
-    np.add.at(cycles, numbers, taken)
-    runs = Counter(numbers)
-    kernels = (
-        _summed(trace, prices[trace.model].usage, runs[number], int(cycles[number]))
-        for number, trace in enumerate(traces)
-    )
-    ends = taken.cumsum().tolist()
-    return Timing(tuple(kernels), ends, verified, chip, _least_bytes(verified, prices, runs))
+    known = {prices.trace: prices for prices in like.prices} if like else {}
+    prices = _prices(verified.traces, chip, known)
+    if like and prices == like.prices:
+        return replace(like, verified=verified, launches=1)
+    player = like.player.for_only(prices) if like else Player()
+    durations = player.durations([prices[number] for number in verified.order.kernels.tolist()])
+    durations[:1] += chip.launch_cycles
+    return Timing(verified, chip, durations, prices, player)
 
 
-def _least_bytes(verified: Verified, prices: Mapping[Trace, Prices], runs: Counter[int]) -> int:
-    """A table of which a few rows are gathered counts with those rows."""
-    copied: Counter[str] = Counter()
-    for number, trace in enumerate(verified.traces):
-        for site in trace.work:
-            if box := isa.box_of(site.work):
-                size = prices[trace.model].copied.get(site.number, 0)
-                copied[box.view.memory] += runs[number] * size
-    buffers = verified.program.buffers
-    return sum(min(max(own.useful_bytes or own.bytes, 0), copied[own.memory]) for own in buffers)
-
-
-def _prices(traces: Sequence[Trace], chip: Chip) -> dict[Trace, Prices]:
-    return {model: Prices(model, chip) for model in dict.fromkeys(trace.model for trace in traces)}
-
-
-def _summed(trace: Trace, usage: Usage, runs: int, cycles: int) -> KernelTiming:
-    kernel = trace.kernel
-    issued = usage.macs.total()
-    useful = issued if kernel.useful_macs is None else min(max(kernel.useful_macs, 0), issued)
-    macs = Counter({name: runs * (count * useful // issued) for name, count in usage.macs.items()})
-    return KernelTiming(kernel.layer, kernel.ops, runs, cycles, usage, macs, memory_used(trace))
+def _prices(traces: Sequence[Trace], chip: Chip, known: Mapping[Trace, Prices]) -> list[Prices]:
+    models = dict.fromkeys(trace.model for trace in traces)
+    by_model = {model: known.get(model) or Prices(model, chip) for model in models}
+    return [by_model[trace.model] for trace in traces]

@@ -1,7 +1,13 @@
-"""Lines runs of kernels up for the queues to play."""
+"""Plays kernels one after another, and remembers what each did from the state that it met.
+
+Only two kernels are in flight, so all that one inherits is how far it has already come. When that
+state recurs, as it does from layer to layer, its cycles are known without playing it again.
+"""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,88 +15,206 @@ from mlu_sim import isa
 from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import ceil_div
 from mlu_sim.timing.prices import Prices
-from mlu_sim.timing.queues import Stream, play
-from mlu_sim.trace import EARLIER_KERNELS, NOTHING, Trace
+from mlu_sim.timing.queues import ROWS_REACHED, UNKNOWN, State, Stream, play
+from mlu_sim.timing.skipped import skipped_cycles
+from mlu_sim.trace import NOTHING
+
+# When the kernel before has finished. Earlier times must not be taken for UNKNOWN.
+ORIGIN = 1 << 48
+_FETCH = isa.QUEUES.index("fetch")
+_CHANNELS = 2
 
 
-def durations(runs: Sequence[Trace], prices: Mapping[Trace, Prices]) -> Array:
-    """Of each run, from the end of the one before.
+@dataclass(frozen=True)
+class Progress:
+    """How far a kernel has come when the one before it finishes. Equal ones have one future."""
 
-    Nothing reaches across a kernel that does no work ahead of its barriers. The phases between such
-    kernels are played apart, and those that recur, as a transformer's layers do, only once.
-    """
-    parts = {trace: _waits_for_earlier_kernels(trace, own) for trace, own in prices.items()}
-    edges = [0, *(turn for turn, trace in enumerate(runs) if turn and parts[trace]), len(runs)]
-    phases = [tuple(runs[start:stop]) for start, stop in itertools.pairwise(edges)]
-    chip = prices[runs[0]].chip
-
-    def played(phase: Sequence[Trace], opening: int) -> Array:
-        own = {trace: prices[trace] for trace in phase}
-        stream = stream_of(phase, own, keeps_times=False)._replace(opening=opening)
-        _, _, ends = play(stream, chip.clusters)
-        return np.diff(ends, prepend=0)
-
-    later = {phase: played(phase, chip.barrier_cycles) for phase in set(phases[1:])}
-    taken = np.concatenate([played(phases[0], 0), *(later[phase] for phase in phases[1:])])
-    taken[0] += chip.launch_cycles
-    return taken
+    lanes: Array = field(compare=False)  # [row, free, done, asked] by lane
+    channels: Array = field(compare=False)  # [free, writing] by channel
+    ends: Array = field(compare=False)  # of its first cells
+    passed: int
+    finish: int
+    barrier_cycles: int
+    identity: bytes
 
 
-def _waits_for_earlier_kernels(trace: Trace, prices: Prices) -> bool:
-    """Whether all its work comes after a barrier, or after a signal that does."""
-    queues, awaited = trace.queues, trace.awaited
-    steps = np.arange(trace.length)
-    first_held = np.full(len(isa.QUEUES), trace.length)
-    held = awaited == EARLIER_KERNELS
-    for _ in isa.QUEUES:
-        np.minimum.at(first_held, queues[held], steps[held])
-        held = (awaited > NOTHING) & (awaited >= first_held[queues[np.maximum(awaited, 0)]])
-    works = prices.busy.any(1)
-    return bool((steps >= first_held[queues])[works].all())
+class Played(NamedTuple):
+    """One kernel, while the next did what it could. Times count from ORIGIN."""
+
+    cycles: int
+    starts: Array  # by cell of both kernels, or UNKNOWN for those passed before or not yet
+    ends: Array
+    progress: Progress | None  # of the next
 
 
-def stream_of(
-    runs: Sequence[Trace], prices: Mapping[Trace, Prices], keeps_times: bool = True
-) -> Stream:
-    chip = prices[runs[0]].chip
-    lengths = np.array([trace.length for trace in runs])
-    cores = np.array([trace.kernel.cores for trace in runs])
-    kernel = np.repeat(np.arange(len(runs)), lengths)
-    first_rows = np.cumsum(lengths) - lengths
-    widths = cores[kernel]
-    queue = np.concatenate([trace.queues for trace in runs])
-    awaited = np.concatenate([trace.awaited for trace in runs])
+def played(
+    first: Prices, second: Prices | None, progress: Progress | None, barrier_cycles: int = 0
+) -> Played:
+    """Without any `progress`, the chip is idle, and its barriers take `barrier_cycles`."""
+    kernels = [first, second] if second else [first]
+    stream = _stream(kernels, progress.barrier_cycles if progress else barrier_cycles)
+    state = _state(kernels, stream, progress)
+    play(stream, state, first.chip.clusters)
+    assert not state.pending[0], "a verified program cannot deadlock"
+    finish = max(int(state.finish[0]), ORIGIN)
+    cycles = finish - ORIGIN
+    if first.trace.is_abridged:
+        cycles += skipped_cycles(first, state.end[: first.busy.size], ORIGIN)
+    onward = _progress(first, second, state, finish) if second else None
+    return Played(cycles, state.start, state.end, onward)
+
+
+def _stream(kernels: Sequence[Prices], barrier_cycles: int) -> Stream:
+    traces = [kernel.trace for kernel in kernels]
+    lengths = [trace.length for trace in traces]
+    cores = np.array([trace.kernel.cores for trace in traces])
+    widths = cores.repeat(lengths)
+    queue = np.concatenate([trace.queues for trace in traces])
     following = np.empty_like(queue)
-    heads = []
     for number in range(len(isa.QUEUES)):
-        rows = np.append(np.flatnonzero(queue == number), len(queue))
-        following[rows[:-1]] = rows[1:]
-        heads.append(rows[0])
-    by_cluster = queue == isa.QUEUES.index("fetch")
-    lanes = np.where(by_cluster, ceil_div(widths, chip.cores_per_cluster), widths)
-    starts = np.cumsum([0, *(own.busy.size for own in prices.values())])
-    start_of = dict(zip(prices, starts, strict=False))
-    steps = np.arange(len(queue)) - first_rows[kernel]
-    extents = lengths * cores
-    stretch = 0 if keeps_times else int(extents.max())
-    first_cells = np.arange(len(runs)) % 2 * stretch if stretch else np.cumsum(extents) - extents
+        rows = np.flatnonzero(queue == number)
+        following[rows] = np.append(rows[1:], len(queue))[: len(rows)]
+    kernel = np.arange(len(traces)).repeat(lengths)
+    awaited = np.concatenate([trace.awaited for trace in traces])
     return Stream(
         kernel=kernel,
         queue=queue,
         following=following,
-        awaited=np.where(awaited > NOTHING, awaited + first_rows[kernel], awaited),
-        channel=np.concatenate([prices[trace].channel for trace in runs]),
-        latency=np.concatenate([prices[trace].latency for trace in runs]),
-        first_cell=first_cells[kernel] + steps * widths,
-        first_price=np.array([start_of[trace] for trace in runs])[kernel] + steps * widths,
-        busy=np.concatenate([own.busy.ravel() for own in prices.values()]),
-        service=np.concatenate([own.service.ravel() for own in prices.values()]),
-        turn=np.concatenate([own.turn.ravel() for own in prices.values()]),
+        awaited=np.where(awaited > NOTHING, awaited + kernel * lengths[0], awaited),
+        channel=np.concatenate([prices.channel for prices in kernels]),
+        latency=np.concatenate([prices.latency for prices in kernels]),
+        first_cell=np.cumsum(widths) - widths,
+        busy=np.concatenate([prices.busy.ravel() for prices in kernels]),
+        service=np.concatenate([prices.service.ravel() for prices in kernels]),
+        turn=np.concatenate([prices.turn.ravel() for prices in kernels]),
         cores=cores,
-        extents=extents,
-        cells=np.add.reduceat(lanes, first_rows),
-        first_row=np.array(heads),
-        cluster_size=chip.cores_per_cluster,
-        barrier_cycles=chip.barrier_cycles,
-        stretch=stretch,
+        earliest=np.array([0, ORIGIN]),
+        opening=ORIGIN + barrier_cycles,
+        cluster_size=kernels[0].chip.cores_per_cluster,
     )
+
+
+def _cells(prices: Prices) -> int:
+    """Those that the lanes have to pass. A cluster has one fetch queue."""
+    trace = prices.trace
+    fetches = int((trace.queues == _FETCH).sum())
+    clusters = ceil_div(trace.kernel.cores, prices.chip.cores_per_cluster)
+    return int((trace.length - fetches) * trace.kernel.cores + fetches * clusters)
+
+
+def _first_rows(stream: Stream, clusters: int, start: int) -> Array:
+    """For each lane, its first row from `start` on."""
+    end = len(stream.queue)
+    queues, firsts = np.unique(stream.queue[start:], return_index=True)
+    rows = np.full((clusters, stream.cluster_size, len(isa.QUEUES)), end)
+    rows[..., queues] = firsts + start
+    rows[:, 1:, _FETCH] = end
+    return rows.ravel()
+
+
+def _state(kernels: Sequence[Prices], stream: Stream, progress: Progress | None) -> State:
+    clusters, length = kernels[0].chip.clusters, kernels[0].trace.length
+    pending = np.array(list(map(_cells, kernels)))
+    finish = np.zeros(2, np.int64)
+    end = np.full(len(stream.busy), UNKNOWN, np.int64)
+    if progress:
+        row, free, done, asked = progress.lanes.copy()
+        row = np.where(row < length, row, _first_rows(stream, clusters, length))
+        channel_free, writing = progress.channels.copy()
+        end[: len(progress.ends)] = progress.ends
+        pending[0] -= progress.passed
+        finish[0] = progress.finish
+    else:
+        row = _first_rows(stream, clusters, 0)
+        free, done, asked = np.array([[ORIGIN], [ORIGIN], [UNKNOWN]]).repeat(len(row), 1)
+        channel_free, writing = np.zeros((2, _CHANNELS), np.int64)
+    return State(
+        row=row,
+        free=free,
+        done=done,
+        asked=asked,
+        missing=np.full(len(row), UNKNOWN, np.int64),
+        pending=pending,
+        finish=finish,
+        channel_free=channel_free,
+        writing=writing,
+        requests=np.zeros(len(row), np.int64),
+        counts=np.zeros(2, np.int64),
+        start=np.full(len(end), UNKNOWN, np.int64),
+        end=end,
+    )
+
+
+def _progress(first: Prices, second: Prices, state: State, finish: int) -> Progress:
+    """Nothing can start before the earliest request, so all times before that are alike."""
+    floor = int(state.asked.min(initial=finish, where=state.asked != UNKNOWN))
+
+    def moved(times: Array) -> Array:
+        return np.where(times == UNKNOWN, UNKNOWN, np.maximum(times, floor) + (ORIGIN - finish))
+
+    length, cores = first.trace.length, second.trace.kernel.cores
+    lanes = np.stack([state.row - length, *map(moved, (state.free, state.done, state.asked))])
+    channels = np.stack([moved(state.channel_free), state.writing * (state.channel_free > floor)])
+    reached = max(int(state.counts[ROWS_REACHED]) - length, 0)
+    ends = moved(state.end[first.busy.size :][: reached * cores])
+    return Progress(
+        lanes,
+        channels,
+        ends,
+        passed=_cells(second) - int(state.pending[1]),
+        finish=max(int(state.finish[1]) - finish, 0) + ORIGIN,
+        barrier_cycles=first.chip.barrier_cycles,
+        identity=b"".join(array.tobytes() for array in (lanes, channels, ends)),
+    )
+
+
+class Player:
+    def __init__(self) -> None:
+        self._states: list[Progress | None] = [None]
+        self._numbers: dict[Progress | None, int] = {None: 0}
+        self._outcomes: dict[tuple[Prices, Prices | None, int], tuple[int, int]] = {}
+
+    def for_only(self, kernels: Collection[Prices]) -> "Player":
+        """One that knows what this one does of these kernels."""
+        kept = {*kernels, None}
+        player = Player()
+        for (kernel, following, number), (cycles, onward) in self._outcomes.items():
+            if kernel in kept and following in kept:
+                before, after = (player._number(self._states[n]) for n in (number, onward))
+                player._outcomes[kernel, following, before] = cycles, after
+        return player
+
+    def _number(self, progress: Progress | None) -> int:
+        if progress not in self._numbers:
+            self._numbers[progress] = len(self._states)
+            self._states.append(progress)
+        return self._numbers[progress]
+
+    def durations(self, runs: Sequence[Prices]) -> Array:
+        """Of each run, from the end of the one before."""
+        taken = []
+        number = 0
+        for kernel, following in itertools.zip_longest(runs, runs[1:]):
+            step = kernel, following, number
+            if step not in self._outcomes:
+                outcome = played(kernel, following, self._states[number])
+                self._outcomes[step] = outcome.cycles, self._number(outcome.progress)
+            cycles, number = self._outcomes[step]
+            taken.append(cycles)
+        return np.array(taken, np.int64)
+
+
+def cell_times(runs: Sequence[Prices]) -> Iterator[tuple[Array, Array]]:
+    """For each run, when its cells start and end: [step, core]."""
+    progress = None
+    elapsed = 0
+    early = np.zeros((2, 0), np.int64)
+    for kernel, following in itertools.zip_longest(runs, runs[1:]):
+        outcome = played(kernel, following, progress)
+        times = np.stack([outcome.starts, outcome.ends])
+        times = np.where(outcome.starts == UNKNOWN, UNKNOWN, times + (elapsed - ORIGIN))
+        own, onward = np.split(times, [kernel.busy.size], 1)
+        starts, ends = np.maximum(own, early) if early.size else own
+        yield starts.reshape(kernel.busy.shape), ends.reshape(kernel.busy.shape)
+        progress, early = outcome.progress, onward
+        elapsed += outcome.cycles

@@ -5,97 +5,151 @@ values in every order that its waits allow.
 """
 
 import contextlib
-import itertools
+import copy
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 
-from mlu_sim import limits
+from mlu_sim.abridging import Budget
 from mlu_sim.errors import Error
-from mlu_sim.isa.program import Kernel, Program, Repeat, Run, kernels_in, runs_of
+from mlu_sim.isa.program import Kernel, Program, kernels_in
 from mlu_sim.isa.text import spell_instruction
-from mlu_sim.trace import Site, Trace, check_issued
-from mlu_sim.verifier.bounds import check_declarations, check_tile_bounds, check_view, view_reached
-from mlu_sim.verifier.forms import form_of
+from mlu_sim.trace import Site, Trace
+from mlu_sim.verifier.bounds import check_tile_bounds, check_view, view_reached
+from mlu_sim.verifier.declarations import Reach, check_arguments, check_declarations
+from mlu_sim.verifier.forms import form_of, parameters_in
 from mlu_sim.verifier.holds import check_holds, holds_tiles
+from mlu_sim.verifier.order import order_of
 from mlu_sim.verifier.races import Footprint, check_overlap, check_shared, check_tile_races
 from mlu_sim.verifier.signatures import check_signature, expect
 from mlu_sim.verifier.written import check_written
 
+BUDGET = Budget(whole=1_000_000, abridged=250_000)
 
-@dataclass(frozen=True)
+
+def verify(program: Program, budget: Budget | None = BUDGET) -> "Verified":
+    """Of a kernel past the `budget`, only some iterations are checked. A run checks them all."""
+    return Verified(program, budget)
+
+
 class Verified:
-    program: Program
-    traces: tuple[Trace, ...]  # one for each kernel of the text
-    runs: tuple[Run, ...]
-    issued: int  # instructions, over all cores
+    """A program that has passed, for its present arguments."""
 
-
-def verify(program: Program) -> Verified:
-    check_declarations(program)
-    verifier = _Verifier(program)
-    for kernel, repeats in kernels_in(program.body):
-        with _inside(kernel):
-            verifier.check(kernel, repeats)
-    runs = tuple(runs_of(program.body))
-    for before, after in dict.fromkeys(itertools.pairwise(run.number for run in runs)):
-        with _inside(verifier.traces[after].kernel):
-            check_overlap(verifier.footprints[before], verifier.footprints[after])
-    in_turn = [verifier.traces[run.number] for run in runs]
-    holding = set(filter(holds_tiles, verifier.traces))
-    for turn, trace in enumerate(in_turn):
-        if trace in holding:
-            with _inside(trace.kernel):
-                check_holds(program, in_turn, turn)
-    return Verified(program, tuple(verifier.traces), runs, verifier.issued)
-
-
-class _Verifier:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, budget: Budget | None) -> None:
+        check_declarations(program)
         self.program = program
-        self.traces: list[Trace] = []
-        self.footprints: list[Footprint] = []
-        self._sizes = program.memory_sizes
-        self._by_form: dict[Kernel, Trace] = {}
-        self.issued = self._steps = self._runs = 0
+        self.order = order_of(program.body)
+        self._budget = budget
+        self._kernels = list(kernels_in(program.body))
+        self._reach = Reach(program)
+        self._forms = [form_of(kernel) for kernel, _ in self._kernels]
+        # By kernel: the parameters that shape its loops and tiles.
+        self.shaped_by = [parameters_in(kernel, program) for kernel, _ in self._kernels]
+        self._traces: dict[int, Trace] = {}
+        self._footprints: dict[int, Footprint] = {}
+        self._loaders: dict[int, set[int]] = {}  # by kernel: those that its held tiles rely on
+        self._neighbours = self.order.neighbours
+        self._check(range(len(self._kernels)))
 
-    def check(self, kernel: Kernel, repeats: Sequence[Repeat]) -> None:
-        trace = self._trace(kernel)
-        views = {}
-        for site in trace.work:
-            with _at(site):
-                if view := view_reached(site.work, repeats):
-                    check_view(site.work, view, self.program, self._sizes)
-                    views[site] = view
-        self.footprints.append(check_shared(trace, views))
-        self.traces.append(trace)
-        runs = math.prod(repeat.count for repeat in repeats)
-        self._runs += runs
-        self._steps += runs * trace.length
-        self.issued += runs * trace.length * kernel.cores
-        if self._steps > limits.ESTIMATED_STEPS:
-            check_issued(self.issued)
-        check_issued(self.issued, limits.ESTIMATED_INSTRUCTIONS)
-        expect(self._runs <= limits.KERNEL_RUNS, f"At most {limits.KERNEL_RUNS:,} kernels run.")
+    @property
+    def traces(self) -> tuple[Trace, ...]:
+        """One for each kernel of the text."""
+        return tuple(self._traces.values())
 
-    def _trace(self, kernel: Kernel) -> Trace:
+    @cached_property
+    def issued(self) -> int:
+        """Instructions, over all cores. Abridged loops count with the iterations that they keep."""
+        runs = (math.prod(repeat.count for repeat in repeats) for _, repeats in self._kernels)
+        each = (trace.length * trace.kernel.cores for trace in self.traces)
+        return sum(map(int.__mul__, runs, each))
+
+    def whole(self) -> "Verified":
+        """With every iteration of every loop checked."""
+        if self._budget is None:
+            return self
+        twin = self._twin(self.program)
+        twin._budget = None
+        twin._check([number for number, trace in self._traces.items() if trace.is_abridged])
+        return twin
+
+    def with_arguments(self, values: Mapping[str, int]) -> "Verified":
+        """Only the kernels that a changed parameter shapes are checked again."""
+        program = self.program.with_arguments(values)
+        check_arguments(program)
+        changed = dict(program.arguments.items() - self.program.arguments.items())
+        twin = self._twin(program)
+        twin._check([n for n, names in enumerate(self.shaped_by) if not names.isdisjoint(changed)])
+        return twin
+
+    def _twin(self, program: Program) -> "Verified":
+        twin = copy.copy(self)
+        vars(twin).pop("issued", None)
+        twin.program = program
+        twin._traces, twin._footprints = dict(self._traces), dict(self._footprints)
+        twin._loaders = dict(self._loaders)
+        return twin
+
+    def _check(self, numbers: Iterable[int]) -> None:
+        checked = set()
+        by_form: dict[Kernel, Trace] = {}
+        for number in numbers:
+            kernel, _ = self._kernels[number]
+            with _inside(kernel):
+                if known := by_form.get(self._forms[number]):
+                    self._traces[number] = known.of_same_form(kernel)
+                else:
+                    self._traces[number] = by_form[self._forms[number]] = self._traced(kernel)
+                self._footprints[number] = self._footprint(number)
+            checked.add(number)
+        for before, after in self._neighbours:
+            if before in checked or after in checked:
+                with _inside(self._traces[after].kernel):
+                    check_overlap(self._footprints[before], self._footprints[after])
+        for number in checked:
+            if holds_tiles(self._traces[number]):
+                self._loaders[number] = {number}
+        for number, loaders in self._loaders.items():
+            if not checked.isdisjoint(loaders):
+                with _inside(self._traces[number].kernel):
+                    self._loaders[number] = check_holds(
+                        self.program, self.traces, self.order, number
+                    )
+
+    def _traced(self, kernel: Kernel) -> Trace:
         """With all checked that does not depend on where its tensors lie."""
-        form = form_of(kernel)
-        if known := self._by_form.get(form):
-            return known.of_same_form(kernel)
         chip = self.program.chip
         if not 1 <= kernel.cores <= chip.cores:
             raise Error(f"It needs {kernel.cores} cores, and the chip has {chip.cores}.")
-        trace = Trace(kernel, chip)
+        trace = Trace(kernel, chip, self.program.arguments, self._budget)
+        try:
+            return self._checked(trace)
+        except Error:
+            if not trace.is_abridged:
+                raise
+        # Its loops may recur with a period that the kept iterations miss.
+        return self._checked(Trace(kernel, chip, self.program.arguments))
+
+    def _checked(self, trace: Trace) -> Trace:
         expect(trace.length, "It issues no instruction.")
         for site in trace.work:
             with _at(site):
-                check_signature(site.work, site.scope, chip)
+                check_signature(site.work, site.scope, trace.chip)
                 check_tile_bounds(site, self.program)
         check_tile_races(trace)
         check_written(trace)
-        self._by_form[form] = trace
         return trace
+
+    def _footprint(self, number: int) -> Footprint:
+        trace, (kernel, repeats) = self._traces[number], self._kernels[number]
+        turns = repeats[0].count if repeats else 0
+        expect(len(kernel.by_turn) in (0, turns), "It has one name for each turn, or none.")
+        views = {}
+        for site in trace.work:
+            with _at(site):
+                if view := view_reached(site.work, self._reach.ranges(repeats)):
+                    check_view(site.work, view, self._reach.extent_of(view.memory, repeats))
+                    views[site] = view
+        return check_shared(trace, views)
 
 
 @contextlib.contextmanager

@@ -1,16 +1,39 @@
 """Kernels of one form pass the same checks on their tiles, and cost the same."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mlu_sim import isa
+from mlu_sim.isa.index import Index, variables_of
 from mlu_sim.isa.operands import DRAM, GSRAM, Box
-from mlu_sim.isa.program import Kernel, Loop, Statement
+from mlu_sim.isa.program import Kernel, Let, Loop, Program, Statement
 
 
 def form_of(kernel: Kernel) -> Kernel:
     """Without its name, where its tensors start, and the real numbers in its formulas."""
     return Kernel("", (), kernel.cores, _blank_block(kernel.body))
+
+
+def parameters_in(kernel: Kernel, program: Program) -> frozenset[str]:
+    """Those that its loops and tiles depend on. Where a view starts changes neither."""
+    if not program.parameters:
+        return frozenset()
+    named = (variables_of(index) for index in _indices(kernel.body) if not isinstance(index, int))
+    return frozenset(program.arguments).intersection(frozenset().union(*named))
+
+
+def _indices(body: Sequence[Statement]) -> Iterator[Index]:
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield statement.count
+            yield from _indices(statement.body)
+        elif isinstance(statement, Let):
+            yield statement.value
+        elif not isinstance(statement, isa.Sync):
+            for tile in isa.tiles_of(statement):
+                yield from (tile.offset, *tile.shape)
+            if box := isa.box_of(statement):
+                yield from box.origin
 
 
 def _blank_block(body: Sequence[Statement]) -> tuple[Statement, ...]:

@@ -13,6 +13,7 @@ from mlu_sim.isa.operands import SRAM
 from mlu_sim.isa.program import Program
 from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import Region, Site, Trace
+from mlu_sim.verifier.order import Order
 from mlu_sim.verifier.signatures import expect
 
 
@@ -37,29 +38,46 @@ def holds_tiles(trace: Trace) -> bool:
     return any(isinstance(site.work, isa.Load) and site.work.held for site in trace.work)
 
 
-def check_holds(program: Program, runs: Sequence[Trace], turn: int) -> None:
-    """Of the kernel that runs at this turn."""
+def check_holds(program: Program, traces: Sequence[Trace], order: Order, number: int) -> set[int]:
+    """Of each run of one kernel. Gives the kernels that ran since its tiles began to arrive."""
     by_source: defaultdict[tuple[object, ...], list[Site]] = defaultdict(list)
-    for site in runs[turn].work:
+    for site in traces[number].work:
         if isinstance(site.work, isa.Load) and site.work.held:
             by_source[_source_of(site.work)].append(site)
+    stacks = {stack.memory for stack in program.stacks}
+    involved: set[int] = set()
     for sites in by_source.values():
-        try:
-            _check_held(sites, program, runs[max(turn - limits.HOLD, 0) : turn + 1])
-        except Error as fault:
-            instruction = spell_instruction(sites[0].work)
-            raise Error(f"{fault} The instruction is: {instruction}") from None
+        load = sites[0].work
+        assert isinstance(load, isa.Load)
+        passed: list[int] = []  # the latest history that was found to bring the tiles
+        for run in np.flatnonzero(order.kernels == number).tolist():
+            recent = slice(max(run - limits.HOLD, 0), run + 1)
+            history = order.kernels[recent]
+            if load.source.view.memory in stacks:  # in another turn it is another tensor
+                other_turns = np.flatnonzero(order.turns[recent] != order.turns[run])
+                history = history[other_turns.max(initial=-1) + 1 :]
+            if passed and history[-len(passed) :].tolist() == passed:
+                continue
+            try:
+                needed = _check_held(sites, program, [traces[n] for n in history])
+            except Error as fault:
+                raise Error(f"{fault} The instruction is: {spell_instruction(load)}") from None
+            passed = history[-needed:].tolist()
+            involved.update(passed)
+    return involved
 
 
 def _source_of(load: isa.Load) -> tuple[object, ...]:
     return load.source.view, load.fill, load.out.memory, load.out.strides
 
 
-def _check_held(sites: Sequence[Site], program: Program, runs: Sequence[Trace]) -> None:
+def _check_held(sites: Sequence[Site], program: Program, runs: Sequence[Trace]) -> int:
+    """Gives how many of the last runs it took."""
     load = sites[0].work
     assert isinstance(load, isa.Load)
     view, memory = load.source.view, load.out.memory
-    is_constant = any(own.memory == view.memory for own in program.constants)
+    tensor = next((s.members[0] for s in program.stacks if s.memory == view.memory), view.memory)
+    is_constant = any(constant.memory == tensor for constant in program.constants)
     expect(is_constant and isinstance(view.offset, int), "A held tile is part of one constant.")
     expect(memory != SRAM and view.shape, "A held tile has an axis, and lies in nram or wram.")
     held = {piece for site in sites for piece in _slices(site)}
@@ -71,7 +89,7 @@ def _check_held(sites: Sequence[Site], program: Program, runs: Sequence[Trace]) 
     hulls = [site.scope.hull(tile) for site in sites if (tile := isa.tile_written(site.work))]
     region = Region(memory, min(own.start for own in hulls), max(own.end for own in hulls))
     first_use = min(site.steps.min() for site in sites)
-    for trace in reversed(runs):
+    for count, trace in enumerate(reversed(runs), 1):
         for site in trace.work:
             out = isa.tile_written(site.work)
             if site in sites or not (out and site.scope.hull(out).overlaps(region)):
@@ -79,13 +97,13 @@ def _check_held(sites: Sequence[Site], program: Program, runs: Sequence[Trace]) 
             brings_it = isinstance(site.work, isa.Load) and _source_of(site.work) == _source_of(
                 load
             )
-            in_time = trace is not runs[-1] or site.steps.max() < first_use
+            in_time = count > 1 or site.steps.max() < first_use
             expect(brings_it and in_time, "A held tile is overwritten, or not all loaded.")
             for column, positions, _ in _slices(site):
                 expect(wanted[column].issuperset(positions), "A load misplaces a held tile.")
                 missing[column].difference_update(positions)
         if not any(missing.values()):
-            return
+            return count
     raise Error(f"The {limits.HOLD} kernels before have not loaded all of a held tile.")
 
 

@@ -179,8 +179,8 @@ def test_a_saturated_dram_is_the_bound_even_if_a_half_empty_array_is_busier(dram
     (kernel,) = timing.kernels
     dram_cycles = int(dram_share * kernel.cycles)
     usage = replace(kernel.usage, matrix_cycles=int(0.98 * kernel.cycles), dram_cycles=dram_cycles)
-    busy = replace(timing, kernels=(replace(kernel, usage=usage),))
-    assert replace(report, timings=[busy]).layers[0].bound == bound
+    vars(timing)["kernels"] = (replace(kernel, usage=usage),)
+    assert replace(report, timings=[timing]).layers[0].bound == bound
 
 
 def test_the_search_knows_what_short_runs_cost():

@@ -50,7 +50,15 @@ def test_processes_give_the_same_rows(rows):
 
 def test_the_pareto_front():
     def row(seconds, area, host=0):
-        return Row({}, {"seconds_per_item": seconds, "area_mm2": area, "host_macs_per_item": host})
+        return Row(
+            {},
+            {
+                "seconds_per_item": seconds,
+                "area_mm2": area,
+                "fits": None,
+                "host_macs_per_item": host,
+            },
+        )
 
     points = [
         row(9, 1),

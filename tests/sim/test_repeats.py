@@ -57,7 +57,7 @@ def test_a_repeat_has_the_values_and_the_cycles_of_its_kernels_written_out():
         ("3*i + j", "i*j", "grows evenly"),
         ("16*(3*i + j)", "j", "whole elements"),
         ("barrier load", "", "no barrier"),
-        ("repeat j, 3", "repeat k, 400000\nrepeat j, 1", "limit|At most"),
+        ("repeat j, 3", "repeat k, 4000000\nrepeat j, 1", "limit|At most"),
     ],
 )
 def test_faults_are_named(old, new, message):

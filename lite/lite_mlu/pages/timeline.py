@@ -47,9 +47,9 @@ def running(report: Report, layers: Sequence[Layer]) -> Array:
     for subgraph, (timing, origin) in enumerate(zip(report.timings, report.origins, strict=True)):
         own = (moments >= origin) & (moments < origin + timing.cycles)
         if own.any():
-            names = (timing.kernels[run.number].layer for run in timing.verified.runs)
-            turns = np.searchsorted(timing.ends, (moments[own] - origin) % timing.ends[-1], "right")
-            found[own] = np.array([rows[subgraph, name] for name in names])[turns]
+            by_entry = np.array([rows[subgraph, kernel.layer] for kernel in timing.kernels])
+            runs = np.searchsorted(timing.ends, (moments[own] - origin) % timing.ends[-1], "right")
+            found[own] = by_entry[timing.entries[runs]]
     return found
 
 

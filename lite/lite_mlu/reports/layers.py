@@ -1,10 +1,11 @@
 """The row of a report for each layer."""
 
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from mlu_bridges.outline import LayerOutline, Outline, PlacedOperand, TiledAxis
 from mlu_sim.timing import Timing
@@ -47,18 +48,15 @@ def layers_of(
 ) -> Iterator[Layer]:
     """A layer can take several kernels, as a softmax over long rows does."""
     numbers: dict[str, list[int]] = defaultdict(list)
-    for number, kernel in enumerate(timing.kernels):
-        numbers[kernel.layer].append(number)
-    starts: dict[str, int] = {}
-    ends: dict[str, int] = {}
-    edges = itertools.pairwise(origin + end for end in (0, *timing.ends))
-    for run, (start, end) in zip(timing.verified.runs, edges, strict=True):
-        name = timing.kernels[run.number].layer
-        starts.setdefault(name, start)
-        ends[name] = end
+    ends = origin + timing.durations.cumsum()
+    first_runs = np.unique(timing.entries, return_index=True)[1]
+    for number in np.argsort(first_runs).tolist():
+        numbers[timing.kernels[number].layer].append(number)
+    starts = (ends - timing.durations)[first_runs].tolist()
+    last_ends = ends[::-1][np.unique(timing.entries[::-1], return_index=True)[1]].tolist()
     later_launches = timing.cycles - timing.cycles // timing.launches
     for name, own in numbers.items():
-        span = range(starts.get(name, origin), ends.get(name, origin) + later_launches)
+        span = range(starts[own[0]], max(last_ends[number] for number in own) + later_launches)
         described = outline.layers.get(name) if outline else None
         yield _layer(timing, own, described or LayerOutline(), subgraph, span, clock_hz)
 
@@ -107,6 +105,6 @@ def _layer(
         start=span.start,
         end=span.stop,
         kernel_runs=sum(kernel.runs for kernel in kernels),
-        cores=max(timing.verified.traces[number].kernel.cores for number in numbers),
+        cores=max(kernel.cores for kernel in kernels),
         **vars(outline),
     )

@@ -32,7 +32,7 @@ from mlu_sim.isa import Product
 from mlu_sim.isa.index import ceil_div, greatest, round_up
 from mlu_sim.trace import Trace
 
-_ROWS_IN_A_GANG = 128
+_ROWS_IN_A_BATCH = 128
 _TERMS_TO_AN_ELEMENT = 32  # the host multiplies so many in the time that it moves one
 
 
@@ -71,7 +71,7 @@ def _batches(sums: JoinedSums, columns: int) -> list[list[int]]:
     filters = np.broadcast_to(sums.filters.layout.offset, len(starts))
     order = np.lexsort((starts, filters))
     by_filter = np.split(order, np.flatnonzero(np.diff(filters[order])) + 1)
-    most = max(_ROWS_IN_A_GANG // int(rows.max()), 1)
+    most = max(_ROWS_IN_A_BATCH // int(rows.max()), 1)
     batches = []
     for chains in map(np.ndarray.tolist, by_filter):
         count = ceil_div(len(chains), most)

@@ -25,6 +25,7 @@ from mlu_sim.isa.operands import (
 )
 from mlu_sim.trace import Region, Scope, covered
 from mlu_sim.verifier import Verified
+from mlu_sim.verifier.declarations import capacities
 
 ALIGNMENT = 64
 # Filters as the product routine wants them, shared by the programs that use them.
@@ -61,17 +62,25 @@ class Memories:
         }
         self.constant_bytes = sum(array.nbytes for array in self.constants.values())
         self.count = FLAGS + 1 + len(self.numbers)
-        # A view that moves with a repeat is a memory of its own, whose address each run sets.
-        self.moving: dict[tuple[int, Index], int] = {}
+        # A view that moves with a variable is a memory of its own, whose address each run sets.
+        self.moving: dict[tuple[str, Index], int] = {}
         self._cluster_size = program.chip.cores_per_cluster
         sites = (site for trace in verified.traces for site in trace.work)
         used = {site.scope.hull(tile) for site in sites for tile in isa.tiles_of(site.work)}
+        if any(verified.shaped_by):  # other arguments give other tiles
+            room = capacities(program.chip, program.gsram_bytes)
+            used = {Region(memory, 0, size) for memory, size in room.items()}
         self._parts = {name: _UsedParts(covered(used, name, ALIGNMENT)) for name in LOCAL_MEMORIES}
         sram, nram, wram = (self._parts[name].size for name in (SRAM, NRAM, WRAM))
         self._starts = {SRAM: 0, NRAM: sram, WRAM: sram + nram}
         self._core_bytes = nram + wram
         self.local_bytes = sram + self._core_bytes * self._cluster_size
         self.workspace_bytes = self.stage_bytes = self.added_bytes = 0
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """These grow as kernels are prepared, and a run needs room for the latest."""
+        return self.count, self.workspace_bytes, self.stage_bytes
 
     def resolve(self, place: Place, tile: Tile, scope: Scope) -> Strided:
         """The host's operand for `tile`, whose elements are at `place`."""
@@ -98,13 +107,12 @@ class Memories:
         return Strided(*self._start_of(view), view.dtype, view.shape, strides)
 
     def _start_of(self, view: View) -> tuple[int, int]:
-        memory = self.numbers[view.memory]
-        if isinstance(view.offset, int):
-            return memory, view.offset
-        if (memory, view.offset) not in self.moving:
-            self.moving[memory, view.offset] = self.count
+        if isinstance(view.offset, int) and view.memory in self.numbers:  # which no stack is
+            return self.numbers[view.memory], view.offset
+        if (view.memory, view.offset) not in self.moving:
+            self.moving[view.memory, view.offset] = self.count
             self.count += 1
-        return self.moving[memory, view.offset], 0
+        return self.moving[view.memory, view.offset], 0
 
     def packed(self, key: Hashable, size: int, fill: Callable[[Array], None]) -> int:
         """The number of a new constant memory, which `fill` writes unless it exists already."""

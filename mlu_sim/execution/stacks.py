@@ -1,0 +1,40 @@
+"""A product by a stack of constants gets calls for each turn, since its filter is packed ahead."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from mlu_sim import isa
+from mlu_sim.isa.program import Loop, Program, Stack, Statement
+from mlu_sim.trace import Trace
+
+
+def filters_by_turn(trace: Trace, program: Program) -> dict[str, Stack]:
+    """The stacks of constants that a kernel with a product reads. Others move with the turn."""
+    if not (program.stacks and any(isinstance(site.work, isa.Product) for site in trace.work)):
+        return {}
+    read = {box.view.memory for site in trace.work if (box := isa.box_of(site.work))}
+    stacks = (stack for stack in program.stacks if stack.memory in read)
+    return {stack.memory: stack for stack in stacks if stack.members[0] in program.data}
+
+
+def in_turn(trace: Trace, stacks: Mapping[str, Stack], turn: int) -> Trace:
+    """With that turn's members in the place of the stacks."""
+    if not stacks:
+        return trace
+    kernel = trace.kernel
+    members = {memory: stack.members[turn] for memory, stack in stacks.items()}
+    layer = kernel.by_turn[turn] if kernel.by_turn else kernel.layer
+    return trace.of_same_form(replace(kernel, layer=layer, body=_renamed(kernel.body, members)))
+
+
+def _renamed(body: Sequence[Statement], members: Mapping[str, str]) -> tuple[Statement, ...]:
+    def renamed(statement: Statement) -> Statement:
+        match statement:
+            case Loop():
+                return replace(statement, body=_renamed(statement.body, members))
+            case isa.Load(_, box) | isa.Gather(_, box) if box.view.memory in members:
+                view = replace(box.view, memory=members[box.view.memory])
+                return replace(statement, source=replace(box, view=view))
+        return statement
+
+    return tuple(map(renamed, body))
