@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -21,3 +22,8 @@ def no_partition_config_from_the_environment(monkeypatch):
 
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    """Apart from the user's. Subprocesses inherit it."""
+    os.environ["LITE_MLU_CACHE"] = str(config.cache.mkdir("lite-mlu"))

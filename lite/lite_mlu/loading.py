@@ -50,6 +50,7 @@ def load(
     min_subgraph_size: int | None = None,
     image_input: ImageInput | None = None,
     grouping: bool | None = None,
+    without: Iterable[str] | None = None,
     weights: str | None = None,
     narrow_activations: bool | None = None,
     example_inputs: object = None,
@@ -76,6 +77,7 @@ def load(
         "min_subgraph_size": min_subgraph_size,
         "image_input": image_input,
         "grouping": grouping,
+        "without": (without,) if isinstance(without, str) else without,
         "weights": weights,
     }
     options = saved.changed(**{key: value for key, value in chosen.items() if value is not None})

@@ -65,7 +65,7 @@ class Model:
             options.for_bridges(),
             partial(reason_to_hold, options.host_rules),
             options.min_subgraph_size,
-            grouping=options.grouping,
+            techniques=options.techniques,
             recipe=Recipe.of(options),
         )
         self._planner = Planner(self.network, self.strategy)
@@ -126,7 +126,7 @@ class Model:
     def _run(self, arrays: Mapping[str, Array]) -> Result:
         shapes = {name: array.shape for name, array in arrays.items()}
         with self._explaining(shapes):
-            values, plans = self._planner.run(arrays)
+            values, plans, _ = self._planner.run(arrays)
         outputs = {}
         taken = set(map(id, arrays.values()))
         for label, name in self.network.outputs.items():
@@ -161,7 +161,7 @@ class Model:
 
     def plans(self, feeds: Mapping[str, Any]) -> list[Plan]:
         """The steps of a run, in one plan more for each shape that depends on data."""
-        return self._planner.run(conform(self.network.inputs, feeds))[1]
+        return self._planner.run(conform(self.network.inputs, feeds)).plans
 
     def plan(
         self, shapes: Mapping[str, Sequence[int]] | None = None, or_part: bool = False

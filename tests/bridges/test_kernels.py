@@ -20,7 +20,7 @@ from mlu_bridges.tiling.search import scheduled
 from mlu_bridges.tiling.tile import Grid, Tiling, tile
 from mlu_sim.chip import load_chip
 from mlu_sim.execution import Executable
-from mlu_sim.isa.program import Buffer, Program
+from mlu_sim.isa.program import Buffer, Parameter, Program
 from mlu_sim.verifier import verify
 from support.graphs import floats
 
@@ -145,10 +145,12 @@ def test_synchronize_hands_each_bank_from_queue_to_queue():
 def run(kernel, inputs, **arguments):
     addresses = {tensor.name: Address(tensor.name, 0) for tensor in kernel.tensors}
     chip = load_chip("mlu370")
-    kernels = lower([Launch(kernel, addresses, "k", (), arguments)], chip)
+    kernels = lower([Launch(kernel, addresses, "k", ())], chip)
     buffers = {t.name: Buffer(t.name, t.name, t.dtype, t.shape) for t in kernel.tensors}
     result = buffers.pop("y")
     program = Program(chip, tuple(buffers.values()), (result,), (), 0, 0, kernels)
+    given = (Parameter(p.name, p.low, p.high, arguments[p.name]) for p in kernel.parameters)
+    program = replace(program, parameters=tuple(given))
     return Executable(verify(program)).run(inputs)["y"]
 
 

@@ -17,6 +17,7 @@ from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.repeats import merge_repeats
 from mlu_bridges.passes.scales import propagate_scales
+from mlu_bridges.techniques import Techniques
 from mlu_sim.chip import load_chip
 
 
@@ -108,7 +109,7 @@ def test_a_pass_that_breaks_the_graph_is_named():
     lines = ["tensor x: int8[4]", "tensor a: int8[4]", "tensor y: int8[4]", 'input "x" = x']
     graph = parse_graph("\n".join([*lines, "a = convert [x]", "y = convert [a]", 'output "y" = y']))
     backwards = Pass("reverse", lambda graph: replace(graph, operators=graph.operators[::-1]))
-    assert len(optimize(graph, pipeline_for(load_chip("mlu370"))).operators) == 1
+    assert len(optimize(graph, pipeline_for(load_chip("mlu370"), Techniques())).operators) == 1
     with pytest.raises(AssertionError, match=r"pass reverse .* y reads a before"):
         optimize(graph, [backwards])
 

@@ -4,21 +4,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mlu_bridges.cross_layer.chunks import Chunked
-from mlu_bridges.cross_layer.groups import Group, groups_of
+from mlu_bridges.cross_layer.groups import Group, groups_of, singly
 from mlu_bridges.cross_layer.staging import staged
 from mlu_bridges.graph import Node
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.allocation import Life, Scratch, allocate, gsram_capacity
-from mlu_sim.chip import Chip
+from mlu_bridges.techniques import Techniques
+from mlu_bridges.tiling.search import Tiler
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import GSRAM
 
 
 def in_chunks(
-    launches: Sequence[Launch], nodes: Mapping[Name, Node], declared: set[str], chip: Chip
+    launches: Sequence[Launch],
+    nodes: Mapping[Name, Node],
+    declared: set[str],
+    tiler: Tiler,
+    techniques: Techniques,
 ) -> tuple[list[Launch], list[Life]]:
     """The lives count the turns of whole kernels, as they were before they were cut."""
-    launches, groups, nodes = _grouped(launches, dict(nodes), declared, chip)
+    nodes = dict(nodes)
+    launches, groups = _grouped(launches, nodes, declared, tiler, techniques)
     scratch = Scratch(launches, nodes, declared)
     lives = scratch.lives()
     parts: list[Launch] = []
@@ -34,8 +40,14 @@ def in_chunks(
 
 
 def _grouped(
-    launches: Sequence[Launch], nodes: dict[Name, Node], declared: set[str], chip: Chip
-) -> tuple[list[Launch], list[Group], dict[Name, Node]]:
+    launches: Sequence[Launch],
+    nodes: dict[Name, Node],
+    declared: set[str],
+    tiler: Tiler,
+    techniques: Techniques,
+) -> tuple[list[Launch], list[Group]]:
+    """The panels that are staged are added to `nodes`."""
+    chip = tiler.chip
     scratch = Scratch(launches, nodes, declared)
     addresses = allocate(scratch.lives(), chip).addresses
     resident = {owner for owner, address in addresses.items() if address.memory == GSRAM}
@@ -45,11 +57,12 @@ def _grouped(
             taken[turn] += scratch.sizes[owner]
     placed: list[Launch] = []
     groups = []
-    for group in groups_of(launches, scratch, resident, chip):
+    found = groups_of(launches, scratch, resident, chip) if techniques.groups else singly(launches)
+    for group in found:
         members, cuts = [launches[turn] for turn in group.turns], group.cuts
-        if not (cuts or members[0].repeats):
+        if techniques.staging and not (cuts or members[0].repeats):
             room = gsram_capacity(chip) - taken[group.turns.start]
-            members, cuts = staged(members[0], resident, room, nodes, chip) or (members, cuts)
+            members, cuts = staged(members[0], resident, room, nodes, tiler) or (members, cuts)
         groups.append(Group(range(len(placed), len(placed) + len(members)), cuts))
         placed += members
-    return placed, groups, nodes
+    return placed, groups

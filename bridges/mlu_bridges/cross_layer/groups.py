@@ -40,13 +40,17 @@ class Group:
     cuts: Sequence[Cut] = ()  # the outer first
 
 
+def singly(launches: Sequence[Launch]) -> list[Group]:
+    return [Group(range(turn, turn + 1)) for turn in range(len(launches))]
+
+
 def groups_of(
     launches: Sequence[Launch], scratch: Scratch, resident: set[str], chip: Chip
 ) -> list[Group]:
     """Every launch is in one. The `resident` tensors would be in gsram without any groups."""
     spilled = scratch.turns.keys() - resident
     if not spilled:
-        return [Group(range(turn, turn + 1)) for turn in range(len(launches))]
+        return singly(launches)
     planner = _Planner(launches, scratch, resident, chip)
     cheapest: list[float] = [0]  # for the launches before each turn
     last_groups: list[Group] = []

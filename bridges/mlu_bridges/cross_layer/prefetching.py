@@ -1,6 +1,7 @@
 """Loads filters ahead into free WRAM, while earlier kernels leave DRAM idle."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,8 @@ from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.lowering.layout import capacity, held_buffer, size_of
 from mlu_bridges.lowering.prefetch import Prefetch
 from mlu_bridges.memory.allocation import Arena
-from mlu_bridges.tiling.search import best_choice, head_start, scheduled
+from mlu_bridges.techniques import Techniques
+from mlu_bridges.tiling.search import Tiler, scheduled
 from mlu_bridges.tiling.stage_costs import format_of, gemm_of
 from mlu_sim import limits
 from mlu_sim.chip import Chip
@@ -24,15 +26,27 @@ _LEAST_GAIN = 0.15  # in cycles, for each idle cycle of DRAM that a prefetch use
 _MARGIN = 0.25  # of DRAM's latency: what a kernel loads after the slices must still arrive in time
 
 
-class Prefetcher:
+def prefetching(
+    launches: Sequence[Launch], tiler: Tiler, techniques: Techniques
+) -> tuple[list[Launch], list[Prefetch]]:
+    """The launches, tiled. Those whose filters are prefetched have tilings that hold them."""
+    if not techniques.prefetching:
+        return list(map(tiler.tiled, launches)), []
+    prefetcher = _Prefetcher(tiler)
+    tiled = [prefetcher.add(launch.kernel, tiler.tiled(launch)) for launch in launches]
+    return tiled, prefetcher.found
+
+
+class _Prefetcher:
     """Goes through the launches in order. Each takes the earliest idle time that WRAM allows."""
 
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
+    def __init__(self, tiler: Tiler) -> None:
+        self.tiler = tiler
+        self.chip = tiler.chip
         self.found: list[Prefetch] = []
         self._idle: list[float] = []  # by turn: the cycles of DRAM that are free just before it
         self._own_bytes: list[int] = []  # by turn: of WRAM, for tiles that are not held
-        self._arena = Arena(capacity(chip)[WRAM])  # counts from the top
+        self._arena = Arena(capacity(self.chip)[WRAM])  # counts from the top
         self._window = Loading(0, 0)  # what the last launch leaves for the early loads of the next
         self._earliest = 1  # a kernel in a repeat neither loads ahead nor lets anything pass
 
@@ -44,13 +58,13 @@ class Prefetcher:
             self._idle.append(0)
             self._own_bytes.append(0)
             return launch
-        timing = head_start(untiled, self.chip)
+        timing = self.tiler.head_start(untiled)
         unheld_cycles = max(timing.cycles, timing.cycles_without - max(self._window.dram, 0))
         self._idle.append(max(min(self._window), 0))
         holding = _holding(untiled, unheld_cycles, self.chip) if turn >= self._earliest else None
         if holding and (kernel := self._try(holding, unheld_cycles)):
             launch = replace(launch, kernel=kernel)
-            timing = head_start(holding, self.chip)
+            timing = self.tiler.head_start(holding)
         taken = max(min(self._window), 0) - self._idle[turn]
         self._idle[turn] = max(self._spare(timing) - taken, 0)
         length = timing.cycles - _MARGIN * self.chip.dram.latency
@@ -65,7 +79,7 @@ class Prefetcher:
         chip, turn = self.chip, len(self._own_bytes)
         if not _might_pay(untiled, unheld_cycles, sum(self._idle[self._earliest :]), chip):
             return None
-        choice = best_choice(untiled, chip)
+        choice = self.tiler.best_choice(untiled)
         if choice is None:
             return None
         kernel = scheduled(untiled, choice.tiling)
@@ -76,7 +90,7 @@ class Prefetcher:
         # At most: some cores have fewer tiles, or smaller ones.
         needed = size * kernel.cores / chip.dram.streamed_per_cycle
         late = max(needed - sum(self._idle[loaders.start :]), 0)
-        gain = unheld_cycles - head_start(untiled, chip).cycles - late
+        gain = unheld_cycles - self.tiler.head_start(untiled).cycles - late
         if not loaders or gain < _LEAST_GAIN * (needed - late) or gain <= 0:
             return None
         slices = self._deal(loaders, needed, buffer.extents(kernel.tile)[0])

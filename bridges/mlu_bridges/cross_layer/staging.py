@@ -12,8 +12,7 @@ from mlu_bridges.cross_layer.shared_axes import SharedAxis, cuttable_axes
 from mlu_bridges.graph import Node, row_major
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Address, Launch
-from mlu_bridges.tiling.search import estimated_cycles, timed_cycles
-from mlu_sim.chip import Chip
+from mlu_bridges.tiling.search import Tiler
 from mlu_sim.formula import IDENTITY
 from mlu_sim.isa.index import ceil_div
 from mlu_sim.isa.notation import Name
@@ -23,10 +22,10 @@ _SIZES_TRIED = 5
 
 
 def staged(
-    launch: Launch, resident: set[str], room: int, nodes: dict[Name, Node], chip: Chip
+    launch: Launch, resident: set[str], room: int, nodes: dict[Name, Node], tiler: Tiler
 ) -> tuple[list[Launch], Sequence[Cut]] | None:
     """A copy and the product, and how to cut them. The copy's result is added to `nodes`."""
-    kernel = launch.kernel
+    kernel, chip = launch.kernel, tiler.chip
     stage, *others = kernel.stages
     if others or not isinstance(stage, ir.MatMul) or launch.addresses[stage.x].memory in resident:
         return None
@@ -43,7 +42,7 @@ def staged(
     copy_cycles = x_bytes / chip.dram.streamed_per_cycle
 
     def chunk_cycles(count: int) -> float:
-        product = timed_cycles(_variant(kernel, rows, count, {x.name, *on_chip}), chip)
+        product = tiler.timed_cycles(_variant(kernel, rows, count, {x.name, *on_chip}))
         return product + chip.dram.latency + 2 * chip.barrier_cycles
 
     def cycles(tile: int) -> float:
@@ -52,13 +51,13 @@ def staged(
         return float(chunks + copy_cycles)
 
     whole = _variant(kernel, rows, size, on_chip)
-    best_case = estimated_cycles(_variant(kernel, rows, size, {x.name, *on_chip}), chip)
-    if best_case + copy_cycles >= estimated_cycles(whole, chip):
+    best_case = tiler.estimated_cycles(_variant(kernel, rows, size, {x.name, *on_chip}))
+    if best_case + copy_cycles >= tiler.estimated_cycles(whole):
         return None
     # The same sizes on any chip, so that one with more room has all the choices of one with less.
     sizes = {ceil_div(size, n << shift) for n in (1, 3) for shift in range(size.bit_length())}
     tile = min(sorted(n for n in sizes if n <= most_rows)[-_SIZES_TRIED:], key=cycles)
-    if cycles(tile) >= timed_cycles(whole, chip):
+    if cycles(tile) >= tiler.timed_cycles(whole):
         return None
     panel = Node("tensor", Name(f"panel{len(nodes)}"), x.dtype, x.shape, row_major(len(x.shape)))
     nodes[panel.name] = panel

@@ -28,7 +28,7 @@ Role: TypeAlias = Literal["rows", "columns", "sum", "whole"]
 
 @dataclass(frozen=True)
 class Parameter:
-    """A number that each launch gives, from `low` to `high`."""
+    """A number that each run of the program gives, from `low` to `high`."""
 
     name: Name
     low: int

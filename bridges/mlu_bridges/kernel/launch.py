@@ -1,7 +1,7 @@
 """A kernel in its place in a program."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlu_bridges.kernel.ir import Kernel
@@ -29,7 +29,6 @@ class Launch:
     addresses: Mapping[Name, Address]  # of its tensors
     layer: str
     ops: tuple[str, ...]
-    arguments: Mapping[Name, int] = field(default_factory=dict)  # for its parameters
 
     repeats: tuple[Turns, ...] = ()  # the outer first; addresses may grow with their variables
     useful_macs: int | None = None  # if it also pads or recomputes

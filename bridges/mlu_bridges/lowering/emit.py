@@ -26,8 +26,6 @@ class _Ending(TypedDict):
 
 def emit(launch: Launch, layout: Layout) -> program.Kernel:
     kernel = launch.kernel
-    for parameter in kernel.parameters:
-        assert parameter.low <= launch.arguments[parameter.name] <= parameter.high
     body = _Emitter(launch, layout).block(kernel.body, Position.outside(kernel))
     return program.Kernel(launch.layer, launch.ops, kernel.cores, tuple(body), launch.useful_macs)
 
@@ -46,7 +44,7 @@ class _Emitter:
             self.turns |= dict.fromkeys((copy.out, copy.source), at.turn)
         for statement in body:
             if isinstance(statement, ir.Loop):
-                count, lets, inside = at.enter(statement, self.kernel, self.launch.arguments)
+                count, lets, inside = at.enter(statement, self.kernel)
                 inner = (*lets, *self.block(statement.body, inside))
                 yield from inner if count == 1 else [program.Loop(statement.name, count, inner)]
             elif isinstance(statement, ir.Stage):

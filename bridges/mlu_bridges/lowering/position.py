@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlu_bridges.kernel import ir
-from mlu_sim.isa.index import CORE, Index, Variable, ceil_div, combine, substituted
+from mlu_sim.isa.index import CORE, Index, Variable, combine, substituted
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.program import Let
 
@@ -30,7 +30,7 @@ class Position:
     def outside(kernel: ir.Kernel) -> Position:
         return Position(dict.fromkeys(kernel.tile, 0), kernel.tile)
 
-    def enter(self, loop: ir.Loop, kernel: ir.Kernel, arguments: Mapping[Name, int]) -> Entry:
+    def enter(self, loop: ir.Loop, kernel: ir.Kernel) -> Entry:
         lets: list[Let] = []
         suffix = "_first" if loop.stop == 1 else "_last" if loop.first and not loop.stop else ""
 
@@ -41,7 +41,7 @@ class Position:
             return Variable(name + suffix)
 
         reached = {name: start + self.extents[name] for name, start in self.starts.items()}
-        ends = {name: _end(kernel.axis[name], {**reached, **arguments}) for name in loop.axes}
+        ends = {name: _end(kernel.axis[name], reached) for name in loop.axes}
         count = _count(loop, kernel, ends)
         only_turn = count == 1 or _runs_at_most_once(loop, kernel)
         turn = (0 if only_turn else Variable(loop.name)) + loop.first
@@ -59,7 +59,7 @@ class Position:
             if axis.size % axis.extent or axis.stop is not None:
                 left = ends[axis.name] - starts[axis.name]
                 extents[axis.name] = named(f"{axis.name}_size", combine("min", axis.extent, left))
-        turns_before = self.turn * _most_turns(loop, kernel, arguments)
+        turns_before = self.turn * _most_turns(loop, kernel)
         return Entry(count, lets, Position(starts, extents, turns_before + turn))
 
 
@@ -69,13 +69,13 @@ def _end(axis: ir.Axis, known: Mapping[Name, Index]) -> Index:
     return combine("min", axis.size, substituted(axis.stop, dict(known.items())))
 
 
-def _most_turns(loop: ir.Loop, kernel: ir.Kernel, arguments: Mapping[Name, int]) -> int:
+def _most_turns(loop: ir.Loop, kernel: ir.Kernel) -> Index:
     """All cores take this many steps, some of them idly, and the banks alternate in each."""
     if all(kernel.axis[name].stop is None for name in loop.axes):
         return kernel.turns(loop)
     (axis,) = (kernel.axis[name] for name in loop.axes)
     sizes = {own.name: own.size for own in kernel.axes}
-    return int(ceil_div(_end(axis, {**sizes, **arguments}), axis.extent))
+    return (_end(axis, sizes) + (axis.extent - 1)) // axis.extent
 
 
 def _runs_at_most_once(loop: ir.Loop, kernel: ir.Kernel) -> bool:

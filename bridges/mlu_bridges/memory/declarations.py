@@ -1,14 +1,17 @@
 """The memories that a program declares: its inputs, outputs and constants."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from mlu_bridges.graph import Depthwise, Graph, Layout, Node
+from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.memory.allocation import Allocation
 from mlu_bridges.memory.placement import Placement
+from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array, Shape
-from mlu_sim.isa.program import Buffer
+from mlu_sim.isa.program import Buffer, Kernel, Program, Repeat
 
 
 class Declarations(NamedTuple):
@@ -21,9 +24,16 @@ class Declarations(NamedTuple):
     def memories(self) -> set[str]:
         return {buffer.memory for buffer in self.inputs + self.outputs + self.constants}
 
+    def program(
+        self, chip: Chip, allocation: Allocation, body: tuple[Kernel | Repeat, ...]
+    ) -> Program:
+        scratch = allocation.dram_bytes, allocation.gsram_bytes
+        return Program(chip, self.inputs, self.outputs, self.constants, *scratch, body, self.data)
 
-def declare(graph: Graph, placement: Placement, used: Collection[str]) -> Declarations:
-    """Of the constants, only those that are `used`."""
+
+def declare(graph: Graph, placement: Placement, launches: Sequence[Launch]) -> Declarations:
+    """Of the constants, only those that are used."""
+    used = {owner for launch in launches for owner in launch.owners}
     nodes = graph.nodes
     inputs = tuple(
         _buffer(name, label, nodes[name])

@@ -15,6 +15,7 @@ from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.narrowing import narrow_early
 from mlu_bridges.passes.repeats import merge_repeats
 from mlu_bridges.passes.scales import propagate_scales
+from mlu_bridges.techniques import Techniques
 from mlu_sim.chip import Chip
 
 
@@ -31,14 +32,14 @@ BEFORE_PARTITION = (
 )
 
 
-def pipeline_for(chip: Chip, grouping: bool = True) -> list[Pass]:
+def pipeline_for(chip: Chip, techniques: Techniques) -> list[Pass]:
     """For one subgraph."""
-    attention = [Pass("fuse-attention", partial(fuse_attention, chip=chip))] if grouping else []
+    attention = Pass("fuse-attention", partial(fuse_attention, chip=chip))
     return [
         Pass("merge-repeats", merge_repeats),
         Pass("narrow-early", narrow_early),
         Pass("fuse", fuse),
-        *attention,
+        *([attention] if techniques.attention else []),
         Pass("shift-depthwise", partial(shift_depthwise, chip=chip)),
         Pass("find-axpy", find_axpy),
         Pass("assign-layouts", assign_layouts),

@@ -17,15 +17,14 @@ from mlu_bridges.select.vector_kernels import (
     pool_kernel,
     vector_kernel,
 )
-from mlu_bridges.tiling.search import estimated_cycles
-from mlu_sim.chip import Chip
+from mlu_bridges.tiling.search import Tiler
 
 _LONGEST_RUN = 12
 # Maps and reductions that work on the same rows, as those of a softmax do.
 Run: TypeAlias = list[ops.Map | ops.Reduce]
 
 
-def kernels_of(placement: Placement, chip: Chip) -> Iterator[Launch]:
+def kernels_of(placement: Placement, tiler: Tiler) -> Iterator[Launch]:
     """In order, with an axis for each of the operator's own."""
     views, work = placement.views, placement.work
     readers = Counter(views[name].memory for op in work for name in set(op.reads))
@@ -43,7 +42,7 @@ def kernels_of(placement: Placement, chip: Chip) -> Iterator[Launch]:
             case ops.Depthwise() as op:
                 launches = depthwise_kernels(op, placement)
             case ops.Map() | ops.Reduce():
-                launches = _together_or_apart(run, placement, readers, chip)
+                launches = _together_or_apart(run, placement, readers, tiler)
             case op:
                 launches = [_alone(op, placement)]
         yield from (replace(launch, repeats=repeats) for launch in launches)
@@ -95,7 +94,7 @@ def _continues(run: Run, op: ops.Map | ops.Reduce, placement: Placement) -> bool
 
 
 def _together_or_apart(
-    run: Run, placement: Placement, readers: Counter[str], chip: Chip
+    run: Run, placement: Placement, readers: Counter[str], tiler: Tiler
 ) -> list[Launch]:
     """One kernel keeps whole rows on a core. That is best unless they are long or few."""
     apart = [vector_kernel([op], placement, [op.out]) for op in run]
@@ -108,11 +107,11 @@ def _together_or_apart(
         if placement.views[op.out].memory != op.out or readers[op.out] > inside[op.out]
     ]
     together = vector_kernel(run, placement, stored)
-    if _cycles_on_chip(together, chip) <= sum(_cycles_on_chip(own, chip) for own in apart):
+    if _cycles_on_chip(together, tiler) <= sum(_cycles_on_chip(each, tiler) for each in apart):
         return [together]
     return apart
 
 
-def _cycles_on_chip(launch: Launch, chip: Chip) -> float:
+def _cycles_on_chip(launch: Launch, tiler: Tiler) -> float:
     tensors = [replace(tensor, memory="gsram") for tensor in launch.kernel.tensors]
-    return estimated_cycles(launch.kernel.with_tensors(tensors), chip) + chip.barrier_cycles
+    return tiler.estimated_cycles(launch.kernel.with_tensors(tensors)) + tiler.chip.barrier_cycles

@@ -1,139 +1,122 @@
 """Chooses a kernel's tiling: a shortlist by estimate, then the fastest in the timing model."""
 
-import functools
 import math
 from dataclasses import replace
-from typing import NamedTuple
-
-import numpy as np
 
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Address, Launch
+from mlu_bridges.kernel.spec import fault_in
 from mlu_bridges.kernel.templates import template_of
 from mlu_bridges.lowering.buffer import buffer
-from mlu_bridges.lowering.pipeline import BANKS, pipeline
+from mlu_bridges.lowering.pipeline import pipeline
 from mlu_bridges.lowering.program import lower
-from mlu_bridges.tiling.cache import remembered
-from mlu_bridges.tiling.candidates import fitting_tiles, grids_for
-from mlu_bridges.tiling.estimate import Estimate
-from mlu_bridges.tiling.tile import Tiling, ends_in_a_sliver, tile
+from mlu_bridges.tiling.cache import TilingCache
+from mlu_bridges.tiling.shortlist import Choice, shortlist
+from mlu_bridges.tiling.tile import Tiling, tile
 from mlu_sim.chip import Chip
+from mlu_sim.errors import Error
 from mlu_sim.isa.index import ceil_div
 from mlu_sim.isa.program import Kernel
 from mlu_sim.timing.isolated import HeadStart, IsolatedTiming, Loading
 from mlu_sim.trace import Trace
 
-_FINALISTS = 3
-_CLOSE = 1.08  # the estimate is seldom further off
 _LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long kernels
-
-
-class Choice(NamedTuple):
-    tiling: Tiling
-    cycles: float  # as estimated
-
-
-def best_choice(kernel: ir.Kernel, chip: Chip) -> Choice | None:
-    """None if not even single elements fit."""
-    template = template_of(kernel)
-    shortlist = _shortlist(template, chip)
-    return shortlist[_best_rank(template, chip)] if shortlist else None
-
-
-def estimated_cycles(kernel: ir.Kernel, chip: Chip) -> float:
-    """With the best tiling, wherever its tensors are said to lie."""
-    return min(
-        (own.cycles for own in _shortlist(template_of(collapse(kernel)), chip)), default=np.inf
-    )
-
-
-def timed_cycles(kernel: ir.Kernel, chip: Chip) -> float:
-    """The same, but played on an idle chip if it is short enough."""
-    return _timed_cycles(template_of(collapse(kernel)), chip)
-
-
-@remembered
-def _timed_cycles(template: ir.Kernel, chip: Chip) -> float:
-    choice = best_choice(template, chip)
-    if choice is None:
-        return np.inf
-    if _steps(template, choice.tiling) > _LONGEST_TIMED:
-        return choice.cycles
-    return _isolated_timing(template, _best_rank(template, chip), chip).cycles
+_TIMINGS_KEPT = 8
 
 
 def scheduled(kernel: ir.Kernel, tiling: Tiling) -> ir.Kernel:
     return pipeline(buffer(tile(kernel, tiling)), tiling.single)
 
 
-def head_start(kernel: ir.Kernel, chip: Chip) -> HeadStart:
-    """With its best tiling. A kernel that is too long to time is said to load throughout."""
-    return _head_start(template_of(kernel), chip)
+class Tiler:
+    """Answers questions about kernels that are not tiled yet, on one chip."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self.cache = TilingCache(chip)
+        self._timings: dict[tuple[ir.Kernel, int], IsolatedTiming] = {}
+
+    def tiled(self, launch: Launch) -> Launch:
+        """With loops, buffers and banks."""
+        choice = self.best_choice(launch.kernel)
+        if choice is None:
+            raise Error(
+                f"The NRAM or WRAM of {self.chip.name} is too small for the layer {launch.layer!r}."
+            )
+        kernel = scheduled(launch.kernel, choice.tiling)
+        template = template_of(launch.kernel)
+        if fault := self.cache.get("fault", template, lambda: fault_in(kernel)):
+            raise AssertionError(f"The kernel of {launch.layer!r} is illegal: {fault}")
+        return replace(launch, kernel=kernel)
+
+    def best_choice(self, kernel: ir.Kernel) -> Choice | None:
+        """None if not even single elements fit."""
+        template = template_of(kernel)
+        choices = self._shortlist(template)
+        return choices[self._best_rank(template)] if choices else None
+
+    def estimated_cycles(self, kernel: ir.Kernel) -> float:
+        """With the best tiling, wherever its tensors are said to lie."""
+        choices = self._shortlist(template_of(collapse(kernel)))
+        return min((choice.cycles for choice in choices), default=math.inf)
+
+    def timed_cycles(self, kernel: ir.Kernel) -> float:
+        """The same, but played on an idle chip if it is short enough."""
+        template = template_of(collapse(kernel))
+
+        def find() -> float:
+            choice = self.best_choice(template)
+            if choice is None:
+                return math.inf
+            if _is_too_long(template, choice):
+                return choice.cycles
+            return self._timing(template, self._best_rank(template)).cycles
+
+        return self.cache.get("cycles", template, find)
+
+    def head_start(self, kernel: ir.Kernel) -> HeadStart:
+        """With its best tiling. A kernel that is too long to time is said to load throughout."""
+        template = template_of(kernel)
+
+        def find() -> HeadStart:
+            rank = self._best_rank(template)
+            choice = self._shortlist(template)[rank]
+            if not _is_too_long(template, choice):
+                return self._timing(template, rank).with_head_start
+            cycles = int(choice.cycles)
+            return HeadStart(cycles, cycles, early=Loading(0, 0), late=Loading(cycles, cycles))
+
+        return self.cache.get("head start", template, find)
+
+    def _shortlist(self, template: ir.Kernel) -> list[Choice]:
+        return self.cache.get("shortlist", template, lambda: shortlist(template, self.chip))
+
+    def _best_rank(self, template: ir.Kernel) -> int:
+        choices = self._shortlist(template)
+        has_rivals = len(choices) > 1 and template.axes_with("columns")
+        if not has_rivals or any(_is_too_long(template, choice) for choice in choices):
+            return 0
+
+        def find() -> int:
+            return min(range(len(choices)), key=lambda rank: self._timing(template, rank).cycles)
+
+        return self.cache.get("rank", template, find)
+
+    def _timing(self, template: ir.Kernel, rank: int) -> IsolatedTiming:
+        """With a tiling of its shortlist."""
+        if known := self._timings.get((template, rank)):
+            return known
+        kernel = scheduled(template, self._shortlist(template)[rank].tiling)
+        addresses = {tensor.name: Address(tensor.memory, 0) for tensor in kernel.tensors}
+        (lowered,) = lower([Launch(kernel, addresses, "", ())], self.chip)
+        assert isinstance(lowered, Kernel)
+        highest = {str(parameter.name): parameter.high for parameter in kernel.parameters}
+        timing = IsolatedTiming(Trace(lowered, self.chip, highest))
+        self._timings = dict([*self._timings.items(), ((template, rank), timing)][-_TIMINGS_KEPT:])
+        return timing
 
 
-@remembered
-def _head_start(template: ir.Kernel, chip: Chip) -> HeadStart:
-    rank = _best_rank(template, chip)
-    tiling, cycles = _shortlist(template, chip)[rank]
-    if _steps(template, tiling) > _LONGEST_TIMED:
-        return HeadStart(
-            int(cycles), int(cycles), early=Loading(0, 0), late=Loading(cycles, cycles)
-        )
-    return _isolated_timing(template, rank, chip).with_head_start
-
-
-@remembered
-def _best_rank(template: ir.Kernel, chip: Chip) -> int:
-    shortlist = _shortlist(template, chip)
-    worth_timing = len(shortlist) > 1 and template.axes_with("columns")
-    if worth_timing and all(_steps(template, own.tiling) <= _LONGEST_TIMED for own in shortlist):
-        return min(
-            range(len(shortlist)), key=lambda rank: _isolated_timing(template, rank, chip).cycles
-        )
-    return 0
-
-
-def _steps(kernel: ir.Kernel, tiling: Tiling) -> int:
-    return math.prod(int(ceil_div(axis.size, tiling.tile[axis.name])) for axis in kernel.axes)
-
-
-@functools.lru_cache(maxsize=8)
-def _isolated_timing(template: ir.Kernel, rank: int, chip: Chip) -> IsolatedTiming:
-    """With a tiling of its shortlist."""
-    kernel = scheduled(template, _shortlist(template, chip)[rank].tiling)
-    addresses = {tensor.name: Address(tensor.memory, 0) for tensor in kernel.tensors}
-    arguments = {parameter.name: parameter.high for parameter in kernel.parameters}
-    (lowered,) = lower([Launch(kernel, addresses, "", (), arguments)], chip)
-    assert isinstance(lowered, Kernel)
-    return IsolatedTiming(Trace(lowered, chip))
-
-
-@remembered
-def _shortlist(template: ir.Kernel, chip: Chip) -> list[Choice]:
-    """The best first."""
-    choices = _estimated(template, chip, fine=False) or _estimated(template, chip, fine=True)
-    if not choices or not ends_in_a_sliver(template, choices[0].tiling):
-        return choices
-    # A core waits longest for its first banks, and a sliver fills one sooner than a full tile.
-    tiling, cycles = choices[0]
-    turns = range(1, BANKS + 1)
-    return choices + [Choice(replace(tiling, rotation=turn), cycles) for turn in turns]
-
-
-def _estimated(kernel: ir.Kernel, chip: Chip, fine: bool) -> list[Choice]:
-    """One for each figure, since equal ones are nearly always one schedule under two names."""
-    tiles, count = fitting_tiles(kernel, chip, fine)
-    if not count:
-        return []
-    grids = grids_for(kernel, chip)
-    cycles, single = Estimate(kernel, chip, tiles, count).judge(grids)
-    close = np.flatnonzero(cycles < cycles.min() * _CLOSE)
-    values, firsts = np.unique(cycles.ravel()[close], return_index=True)
-    choices = []
-    for value, place in zip(values[:_FINALISTS].tolist(), close[firsts], strict=False):
-        grid, number = divmod(place, count)
-        extents = {name: int(column[number]) for name, column in tiles.items()}
-        lean = (n for n, own in single.items() if np.broadcast_to(own, cycles.shape).flat[place])
-        choices.append(Choice(Tiling(extents, grids[grid], frozenset(lean)), value))
-    return choices
+def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
+    tiles = (int(ceil_div(axis.size, choice.tiling.tile[axis.name])) for axis in kernel.axes)
+    return math.prod(tiles) > _LONGEST_TIMED

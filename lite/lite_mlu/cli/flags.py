@@ -6,9 +6,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import typer
+
+from mlu_bridges.techniques import Technique
 
 T = TypeVar("T")
 
@@ -80,6 +82,10 @@ class CompileFlags:
     no_grouping: Annotated[
         bool, _chip("--no-grouping", None, "Schedule each layer alone, to see what groups give.")
     ] = False
+    without: Annotated[
+        list[str] | None,
+        _chip("--without", "TECHNIQUE", f"Leave out one of: {', '.join(get_args(Technique))}."),
+    ] = None
     min_subgraph_size: Annotated[
         int | None, _chip("--min-subgraph-size", "N", "Leave smaller subgraphs to the host.", min=1)
     ] = None

@@ -110,6 +110,7 @@ class Job:
             weights=how.weights,
             narrow_activations=False if how.wide_activations else None,
             grouping=False if how.no_grouping else None,
+            without=how.without or None,
         )
         self._check_files(model)
         if how.save_scales:

@@ -6,8 +6,11 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, field_validator
 
 from mlu_bridges.precision import INTEGER_FORMATS, Format, Precision, Weights
+from mlu_bridges.techniques import Technique, Techniques
 from mlu_sim.chip import Chip, describe_invalid
 from mlu_sim.errors import Error, suggestion
+
+_GROUPING: tuple[Technique, ...] = ("attention", "groups", "staging", "prefetching")
 
 
 class _Record(BaseModel):
@@ -91,11 +94,17 @@ class Options(_Record):
     min_subgraph_size: int = Field(default=1, ge=1)
     image_input: ImageInput | None = None
     grouping: bool = True
+    without: tuple[Technique, ...] = ()
     weights: Weights = "model"
 
     @property
     def formats(self) -> set[Format]:
         return {self.precision, *self.layer_precision.values()}
+
+    @property
+    def techniques(self) -> Techniques:
+        left_out = self.without + (() if self.grouping else _GROUPING)
+        return Techniques(**dict.fromkeys(left_out, False))
 
     @property
     def lacks_scales(self) -> bool:

@@ -3,11 +3,9 @@
 import threading
 from collections.abc import Mapping
 
-from mlu_bridges.compile import schedule
+from mlu_bridges.compile import Compiler
 from mlu_bridges.graph import Graph
 from mlu_bridges.outline import Outline
-from mlu_bridges.passes import optimize, pipeline_for
-from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.execution import Executable
 from mlu_sim.timing import measure
@@ -17,9 +15,8 @@ from mlu_sim.verifier import verify
 class Build:
     """Timing is done at once. Weights are bound, and host code prepared, for the first run."""
 
-    def __init__(self, graph: Graph, chip: Chip, grouping: bool, states: Mapping[str, str]) -> None:
-        self.graph = optimize(graph, pipeline_for(chip, grouping))
-        self.launches, self.program = schedule(self.graph, chip, grouping, states)
+    def __init__(self, graph: Graph, compiler: Compiler, states: Mapping[str, str]) -> None:
+        self.graph, self.launches, self.program = compiler.compile(graph, states)
         self.outline = Outline(self.graph, self.launches)
         self.timing = measure(verify(self.program))
         self._executable: Executable | None = None

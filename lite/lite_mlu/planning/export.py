@@ -50,7 +50,7 @@ def _describe_by_a_run(
     """ONNX wants a type and a rank for each output, also where data decides its sizes."""
     on_host = Strategy(strategy.chip, held_back=lambda op: "It is exported.")
     feeds = {name: np.zeros(*own[::-1]) for name, own in known.items() if isinstance(own, tuple)}
-    values, _ = Planner(network, on_host).run(feeds)
+    values = Planner(network, on_host).run(feeds).values
     for output in (own for own in outputs if not own.HasField("type")):
         value = values[network.outputs[output.name]]
         if not isinstance(value, np.ndarray):

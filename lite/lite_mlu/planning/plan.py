@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -24,6 +25,12 @@ from mlu_sim.errors import Error
 
 # A constant, or the label under which a run keeps a value.
 Slot: TypeAlias = Constant | str
+
+
+class Outcome(NamedTuple):
+    values: dict[str, Any]  # by the network's names for them
+    plans: list[Plan]  # in order, with one for each trip of a loop
+    watched: dict[Site, list[Any]]  # an unrolled loop has one for each trip
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +72,7 @@ class LoopStep:
     """The host counts the trips and reads the condition. Each trip is a run of the body's plans."""
 
     whole: HostStep
-    run_body: Callable[[Mapping[str, Any]], tuple[dict[str, Any], list[Plan]]]
+    run_body: Callable[[Mapping[str, Any]], Outcome]
 
     @property
     def reads(self) -> list[str]:
@@ -86,7 +93,7 @@ class LoopStep:
             if (len(rows) + 1 if can_stop else trips) > limits.TRIPS:
                 raise Error(f"{op} does not end within {limits.TRIPS:,} trips, which is the limit.")
             feeds |= zip(body.inputs, [np.array(len(rows), INT64), going, *carried], strict=True)
-            results, plans = self.run_body(feeds)
+            results, plans, _ = self.run_body(feeds)
             taken += plans
             condition, *outputs = (results[name] for name in body.outputs)
             going = condition if can_stop else going
@@ -131,6 +138,7 @@ class Plan:
     remainder: Remainder | None
     users_converters: Mapping[str, str]  # the names of those that took part, by operator type
     filters: Mapping[Site, Filter] = field(default_factory=dict)
+    watched: Mapping[Site, Sequence[Slot]] = field(default_factory=dict)
 
     @property
     def builds(self) -> list[Build]:
@@ -149,19 +157,23 @@ class Plan:
         """For each step, the values that nothing needs after it."""
         last = {label: i for i, step in enumerate(self.steps) for label in step.reads}
         expiring: list[list[str]] = [[] for _ in self.steps]
-        for label in last.keys() - self.results.values():
+        wanted = itertools.chain(self.results.values(), *self.watched.values())
+        for label in last.keys() - wanted:
             expiring[last[label]].append(label)
         return expiring
 
-    def run(self, feeds: Mapping[str, Any], taken: list[Plan]) -> dict[str, Any]:
-        """This plan, and that of each trip of a loop, is added to those `taken`."""
-        taken.append(self)
+    def run(self, feeds: Mapping[str, Any]) -> Outcome:
+        taken = [self]
         values = dict(feeds)
         for step, expiring in zip(self.steps, self._expiring, strict=True):
             values |= step.run(values, taken) if isinstance(step, LoopStep) else step.run(values)
             for label in expiring:
                 del values[label]
-        return {name: _fetch(slot, values) for name, slot in self.results.items()}
+        results = {name: _fetch(slot, values) for name, slot in self.results.items()}
+        watched = {
+            site: [_fetch(slot, values) for slot in slots] for site, slots in self.watched.items()
+        }
+        return Outcome(results, taken, watched)
 
 
 def _fetch(slot: Slot, values: Mapping[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Walks, partitions and builds: from operators and what is known of their inputs to a plan."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from lite_mlu.network.ir import inside
 from lite_mlu.planning.build import Build
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.partition import Key, Subgraph, key_of, partition
-from lite_mlu.planning.plan import ChipStep, HostStep, LoopStep, Plan, Remainder, Slot
+from lite_mlu.planning.plan import ChipStep, HostStep, LoopStep, Outcome, Plan, Remainder, Slot
 from lite_mlu.planning.precision.rounding import Recipe, Site
 from lite_mlu.planning.precision.storage import narrow_results
 from lite_mlu.planning.walk.placer import HostCall
@@ -22,26 +23,12 @@ from mlu_bridges.passes import simplify
 from mlu_sim.dtypes import STORED
 from mlu_sim.formula import IDENTITY
 
-_WATCHED = "\0watched "
-
 
 class Maker(Protocol):
     def build(self, graph: Graph) -> Build: ...
 
-    def run_for(
-        self, body: Network
-    ) -> Callable[[Mapping[str, Any]], tuple[dict[str, Any], list[Plan]]]:
+    def run_for(self, body: Network) -> Callable[[Mapping[str, Any]], Outcome]:
         """What runs the body of a loop."""
-
-
-def watched_values(results: Mapping[str, Any]) -> dict[Site, list[Any]]:
-    """The watched values among a run's results."""
-    found: dict[Site, list[Any]] = {}
-    for name, value in results.items():
-        if _WATCHED in name:
-            layer, role, _ = name.rsplit(_WATCHED, 2)
-            found.setdefault(Site(layer, role), []).append(value)
-    return found
 
 
 def make_plan(
@@ -68,9 +55,11 @@ def make_plan(
         if walk.decisive:
             return _again_with(walk, source, known)
         results = _results(walk, outputs)
-        whole = simplify(_whole_graph(walk, results.values()))
+        watched = _watched(walk) if strategy.taps_watched else {}
+        wanted = [*results.values(), *itertools.chain(*watched.values())]
+        whole = simplify(_whole_graph(walk, wanted))
         nodes = {**walk.builder.nodes, **whole.nodes}
-        parts = partition(nodes, whole.operators, walk.host_calls, results.values())
+        parts = partition(nodes, whole.operators, walk.host_calls, wanted)
         subgraphs = (part.layers for part in parts if isinstance(part, Subgraph))
         small = {layer for layers in subgraphs if len(layers) < least for layer in layers}
         if small <= too_small:
@@ -92,9 +81,9 @@ def make_plan(
         return LoopStep(whole, maker.run_for(_body_of(whole))) if part.only_counts else whole
 
     slots = {name: slot(value) for name, value in results.items()}
-    return Plan(
-        list(map(step, parts)), slots, _remainder(walk), walk.users_converters, walk.filters
-    )
+    taps = {site: list(map(slot, values)) for site, values in watched.items()}
+    steps = list(map(step, parts))
+    return Plan(steps, slots, _remainder(walk), walk.users_converters, walk.filters, taps)
 
 
 def stored_results(
@@ -152,16 +141,13 @@ def _results(walk: Walk, outputs: Mapping[str, str]) -> dict[str, Value]:
     }
     if not (walk.deferred or walk.host_calls or strategy.taps):
         _give_each_its_own_buffer(walk.builder, results)
-    if strategy.taps_watched:
-        results |= {name: value for name, value in values.items() if _WATCHED in name}
-        results |= {
-            _WATCHED.join([*site, str(trip)]): value
-            for site, own in walk.watched.items()
-            for trip, value in enumerate(own)
-            if not value.constant
-        }
     read = (name for op in walk.deferred for name in op.reads if name in values)
     return results | {name: values[name] for name in read if not values[name].constant}
+
+
+def _watched(walk: Walk) -> dict[Site, list[Value]]:
+    computed = {site: [v for v in own if not v.constant] for site, own in walk.watched.items()}
+    return {site: values for site, values in computed.items() if values}
 
 
 def _give_each_its_own_buffer(builder: Builder, results: dict[str, Value]) -> None:

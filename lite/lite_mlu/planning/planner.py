@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import itertools
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +15,11 @@ import numpy as np
 from lite_mlu.network import Network
 from lite_mlu.planning.build import Build
 from lite_mlu.planning.known import Known
-from lite_mlu.planning.plan import Plan, Remainder
+from lite_mlu.planning.plan import Outcome, Plan, Remainder
 from lite_mlu.planning.plan_maker import make_plan
+from lite_mlu.planning.precision.rounding import Site
 from lite_mlu.planning.walk.walker import Strategy
+from mlu_bridges.compile import Compiler
 from mlu_bridges.graph import Graph
 from mlu_bridges.graph.constants import Constant
 from mlu_sim.errors import Error
@@ -30,15 +30,15 @@ NEEDS_CALIBRATION = (
     "calibration=[{'input': array}, ...] or --calibration FILE.npz, or a saved table as scales= "
     "or --scales."
 )
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _HOST_BYTES = 1 << 30  # kept ready for shapes other than the present one
 
 
 class Builds:
     """Equal graphs share one, for as long as any plan has it."""
 
-    def __init__(self) -> None:
+    def __init__(self, compiler: Compiler) -> None:
         self.count = 0
+        self._compiler = compiler
         self._known: weakref.WeakValueDictionary[Graph, Build] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
@@ -46,7 +46,7 @@ class Builds:
         with self._lock:
             build = self._known.get(graph)
             if build is None:
-                build = Build(graph, strategy.chip, strategy.grouping, strategy.states)
+                build = Build(graph, self._compiler, strategy.states)
                 self._known[graph] = build
                 self.count += 1
             return build
@@ -55,7 +55,7 @@ class Builds:
 class Planner:
     def __init__(self, network: Network, strategy: Strategy, builds: Builds | None = None) -> None:
         self.network, self.strategy = network, strategy
-        self.builds = builds or Builds()
+        self.builds = builds or Builds(Compiler(strategy.chip, strategy.techniques))
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._lock = threading.RLock()
         self._capacity = CACHED_SHAPES
@@ -63,8 +63,7 @@ class Planner:
     def first_plan(self, inputs: Mapping[str, Known]) -> Plan:
         return self._cached(None, inputs)
 
-    def run(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], list[Plan]]:
-        """The results by the network's names for them, and the plans that gave them."""
+    def run(self, feeds: Mapping[str, Any]) -> Outcome:
         if not self.network.has_weights:
             raise Error(
                 f"{self.network.source} has no weights in safetensors, so it can only be estimated."
@@ -72,22 +71,23 @@ class Planner:
         if self.strategy.recipe.guesses:
             raise Error(NEEDS_CALIBRATION)
         plans: list[Plan] = []
+        watched: dict[Site, list[Any]] = {}
         values = dict(feeds)
         remainder = None
         for stage in itertools.count(1):
             fixed = remainder.needed_as_constants if remainder else ()
             known = {name: _known(value, name in fixed) for name, value in values.items()}
             plan = self._cached(remainder, known)
-            values = plan.run(values, plans)
+            values, taken, seen = plan.run(values)
+            plans += taken
+            watched |= seen
             self._capacity = max(self._capacity, CACHED_SHAPES * stage)
             if not (remainder := plan.remainder):
                 break
         self._trim_host_memory(plans)
-        return values, plans
+        return Outcome(values, plans, watched)
 
-    def run_for(
-        self, body: Network
-    ) -> Callable[[Mapping[str, Any]], tuple[dict[str, Any], list[Plan]]]:
+    def run_for(self, body: Network) -> Callable[[Mapping[str, Any]], Outcome]:
         return Planner(body, replace(self.strategy, states={}), self.builds).run
 
     def _cached(self, remainder: Remainder | None, known: Mapping[str, Known]) -> Plan:
@@ -95,8 +95,7 @@ class Planner:
         with self._lock:
             if key not in self._plans:
                 source, outputs = remainder or self.network, self.network.outputs
-                with _collecting_seldom():
-                    self._plans[key] = make_plan(source, known, outputs, self.strategy, self)
+                self._plans[key] = make_plan(source, known, outputs, self.strategy, self)
             self._plans.move_to_end(key)
             while len(self._plans) > self._capacity:
                 self._plans.popitem(last=False)
@@ -116,20 +115,6 @@ class Planner:
 
     def build(self, graph: Graph) -> Build:
         return self.builds.get(graph, self.strategy)
-
-
-@contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """A build makes many objects that stay, which Python would go through again and again."""
-    before = gc.get_threshold()
-    raises = 0 < before[0] < _OBJECTS_BETWEEN_COLLECTIONS  # not if another build has already
-    if raises:
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        if raises:
-            gc.set_threshold(*before)
 
 
 def _known(value: Any, as_constant: bool) -> Known:

@@ -8,7 +8,6 @@ import numpy as np
 
 from lite_mlu.model import Model
 from lite_mlu.network.options import Calibration, ScaleEntry
-from lite_mlu.planning.plan_maker import watched_values
 from lite_mlu.planning.precision.filters import Filter
 from lite_mlu.planning.precision.rounding import RESULT, Recipe, Site
 from lite_mlu.quantization.equalization import factors_for
@@ -85,10 +84,10 @@ class _Survey:
                 yield from self._values_in(number)
 
     def _values_in(self, number: int) -> Iterator[tuple[_Activation, Array]]:
-        results, plans = self._reference.run(self._replay[number])
+        _, plans, watched = self._reference.run(self._replay[number])
         values = {
             site: real
-            for site, own in watched_values(results).items()
+            for site, own in watched.items()
             if (real := [x for x in own if is_float(x.dtype) and x.size])
         }
         filters = {site: own for plan in plans for site, own in plan.filters.items()}

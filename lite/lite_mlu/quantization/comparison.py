@@ -13,7 +13,6 @@ import numpy as np
 from lite_mlu.data.feeds import conform
 from lite_mlu.model import Model
 from lite_mlu.network import SourceOp
-from lite_mlu.planning.plan_maker import watched_values
 from lite_mlu.planning.planner import Planner
 from lite_mlu.planning.precision.filters import Filter
 from lite_mlu.planning.precision.rounding import Site
@@ -88,13 +87,14 @@ def compare(model: Model, feeds: Mapping[str, Any]) -> Comparison:
     arrays = conform(model.network.inputs, feeds)
     network = model.network
     taps = frozenset(name for op in network.operators for name in op.outputs if name)
-    reference, _ = model.host_twin(taps=taps, overrides=UNROUNDED, taps_watched=True).run(arrays)
-    actual, plans = Planner(network, replace(model.strategy, taps=taps)).run(arrays)
+    twin = model.host_twin(taps=taps, overrides=UNROUNDED, taps_watched=True)
+    reference, _, operands = twin.run(arrays)
+    actual, plans, _ = Planner(network, replace(model.strategy, taps=taps)).run(arrays)
     constants = {name: value for name, value in network.constants.items() if name not in arrays}
     constants |= {
         n: s for plan in plans for n, s in plan.results.items() if isinstance(s, Constant)
     }
-    watched = {site: own[-1] for site, own in watched_values(reference).items()}
+    watched = {site: own[-1] for site, own in operands.items()}
     filters = {site: own for plan in plans for site, own in plan.filters.items()}
     reference = arrays | reference
     actual = arrays | actual
@@ -146,7 +146,9 @@ def _alone(
     own = {name: constants[name] for name in op.reads if name in constants}
     network = replace(model.network, operators=(op,), outputs={out: out}, constants=own)
     strategies = model.strategy, model.host_twin(overrides=UNROUNDED).strategy
-    return distance(*(Planner(network, strategy).run(inputs)[0][out] for strategy in strategies))
+    return distance(
+        *(Planner(network, strategy).run(inputs).values[out] for strategy in strategies)
+    )
 
 
 def _saturated(

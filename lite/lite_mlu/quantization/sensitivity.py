@@ -47,12 +47,12 @@ class _Judge:
         self._wanted = self._outputs(reference := model.host_twin())
         self.stored = stored_in(model, sample[0]) if self._recipe.storage else {}
         self.macs = Counter[str]()
-        for step in (step for plan in reference.run(sample[0])[1] for step in plan.steps):
+        for step in (step for plan in reference.run(sample[0]).plans for step in plan.steps):
             if isinstance(step, HostStep):
                 self.macs[step.source.name] += step.macs.count
 
     def _outputs(self, planner: Planner) -> Mapping[str, Array]:
-        runs = [planner.run(feeds)[0] for feeds in self._sample]
+        runs = [planner.run(feeds).values for feeds in self._sample]
         names = (
             name for name, v in runs[0].items() if isinstance(v, np.ndarray) and is_float(v.dtype)
         )

@@ -50,7 +50,7 @@ class _Judge:
         if not self.batches:
             raise Error("There is no data to measure the error on.")
         reference = model.host_twin()
-        results = [reference.run(feeds)[0] for feeds in self.batches]
+        results = [reference.run(feeds).values for feeds in self.batches]
         wanted = {
             label: _joined([result[name] for result in results])
             for label, name in model.network.outputs.items()

@@ -82,7 +82,7 @@ def _feeds(decoder: Decoder, ids: Array, past: int, length: int) -> dict[str, Ar
 
 
 def _in_window(model: Model, window: WindowedCache, feeds: dict[str, Array]) -> dict[str, Array]:
-    values = window.plan.run(feeds | window.feeds(), taken=[])
+    values = window.plan.run(feeds | window.feeds()).values
     outputs = {label: values[name] for label, name in model.network.outputs.items()}
     window.advance(outputs)
     return outputs

@@ -28,6 +28,7 @@ from mlu_bridges.builder import Builder
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.precision import Precision
 from mlu_bridges.refusals import NotConstant, Refusal
+from mlu_bridges.techniques import Techniques
 from mlu_sim import limits
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import FLOAT32
@@ -46,7 +47,7 @@ class Strategy:
     precision: Precision = field(default_factory=Precision)
     held_back: Callable[[SourceOp], str | None] = lambda op: None  # why it must be on the host
     min_subgraph_size: int = 1
-    grouping: bool = field(default=True, kw_only=True)
+    techniques: Techniques = field(default=Techniques(), kw_only=True)
     recipe: Recipe = field(default_factory=Recipe, kw_only=True)
     # Whether each value that decides a branch or a size gets a plan. If not, the host takes over.
     waits: bool = field(default=True, kw_only=True)
