@@ -13,9 +13,11 @@ import numpy as np
 from mlu_bridges import graph as ops
 from mlu_bridges.graph import Layout, Node, Operator, row_major
 from mlu_bridges.graph.constants import Constant
+from mlu_bridges.graph.diagonals import Diagonals
 from mlu_bridges.narrow import Packed, packed
 from mlu_bridges.precision import Precision
 from mlu_bridges.refusals import Refusal, require, valid
+from mlu_bridges.techniques import Techniques
 from mlu_bridges.window import Window
 from mlu_sim import limits
 from mlu_sim.chip import Chip
@@ -30,6 +32,7 @@ from mlu_sim.isa.notation import Name
 _RESULTS_PER_CORE = 64
 _LONG_REDUCTION = 1 << 15
 _MOST_PIECES = 256
+_MAY_BE_FUSED = ops.MatMul, ops.Map, ops.Affine, ops.Reshape
 
 
 class Coded(NamedTuple):
@@ -41,17 +44,25 @@ class Coded(NamedTuple):
 
 
 class Builder:
-    def __init__(self, chip: Chip, precision: Precision | None = None) -> None:
+    def __init__(
+        self, chip: Chip, precision: Precision | None = None, techniques: Techniques | None = None
+    ) -> None:
         self.chip = chip
         self.precision = precision or Precision()
+        self.techniques = techniques or Techniques()
         self.nodes: dict[Name, Node] = {}
         self.operators: dict[Name, Operator] = {}  # by their results, in order
         self.layer, self.layer_type = "", ""  # the user's operator that is being converted
         self._constants: dict[tuple[Constant, Layout], Node] = {}
 
     def tensor(self, dtype: DType, shape: Sequence[int]) -> Node:
+        limits.check_tensor("The result", tuple(map(int, shape)), dtype.itemsize)
+        return self._node(dtype, shape)
+
+    def _node(self, dtype: DType, shape: Sequence[int]) -> Node:
+        """Of any size, since it may never be stored."""
         shape = tuple(map(int, shape))
-        limits.check_tensor("The result", shape, dtype.itemsize)
+        limits.check_tensor("The result", shape, itemsize=0)
         name = Name(f"n{len(self.nodes)}")
         self.nodes[name] = Node("tensor", name, dtype, shape, row_major(len(shape)))
         return self.nodes[name]
@@ -61,7 +72,8 @@ class Builder:
         constant = value if isinstance(value, Constant) else Constant.of(np.asarray(value))
         key = constant, filter_layout or ()
         if key not in self._constants:
-            node = replace(self.tensor(constant.dtype, constant.shape), constant=constant)
+            make = self._node if isinstance(constant, Diagonals) else self.tensor
+            node = replace(make(constant.dtype, constant.shape), constant=constant)
             if filter_layout:
                 node = replace(node, kind="filter", layout=filter_layout)
             else:
@@ -82,7 +94,7 @@ class Builder:
             raise Refusal(f"The chip does not store {dtype}.")
         if not math.prod(shape):
             return self.const(np.zeros(shape, dtype))
-        out = self.tensor(dtype, shape)
+        out = (self._node if kind in _MAY_BE_FUSED else self.tensor)(dtype, shape)
         args = _names(args)
         named = {key: _names(value) for key, value in named.items()}
         operator = kind(out.name, *args, layer=self.layer, ops=(self.layer_type,), **named)
@@ -280,7 +292,8 @@ class Builder:
         shape = tuple(shape)
         if shape == x.shape:
             return x
-        limits.check_tensor("The result", shape, x.dtype.itemsize)
+        if not isinstance(x.constant, Diagonals):
+            limits.check_tensor("The result", shape, x.dtype.itemsize)
         return self._alias(ops.Broadcast, x, shape, lambda array: np.broadcast_to(array, shape))
 
     def _alias(
@@ -292,7 +305,7 @@ class Builder:
         *args: object,
     ) -> Node:
         if x.constant:
-            return self.const(x.constant.rearranged((kind.__name__, shape, args), shape, move))
+            return self.const(x.constant.viewed((kind.__name__, shape, args), shape, move))
         return self.add(kind, x.dtype, shape, x, *args)
 
     def iota(self, shape: Shape, axis: int) -> Node:

@@ -19,7 +19,7 @@ _PREAMBLE = """\
 `python -m lite_mlu.support > docs/operators.md` writes this page from the registries.
 `lite-mlu ops MODEL` says where each operator of a model runs, and why.
 
-Operators that ONNX defines as functions of these, such as `Attention` and `RotaryEmbedding`,
+Operators that ONNX defines as functions of these, such as `Attention`,
 run on the chip too, and so do the bodies of `If`, `Loop` and `Scan`. An operator that breaks a
 constraint runs on the host, and so does any other ONNX or onnxruntime operator. One whose inputs
 are all known at build time, such as shape arithmetic, is folded. These constraints hold for all:

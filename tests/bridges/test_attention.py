@@ -1,14 +1,17 @@
 """Attention is found however it is written, and its scores are never stored."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 import lite_mlu
 from mlu_bridges.graph import Attention
-from support.graphs import TINY_CHIP, Net, check, floats
+from support.graphs import TINY_CHIP, Net, check, contrib, floats
 
 LOWEST = np.finfo(np.float32).min
+HIDDEN = numpy_helper.from_array(np.float32([-np.inf]))
 TOKENS = 37
 CAUSAL = np.tri(TOKENS, dtype=bool)
 
@@ -34,31 +37,93 @@ def padding(net):
     return net.input(np.float32([np.arange(TOKENS) > 29, np.ones(TOKENS)])[:, None, None] * LOWEST)
 
 
+def band(behind, ahead=0):
+    return np.tri(TOKENS, k=ahead, dtype=bool) & ~np.tri(TOKENS, k=-behind - 1, dtype=bool)
+
+
+def counted(net, behind):
+    """A window, as exporters compute it from the shapes."""
+    places = net.Range(np.int64(0), np.int64(TOKENS), np.int64(1))
+    distance = net.Sub(net.Unsqueeze(places, [1]), places)
+    return net.And(net.GreaterOrEqual(distance, [0]), net.LessOrEqual(distance, [behind]))
+
+
+def with_padding(net, seen):
+    kept = net.input(np.array([np.arange(TOKENS) % 7 > 0, np.ones(TOKENS, bool)])[:, None, None])
+    return net.Where(net.And(seen, kept), 0.0, -np.inf)
+
+
+OPEN, CAUSAL_BAND = (None, None), (0, None)
 MASKS = {
-    "none": (lambda net, s: net.Div(s, 2.0), None),
-    "added": (lambda net, s: net.Add(s, np.float32(np.where(CAUSAL, 0, -np.inf))), 0),
-    "selected": (lambda net, s: net.Where(CAUSAL, net.Mul(s, 0.5), LOWEST), 0),
-    "ahead": (lambda net, s: net.Where(~np.tri(TOKENS, k=5, dtype=bool), -np.inf, s), 5),
-    "too mild to hide": (lambda net, s: net.Add(s, np.float32(~CAUSAL) * -3), None),
-    "reversed": (lambda net, s: net.Where(CAUSAL, np.float32(-1e9), s), None),
-    "window": (
-        lambda net, s: net.Where(CAUSAL ^ np.tri(TOKENS, k=-9, dtype=bool), s, -np.inf),
-        None,
+    "none": (lambda net, s: net.Div(s, 2.0), OPEN),
+    "added": (lambda net, s: net.Add(s, np.float32(np.where(CAUSAL, 0, -np.inf))), CAUSAL_BAND),
+    "selected": (lambda net, s: net.Where(CAUSAL, net.Mul(s, 0.5), LOWEST), CAUSAL_BAND),
+    "ahead": (lambda net, s: net.Where(~np.tri(TOKENS, k=5, dtype=bool), -np.inf, s), (5, None)),
+    "behind": (lambda net, s: net.Where(band(3, TOKENS), s, -np.inf), (None, 3)),
+    "too mild to hide": (lambda net, s: net.Add(s, np.float32(~CAUSAL) * -3), OPEN),
+    "reversed": (lambda net, s: net.Where(CAUSAL, np.float32(-1e9), s), OPEN),
+    "window": (lambda net, s: net.Where(band(8), s, -np.inf), (0, 8)),
+    "both sides": (lambda net, s: net.Add(s, np.float32(~band(4, 6)) * LOWEST), (6, 4)),
+    "a gap": (lambda net, s: net.Where(band(2, 2), -np.inf, s), OPEN),
+    "counted": (lambda net, s: net.Where(counted(net, 11), s, -np.inf), (0, 11)),
+    "cut": (
+        lambda net, s: net.Add(
+            s, net.Trilu(net.ConstantOfShape([TOKENS] * 2, value=HIDDEN), np.int64(1))
+        ),
+        CAUSAL_BAND,
     ),
-    "padded": (lambda net, s: net.Add(s, padding(net)), None),
-    "causal and padded": (lambda net, s: net.Add(net.Where(CAUSAL, s, -np.inf), padding(net)), 0),
-    "finite and padded": (lambda net, s: net.Add(net.Where(CAUSAL, s, -1e9), padding(net)), None),
-    "biased and capped": (lambda net, s: net.Tanh(net.Add(floats(4, TOKENS, TOKENS), s)), None),
+    "window and padding": (lambda net, s: net.Add(s, with_padding(net, counted(net, 5))), (0, 5)),
+    "padded": (lambda net, s: net.Add(s, padding(net)), OPEN),
+    "causal and padded": (
+        lambda net, s: net.Add(net.Where(CAUSAL, s, -np.inf), padding(net)),
+        CAUSAL_BAND,
+    ),
+    "finite and padded": (lambda net, s: net.Add(net.Where(CAUSAL, s, -1e9), padding(net)), OPEN),
+    "biased and capped": (lambda net, s: net.Tanh(net.Add(floats(4, TOKENS, TOKENS), s)), OPEN),
 }
 
 
-@pytest.mark.parametrize(("mask", "lookahead"), MASKS.values(), ids=MASKS)
-def test_written_out_with_a_mask(mask, lookahead):
+@pytest.mark.parametrize(("mask", "skipped"), MASKS.values(), ids=MASKS)
+def test_written_out_with_a_mask(mask, skipped):
     net = Net()
     q, k, v = operands(net)
     net.MatMul(net.Softmax(mask(net, scores_of(net, q, k))), v)
     check(net)
-    assert fused(net).lookahead == lookahead
+    attention = fused(net)
+    assert (attention.lookahead, attention.lookbehind) == skipped
+
+
+def test_a_long_causal_mask_is_never_dense_and_its_scores_meet_no_limit():
+    net = Net(opset=23)
+    net.Attention(*(net.input(np.zeros((1, 1, 1, 1), np.float16)) for _ in "qkv"), is_causal=1)
+    model = lite_mlu.load(net.model())
+    model.estimate(dict.fromkeys(net.feeds, (1, 1, 64, 64)))
+    tracemalloc.start()
+    report = model.estimate(dict.fromkeys(net.feeds, (1, 4, 100_000, 64)))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 200e6 and report.macs == {"float16": 4 * 2 * 64 * 100_000 * 100_001 // 2}
+
+
+def test_scores_that_are_stored_meet_the_limit():
+    net = Net()
+    q, k, _ = operands(net)
+    net.Softmax(scores_of(net, q, k))
+    with pytest.raises(lite_mlu.Error, match="too large"):
+        lite_mlu.load(net.model()).estimate(dict.fromkeys(net.feeds, (1, 4, 100_000, 64)))
+
+
+@pytest.mark.parametrize(("tokens", "window"), [(70, 1), (70, 9), (131, 64), (40, 39), (40, 50)])
+@pytest.mark.parametrize("without", [[], ["attention"]])
+def test_a_prompt_in_a_window(tokens, window, without):
+    net = Net()
+    q, k, v = (net.input(floats(2, tokens, 8 * n, seed=i)) for i, n in enumerate((4, 2, 2)))
+    lengths = np.int32([tokens - 1] * 2), np.int32(tokens)
+    heads = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": window, "outputs": 3}
+    contrib(net, "GroupQueryAttention", q, k, v, None, None, *lengths, **heads)
+    pairs = sum(min(place + 1, window) for place in range(tokens))
+    macs = check(net, without=without).report.macs["float32"]
+    assert macs == 2 * 4 * 2 * 8 * (tokens * tokens if without else pairs)
 
 
 @pytest.mark.parametrize("causal", [0, 1])

@@ -149,6 +149,17 @@ CASES = [
         "LayerNormalization", X + 100, floats(5, 19), floats(19), axis=1, outputs=3, tolerance=2e-4
     ),
     case("TensorScatter", X, Fed(floats(2, 2, 19)), Fed(np.array([3, 0])), opset=24),
+    case("RotaryEmbedding", floats(2, 3, 5, 8), *floats(2, 2, 5, 4), opset=23),
+    case(
+        "RotaryEmbedding",
+        floats(2, 5, 24),
+        *floats(2, 9, 3),
+        Fed(np.arange(10).reshape(2, 5) % 9),
+        num_heads=3,
+        rotary_embedding_dim=6,
+        interleaved=1,
+        opset=23,
+    ),
     case("RMSNormalization", X, floats(19), opset=23),
     case("SimplifiedLayerNormalization", X, floats(19)),
     case("InstanceNormalization", IMAGE, floats(6), floats(6, seed=1)),

@@ -202,16 +202,18 @@ def test_an_archive_with_a_key_that_is_now_refused_still_opens(tmp_path):
     assert_close(logits_of(tmp_path / "old.lmlu", "llama"), expected("llama")["logits"])
 
 
-def test_scores_are_scaled_before_they_are_rounded_to_float16(tmp_path):
+def test_scores_are_not_rounded_to_float16(tmp_path):
     stored = safetensors.numpy.load_file(DECODERS / "qwen2" / "model.safetensors")
     for name in (name for name in stored if name.endswith(("q_proj.bias", "k_proj.bias"))):
         stored[name] = np.where(np.arange(stored[name].size) % 8 == 3, 272, 0).astype(np.float16)
+        weights = stored[name.replace("bias", "weight")]
+        weights[stored[name] > 0] = 0  # so that only the scores, and not the operands, need bits
     folder = changed(tmp_path, "qwen2", rope_parameters={"rope_theta": 1e12})
     safetensors.numpy.save_file(stored, folder / "model.safetensors")
     model = lite_mlu.load(folder, precision="float16")
     got = model.run(feeds_for(model, expected("qwen2")["prompt"])).outputs["logits"]
     assert np.isfinite(got).all()
-    assert_close(got, logits_of(folder, "qwen2"), tolerance=0.3)
+    assert_close(got, logits_of(folder, "qwen2"), tolerance=0.02)
 
 
 def test_a_missing_shard_and_a_damaged_file_are_named(tmp_path):
@@ -291,7 +293,7 @@ def test_a_model_that_does_not_fit_is_told_by_how_much():
 
 def test_an_estimate_does_not_read_external_weights(tmp_path):
     net = Net()
-    w = floats(1024, 2048)
+    w = floats(1024, 8192)
     net.MatMul(net.input(floats(1, 1024)), w)
     path = save_with_external_data(net, tmp_path)
     lite_mlu.load(path).estimate({"x": (1, 1024)})  # for what the first estimate imports

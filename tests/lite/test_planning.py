@@ -150,7 +150,7 @@ def test_threads_share_one_model():
     assert model.builds == 3
 
 
-@pytest.mark.parametrize("stage", ["schedule", "Executable"])
+@pytest.mark.parametrize("stage", ["verify", "Executable"])
 def test_an_interrupted_build_leaves_the_model_usable(stage, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

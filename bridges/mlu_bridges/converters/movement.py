@@ -6,6 +6,7 @@ import numpy as np
 
 from mlu_bridges.builder import Builder, scalar
 from mlu_bridges.graph import Node
+from mlu_bridges.graph.diagonals import Diagonals
 from mlu_bridges.registry import (
     Op,
     axis_of,
@@ -131,6 +132,12 @@ def pad(graph: Builder, op: Op) -> Node:
 def trilu(graph: Builder, op: Op) -> Node:
     x = op[0]
     k = int(op.constant(1).item()) if op.optional(1) else 0
-    ones = np.ones(x.shape[-2:], bool)
-    kept = np.triu(ones, k) if op.get("upper", 1) else np.tril(ones, k)
-    return graph.where(graph.const(kept), x, graph.const(np.zeros((), x.dtype)))
+    is_upper = op.get("upper", 1)
+    if not x.size:
+        return x
+    rows, columns = x.shape[-2:]
+    offsets = np.arange(1 - rows, columns)
+    kept, zero = offsets >= k if is_upper else offsets <= k, np.zeros((), x.dtype)
+    if isinstance(x.constant, Diagonals):
+        return graph.const(Diagonals.along(np.where(kept, x.constant.line, zero), x.shape))
+    return graph.where(graph.const(Diagonals.along(kept, (rows, columns))), x, graph.const(zero))

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, as onnxruntime has them. ONNX's own operator is a function."""
+"""Rotary position embeddings, as ONNX and onnxruntime have them."""
 
 import numpy as np
 
@@ -13,6 +13,12 @@ def rotated(
     graph: Builder, x: Node, positions: Node, cos: Node, sin: Node, interleaved: bool
 ) -> Node:
     """`positions` broadcasts to all but the last axis of x, of which the tables may turn a part."""
+    cos, sin = (graph.gather(table, positions, 0) for table in (cos, sin))
+    return _turned(graph, x, cos, sin, interleaved)
+
+
+def _turned(graph: Builder, x: Node, cos: Node, sin: Node, interleaved: bool) -> Node:
+    """The cosines and sines broadcast to x, but for their last axis, which counts the pairs."""
     *outer, width = x.shape
     half = cos.shape[-1]
     valid(2 * half <= width, f"The tables turn {2 * half} elements, and a head has {width}.")
@@ -20,8 +26,8 @@ def rotated(
     turned = graph.slice(x, {len(outer): range(2 * half)})
     pairs = graph.reshape(turned, (*outer, half, 2) if interleaved else (*outer, 2, half))
     partners = graph.slice(pairs, {pair_axis: range(1, -1, -1)})
-    by_pair = (*positions.shape, half, 1) if interleaved else (*positions.shape, 1, half)
-    cos, sin = (graph.reshape(graph.gather(table, positions, 0), by_pair) for table in (cos, sin))
+    by_pair = (*cos.shape, 1) if interleaved else (*cos.shape[:-1], 1, half)
+    cos, sin = (graph.reshape(values, by_pair) for values in (cos, sin))
     signs = graph.const(along(np.array([-1, 1], FLOAT32), pair_axis, pairs.rank))
 
     def turn(own: Term, partner: Term, cos: Term, sin: Term, sign: Term) -> Term:
@@ -29,6 +35,25 @@ def rotated(
 
     turned = graph.reshape(graph.map(turn, pairs, partners, cos, sin, signs), turned.shape)
     return graph.concat([turned, graph.slice(x, {len(outer): range(2 * half, width)})], len(outer))
+
+
+@bridge("RotaryEmbedding")
+def onnx_rotary_embedding(graph: Builder, op: Op) -> Node:
+    x, heads = op[0], op.get("num_heads", 0)
+    if x.rank == 3:
+        valid(heads and x.shape[2] % heads == 0, f"It does not form {heads} heads.")
+        x = graph.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads))
+    half = (op.get("rotary_embedding_dim") or x.shape[3]) // 2
+    valid(op[1].shape[-1] == half, f"Its tables do not have {half} angles for a token.")
+
+    def for_all_heads(table: Node) -> Node:
+        by_token = graph.gather(table, op[3], 0) if op.optional(3) else table
+        items, tokens, _ = by_token.shape
+        shape = (items, tokens, 1, half) if op[0].rank == 3 else (items, 1, tokens, half)
+        return graph.reshape(by_token, shape)
+
+    out = _turned(graph, x, for_all_heads(op[1]), for_all_heads(op[2]), op.get("interleaved"))
+    return graph.reshape(out, op[0].shape)
 
 
 def _in_rows(graph: Builder, table: Node, width: int) -> Node:

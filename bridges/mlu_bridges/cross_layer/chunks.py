@@ -129,6 +129,7 @@ class Chunked:
             body=tuple(self._stage(stage, whole) for stage in kernel.stages),
         )
         macs = macs_of(whole.kernel) if whole.useful_macs is None else whole.useful_macs
+        assert isinstance(macs, int)
         macs *= math.prod(stretch.first(stretch.chunks.shares[row]) for stretch in stretches)
         macs //= math.prod(member.size for member in members)
         return replace(

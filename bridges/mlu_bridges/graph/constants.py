@@ -170,11 +170,15 @@ class Constant:
         scale, zero = (_compact(move(np.broadcast_to(p, self.shape))) for p in parameters)
         return codes.rearranged(step, shape, move).dequantized(scale, zero, self.dtype)
 
+    def viewed(self, step: Hashable, shape: Shape, move: Callable[[Array], Array]) -> Constant:
+        """Rearranged by a `move` that only changes strides."""
+        return self.rearranged(step, shape, move)
+
     def transposed(self, order: Shape) -> Constant:
         if self._narrow:
             return self._narrow.transposed(order).widened(self.dtype)
         shape = tuple(self.shape[axis] for axis in order)
-        turned = self.rearranged(("transposed", order), shape, lambda array: array.transpose(order))
+        turned = self.viewed(("transposed", order), shape, lambda array: array.transpose(order))
         turned._view_of = _View(self, lambda array: array.transpose(np.argsort(order)))
         return turned
 

@@ -13,6 +13,7 @@ from mlu_sim.conversion import Function
 from mlu_sim.dtypes import DType, Shape
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa import Reduction
+from mlu_sim.isa.index import Index, variables_of
 from mlu_sim.isa.notation import Name, renamed
 
 Layout: TypeAlias = tuple[int, ...]  # the axes in memory, outermost first
@@ -186,7 +187,10 @@ class Attention(Operator):
     """q[..., M, D], k[..., S, D] and v[..., E, S], with a softmax along S that is never stored.
 
     out = finish(exp(s) by v, the sum of exp(s), *extras), where s = scores(q by k, *masks) less
-    its greatest. Query i gives no weight to a key after i + `lookahead`.
+    its greatest.
+
+    The last fields only say what need not be computed, since `scores` hides it. Query i gives no
+    weight to a key after i + `lookahead`, before i - `lookbehind`, or from `keys` on.
     """
 
     q: Name
@@ -196,7 +200,15 @@ class Attention(Operator):
     masks: tuple[Name, ...]
     finish: Formula
     extras: tuple[Name, ...]
-    lookahead: int | None = None
+    lookahead: Index | None = None
+    lookbehind: int | None = None
+    keys: Index | None = None
+    pairs: Index | None = None  # of a query and a key, that the model asks of each head
+
+    @property
+    def parameters(self) -> set[str]:
+        """Those that decide what is computed."""
+        return variables_of(self.lookahead or 0) | variables_of(self.keys or 0)
 
 
 @dataclass(frozen=True)

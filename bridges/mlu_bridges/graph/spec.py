@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 from mlu_bridges.graph import operators as ir
+from mlu_bridges.graph.bands import Band
 from mlu_bridges.graph.ir import Graph
 from mlu_bridges.graph.operators import Node, Operator
 from mlu_sim.conversion import Axpy, Conversion
@@ -196,7 +197,9 @@ def _attention(op: ir.Attention, out: Node, graph: Graph) -> Clauses:
     yield _fit(graph, op.masks, (*batch, queries, keys)), "The masks must broadcast to the scores."
     yield op.finish.arity == 2 + len(op.extras), "The finish must take both sums and the extras."
     yield _fit(graph, op.extras, out.shape), "The extras must broadcast to the result."
-    yield (op.lookahead or 0) >= 0, "Each query must see a key."
+    band = Band(op.lookahead if isinstance(op.lookahead, int) else None, op.lookbehind)
+    yield band.seen(queries, keys).all(), "Each query must see a key."
+    yield op.lookbehind is None or not op.parameters, "A window must not depend on a parameter."
 
 
 @_rule(ir.Gather)

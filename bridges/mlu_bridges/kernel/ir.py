@@ -37,13 +37,17 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Axis:
-    """`stop` ends it early. In that, another axis stands for the end of its present tile."""
+    """`stop` ends it early. In that, another axis stands for the end of its present tile.
+
+    `start` begins it late. In that, another axis stands for the start of its present tile.
+    """
 
     name: Name
     size: int
     role: Role
     tile: int | None = None
     stop: Index | None = None
+    start: Index | None = None  # only beside a stop
 
     @property
     def extent(self) -> int:
@@ -283,9 +287,9 @@ class Kernel:
 
     @cached_property
     def stops_by(self) -> set[str]:
-        """The axes and parameters that decide where a sum ends."""
-        stops = (axis.stop for axis in self.axes if axis.stop is not None)
-        return set().union(*map(variables_of, stops))
+        """The axes and parameters that decide where a sum starts and ends."""
+        edges = (edge or 0 for axis in self.axes for edge in (axis.start, axis.stop))
+        return set().union(*map(variables_of, edges))
 
     @cached_property
     def cores(self) -> int:

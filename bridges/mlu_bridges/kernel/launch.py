@@ -31,7 +31,7 @@ class Launch:
     ops: tuple[str, ...]
 
     repeats: tuple[Turns, ...] = ()  # the outer first; addresses may grow with their variables
-    useful_macs: int | None = None  # if it also pads or recomputes
+    useful_macs: Index | None = None  # if it also pads or recomputes
     group: str | None = None  # the first layer of those with which it runs in chunks
     resident_bytes: int = 0  # of the activations that are in gsram meanwhile
 

@@ -36,6 +36,10 @@ def _clauses(kernel: ir.Kernel) -> Clauses:
 def _axis(axis: ir.Axis, kernel: ir.Kernel) -> Clauses:
     yield 1 <= axis.extent <= axis.size, f"A tile of {axis.name} must fit in it."
     yield axis.role != "whole" or axis.tiles == 1, f"{axis.name} must not be cut."
+    if axis.start is not None:
+        edges = variables_of(axis.start) | variables_of(axis.stop or 0)
+        yield axis.stop is not None, f"{axis.name} must have a stop, to start late."
+        yield edges <= kernel.axis.keys(), f"The start and stop of {axis.name} must follow axes."
     if axis.stop is not None:
         known = {parameter.name for parameter in kernel.parameters}
         known |= {other.name for other in kernel.axes if other.role != "sum"}

@@ -6,8 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from mlu_bridges.kernel import ir
-from mlu_sim.isa.index import CORE, Index, Variable, combine, substituted
+from mlu_sim.isa.index import (
+    CORE,
+    Index,
+    Variable,
+    ceil_div,
+    combine,
+    evaluate,
+    maximum,
+    substituted,
+)
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.program import Let
 
@@ -42,7 +53,8 @@ class Position:
 
         reached = {name: start + self.extents[name] for name, start in self.starts.items()}
         ends = {name: _end(kernel.axis[name], reached) for name in loop.axes}
-        count = _count(loop, kernel, ends)
+        firsts = {name: _first(kernel.axis[name], self.starts) for name in loop.axes}
+        count = _count(loop, kernel, {name: ends[name] - firsts[name] for name in ends})
         only_turn = count == 1 or _runs_at_most_once(loop, kernel)
         turn = (0 if only_turn else Variable(loop.name)) + loop.first
         number = turn * loop.cores + _rank_in_loop(loop, kernel)
@@ -53,14 +65,18 @@ class Position:
         for axis in (kernel.axis[name] for name in loop.axes):
             outermost = tiles_within == kernel.tiles(loop)
             tiles_within //= axis.tiles
-            if axis.tiles > 1:
-                index = number // tiles_within if outermost else number // tiles_within % axis.tiles
-                starts[axis.name] = named(f"{axis.name}_at", index * axis.extent)
+            index = number // tiles_within if outermost else number // tiles_within % axis.tiles
+            skipped = index * axis.extent if axis.tiles > 1 else 0
+            starts[axis.name] = named(f"{axis.name}_at", firsts[axis.name] + skipped)
             if axis.size % axis.extent or axis.stop is not None:
                 left = ends[axis.name] - starts[axis.name]
                 extents[axis.name] = named(f"{axis.name}_size", combine("min", axis.extent, left))
         turns_before = self.turn * _most_turns(loop, kernel)
         return Entry(count, lets, Position(starts, extents, turns_before + turn))
+
+
+def _first(axis: ir.Axis, known: Mapping[Name, Index]) -> Index:
+    return maximum(substituted(axis.start or 0, dict(known.items())), 0)
 
 
 def _end(axis: ir.Axis, known: Mapping[Name, Index]) -> Index:
@@ -74,8 +90,20 @@ def _most_turns(loop: ir.Loop, kernel: ir.Kernel) -> Index:
     if all(kernel.axis[name].stop is None for name in loop.axes):
         return kernel.turns(loop)
     (axis,) = (kernel.axis[name] for name in loop.axes)
-    sizes = {own.name: own.size for own in kernel.axes}
+    if axis.start is not None:
+        return int(ceil_div(_longest_stretch(axis, kernel), axis.extent))
+    sizes = {other.name: other.size for other in kernel.axes}
     return (_end(axis, sizes) + (axis.extent - 1)) // axis.extent
+
+
+def _longest_stretch(axis: ir.Axis, kernel: ir.Kernel) -> int:
+    """From its start to its stop, over all tiles of the axes that decide them."""
+    others = [other for other in kernel.axes if other.name in kernel.stops_by]
+    grid = np.ix_(*(np.arange(0, other.size, other.extent) for other in others))
+    starts = {str(other.name): places for other, places in zip(others, grid, strict=True)}
+    ends = {str(a.name): np.minimum(starts[a.name] + a.extent, a.size) for a in others}
+    first = np.maximum(evaluate(axis.start or 0, starts), 0)
+    return int(np.max(np.minimum(evaluate(axis.stop or 0, ends), axis.size) - first))
 
 
 def _runs_at_most_once(loop: ir.Loop, kernel: ir.Kernel) -> bool:
@@ -90,11 +118,11 @@ def _rank_in_loop(loop: ir.Loop, kernel: ir.Kernel) -> Index:
     return rank if loop.cores * loop.spacing == kernel.cores else rank % loop.cores
 
 
-def _count(loop: ir.Loop, kernel: ir.Kernel, ends: Mapping[Name, Index]) -> Index:
-    for name, end in ends.items():
+def _count(loop: ir.Loop, kernel: ir.Kernel, lengths: Mapping[Name, Index]) -> Index:
+    for name, length in lengths.items():
         axis = kernel.axis[name]
         if axis.stop is not None:
-            return (end + (axis.extent - 1)) // axis.extent
+            return (length + (axis.extent - 1)) // axis.extent
     tiles = (loop.stop or kernel.tiles(loop)) - loop.first
     if tiles % loop.cores == 0:
         return tiles // loop.cores

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from mlu_bridges import graph as ops
 from mlu_bridges.graph import Graph, Layout, Node, Operator, row_major
 from mlu_bridges.graph.reshaping import layouts_for_reshape, reshaped_strides
+from mlu_sim import limits
 from mlu_sim.dtypes import Shape
 from mlu_sim.formula import IDENTITY
 from mlu_sim.isa.index import Variable
@@ -88,6 +89,9 @@ class _Placer:
                 self.result.work.append(operator)
         for label, name in self.graph.outputs.items():
             self.result.outputs[label] = name if name in self.result.kept else self._as_output(name)
+        for operator in self.result.work:
+            out = self.result.nodes[operator.out]
+            limits.check_tensor(f"The result of {operator.layer!r}", out.shape, out.dtype.itemsize)
         return self.result
 
     def _copies_for(self, operator: Operator) -> list[tuple[Name, View]]:

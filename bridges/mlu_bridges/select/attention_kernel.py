@@ -33,8 +33,7 @@ def attention_kernel(op: ops.Attention, placement: Placement) -> Launch:
     s = draft.axis("s", keys, "sum")
     d = draft.axis("d", depth, "whole")
     e = draft.axis("e", width, "whole")
-    if op.lookahead is not None:
-        draft.axes[s] = replace(draft.axes[s], stop=Variable(m) + op.lookahead)
+    draft.axes[s] = _visited(draft.axes[s], op, Variable(m))
 
     def tensor(name: str, node: Name, *matrix: Name) -> Name:
         return draft.tensor(name, views[node], [*batch, *matrix])
@@ -73,7 +72,13 @@ def attention_kernel(op: ops.Attention, placement: Placement) -> Launch:
         ir.Map(y, (mixed, total, *extras), op.finish),
     ]
     launch = draft.launch(stages, op.layer, op.ops)
-    if op.lookahead is None:
+    if op.pairs is None:
         return launch
-    seen = int(np.minimum(np.arange(1, queries + 1) + op.lookahead, keys).sum())
-    return replace(launch, useful_macs=macs_of(launch.kernel) * seen // (queries * keys))
+    return replace(launch, useful_macs=op.pairs * (macs_of(launch.kernel) // (queries * keys)))
+
+
+def _visited(keys: ir.Axis, op: ops.Attention, query: Variable) -> ir.Axis:
+    start = None if op.lookbehind is None else query - op.lookbehind
+    if op.lookahead is not None:
+        return replace(keys, start=start, stop=query + op.lookahead)
+    return replace(keys, start=start, stop=op.keys or (None if start is None else keys.size))

@@ -158,6 +158,10 @@ class Estimate:
             }
             known |= {own.name: own.high for own in self.kernel.parameters}
             stop = evaluate(axis.stop, dict(known.items()))
+            if axis.start is not None:
+                starts = {str(name): known[name] - tile[name] for name in tile}
+                length = stop - np.maximum(evaluate(axis.start, starts), 0)
+                return ceil_div(np.clip(length, 1, axis.size), tile[axis.name])
             return np.minimum(stop / tile[axis.name] + 0.5, ceil_div(axis.size, tile[axis.name]))
         return ceil_div(axis.size, self.tile[axis.name])
 

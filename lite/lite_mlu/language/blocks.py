@@ -8,8 +8,8 @@ import numpy as np
 from onnx import TensorProto
 
 from lite_mlu.language.rope import Rope
-from lite_mlu.language.writer import Writer
-from lite_mlu.network.decoder import IDS, LOGITS, MASK, POSITIONS
+from lite_mlu.language.writer import Entry, Writer
+from lite_mlu.network.decoder import DECODER_ATTENTION, IDS, LOGITS, MASK, POSITIONS
 from mlu_sim.dtypes import INT64
 from mlu_sim.errors import Error
 
@@ -18,7 +18,7 @@ _HEAD = "lm_head.weight"
 
 
 class Angles(NamedTuple):
-    """The names of two tensors [batch, token, 1, 1, half a head]."""
+    """The names of two tensors [batch, token, half a head]."""
 
     cos: str
     sin: str
@@ -55,28 +55,26 @@ class Attention:
             sizes = count * self.head_width, shared.width
             flat = writer.linear(f"{name}.{role}_proj", x, *sizes, self.has_input_bias)
             shape = writer.constant(f"{name}.{role}_shape", [0, 0, count, self.head_width])
-            return writer.op("Reshape", f"{name}.{role}_heads", flat, shape)
+            heads = writer.op("Reshape", f"{name}.{role}_heads", flat, shape)
+            if self.norms_heads and role != "v":
+                heads = writer.norm(f"{name}.{role}_norm", heads, self.head_width, shared.epsilon)
+            return writer.op("Transpose", f"{name}.{role}_by_head", heads, perm=[0, 2, 1, 3])
 
         def rotated(role: str, count: int) -> str:
-            heads = in_heads(role, count)
-            if self.norms_heads:
-                heads = writer.norm(f"{name}.{role}_norm", heads, self.head_width, shared.epsilon)
             angles = shared.angles[self.rope, self.head_width]
-            return writer.op("lite.Rotate", f"{name}.{role}_rope", heads, *angles)
+            return writer.op(
+                "RotaryEmbedding", f"{name}.{role}_rope", in_heads(role, count), *angles
+            )
+
+        def cached(role: str, new: str) -> str:
+            entry = Entry(f"{number}.{role}", self.shared_heads, self.head_width, self.window)
+            return writer.append(f"{name}.{role}_cache", entry, new)
 
         q = rotated("q", self.heads)
-        k = rotated("k", self.shared_heads)
-        v = in_heads("v", self.shared_heads)
-        entries = f"{number}.key", f"{number}.value"
-        caches = (writer.cache(entry, self.shared_heads, self.head_width) for entry in entries)
-        pasts, presents = zip(*caches, strict=True)
+        k = cached("key", rotated("k", self.shared_heads))
+        v = cached("value", in_heads("v", self.shared_heads))
         mixed = writer.op(
-            "lite.CachedAttention",
-            name,
-            *(q, k, v, *pasts, MASK),
-            also=presents,
-            window=self.window,
-            is_causal=self.is_causal,
+            DECODER_ATTENTION, name, q, k, v, MASK, window=self.window, is_causal=self.is_causal
         )
         sizes = shared.width, self.heads * self.head_width
         return writer.linear(f"{name}.o_proj", mixed, *sizes, self.has_output_bias)
@@ -139,9 +137,7 @@ class CausalModel:
 
     def _angles(self, writer: Writer) -> dict[tuple[Rope, int], Angles]:
         places = writer.op("Cast", "rope.places", POSITIONS, to=TensorProto.FLOAT)
-        places = writer.op(
-            "Unsqueeze", "rope.spread", places, writer.constant("rope.axes", [2, 3, 4])
-        )
+        places = writer.op("Unsqueeze", "rope.spread", places, writer.constant("rope.axes", [2]))
         found: dict[tuple[Rope, int], Angles] = {}
         for layer in self.layers:
             rope, width = layer.attention.rope, layer.attention.head_width
@@ -149,6 +145,7 @@ class CausalModel:
                 name = f"rope{len(found) or ''}"
                 rates = writer.constant(f"{name}.rates", rope.rates(width))
                 angles = writer.op("Mul", f"{name}.angles", places, rates)
-                cos = writer.op("Cos", f"{name}.cos", angles)
-                found[rope, width] = Angles(cos, writer.op("Sin", f"{name}.sin", angles))
+                cos = writer.narrowed(writer.op("Cos", f"{name}.cos", angles))
+                sin = writer.narrowed(writer.op("Sin", f"{name}.sin", angles))
+                found[rope, width] = Angles(cos, sin)
         return found

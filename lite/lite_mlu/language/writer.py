@@ -1,14 +1,15 @@
 """Collects the operators, weights and caches of a decoder while its blocks write themselves."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from onnx import helper
 
 from lite_mlu.language.checkpoint import Checkpoint
 from lite_mlu.network import Input, Network, SourceOp, checked
-from lite_mlu.network.decoder import IDS, LOGITS, MASK, PAST, POSITIONS, PRESENT
+from lite_mlu.network.decoder import IDS, LOGITS, MASK, PAST, POSITIONS, PRESENT, TOKEN_AXIS
 from mlu_bridges.graph.constants import Constant
 from mlu_sim.dtypes import INT64, DType
 
@@ -18,6 +19,15 @@ _TOKEN_INPUTS = (
     Input(MASK, INT64, ("batch", "past + new")),
     Input(POSITIONS, INT64, ("batch", "new")),
 )
+
+
+class Entry(NamedTuple):
+    """Of the cache."""
+
+    name: str
+    heads: int
+    width: int
+    window: int | None
 
 
 class Writer:
@@ -30,15 +40,16 @@ class Writer:
         self._operators: list[SourceOp] = []
         self._pasts: list[Input] = []
 
-    def op(
-        self, kind: str, name: str, *inputs: str, also: tuple[str, ...] = (), **attributes: Any
-    ) -> str:
-        """Its first result has its name."""
-        type_ = kind.removeprefix("lite.")
-        self._operators.append(
-            SourceOp(name, type_, kind, _OPSET, inputs, (name, *also), attributes)
-        )
-        return name
+    def op(self, kind: str, name: str, *inputs: str, out: str = "", **attributes: Any) -> str:
+        """Its result has its name, unless it is called `out`."""
+        type_, out = kind.removeprefix("lite."), out or name
+        self._operators.append(SourceOp(name, type_, kind, _OPSET, inputs, (out,), attributes))
+        return out
+
+    def narrowed(self, x: str) -> str:
+        """In the type of the activations."""
+        element = helper.np_dtype_to_tensor_dtype(self._dtype)
+        return self.op("Cast", f"{x}.narrowed", x, to=element)
 
     def constant(self, name: str, value: ArrayLike) -> str:
         self._constants[name] = Constant.of(np.asarray(value))
@@ -50,10 +61,12 @@ class Writer:
         self._constants[name] = stored if fits else stored.as_float(self._dtype)
         return name
 
-    def cache(self, entry: str, heads: int, width: int) -> tuple[str, str]:
-        """The names of its past, which is an input, and of its present."""
-        self._pasts.append(Input(PAST + entry, self._dtype, ("batch", heads, "past", width)))
-        return PAST + entry, PRESENT + entry
+    def append(self, name: str, entry: Entry, new: str) -> str:
+        """Its past is an input, and the present that this gives is an output."""
+        shape = "batch", entry.heads, "past", entry.width
+        self._pasts.append(Input(PAST + entry.name, self._dtype, shape, window=entry.window))
+        present = PRESENT + entry.name
+        return self.op("Concat", name, PAST + entry.name, new, out=present, axis=TOKEN_AXIS)
 
     def project(self, name: str, x: str, w: str, bias: str | None = None) -> str:
         product = self.op("MatMul", name, x, self.op("Transpose", f"{name}.transposed", w))

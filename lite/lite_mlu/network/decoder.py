@@ -10,6 +10,7 @@ from mlu_sim.dtypes import Shape
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 PAST, PRESENT = "past_key_values.", "present."
+DECODER_ATTENTION = "lite.Attention"  # the operator that the families emit
 TOKEN_AXIS = 2  # of an entry of the cache: [batch, head, token, width]
 
 

@@ -82,6 +82,7 @@ class Input:
     shape: tuple[int | str | None, ...] | None
     binding: bool = True  # whether its sizes are more than hints
     optional: bool = False  # whether the model has a default value for it
+    window: int | None = None  # of a cache: a query sees only so many tokens, its own included
 
     @property
     def channels_last(self) -> bool:

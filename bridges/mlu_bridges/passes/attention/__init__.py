@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from mlu_bridges.attention_room import has_room
 from mlu_bridges.graph import Attention, Graph, MatMul, Operator, Reshape, Transpose
 from mlu_bridges.passes.attention.batches import Batch, Framed, unexpanded
 from mlu_bridges.passes.attention.masks import without_stored_masks
@@ -10,9 +11,6 @@ from mlu_bridges.passes.rewriting import Rewriter, rewrite
 from mlu_sim.chip import Chip
 from mlu_sim.formula import Formula, Term
 from mlu_sim.isa.notation import Name
-
-# Of rows as long as a head: what a core must have room for, in either of its memories.
-_LEAST_ROWS = 16
 
 
 def fuse_attention(graph: Graph, chip: Chip) -> Graph:
@@ -35,9 +33,7 @@ def _is_private(found: Pattern, users: Mapping[Name, set[Name | None]]) -> bool:
 
 def _fits(found: Pattern, graph: Rewriter, chip: Chip) -> bool:
     k, v = graph.nodes[found.match.w], graph.nodes[found.mix.w]
-    row_bytes = k.shape[-1] * k.dtype.itemsize + v.shape[-2] * v.dtype.itemsize
-    small_buffers = 64 * (len(found.masks) + len(found.extras))
-    return _LEAST_ROWS * row_bytes + small_buffers <= min(chip.nram_bytes - 512, chip.wram_bytes)
+    return has_room(chip, k, v, len(found.masks) + len(found.extras))
 
 
 def _fused(found: Pattern, graph: Rewriter) -> list[Operator] | None:
@@ -83,7 +79,9 @@ def _fused(found: Pattern, graph: Rewriter) -> list[Operator] | None:
         masks=tuple(map(lined_up, masked.masks)),
         finish=found.finish,
         extras=tuple(map(lined_up, found.extras)),
-        lookahead=masked.lookahead,
+        lookahead=masked.band.ahead,
+        lookbehind=masked.band.behind,
+        pairs=None if masked.band.is_open else int(masked.band.seen(*size).sum()),
         layer=match.layer,
         ops=tuple(dict.fromkeys(type_ for op in found.operators for type_ in op.ops)),
     )

@@ -1,136 +1,147 @@
-"""A constant mask that is uniform, or a triangle, need not be stored. What it hides is skipped."""
+"""A constant mask that is uniform, or a band, need not be stored. What it hides is skipped."""
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from mlu_bridges.graph import Broadcast, Map, Reshape
+from mlu_bridges.graph.bands import Band
 from mlu_bridges.graph.constants import Constant
+from mlu_bridges.graph.diagonals import line_of
 from mlu_bridges.passes.attention.batches import Framed
+from mlu_bridges.passes.attention.hiding import hides, known_score
 from mlu_bridges.passes.rewriting import Rewriter
-from mlu_sim.dtypes import FLOAT32, INT32, Array, is_float
-from mlu_sim.formula import Formula, Operand, Ref, Term, apply
-from mlu_sim.reference.formulas import STEPS
+from mlu_sim.dtypes import INT32, Array, is_float
+from mlu_sim.formula import Formula, Operand, Term, apply
+from mlu_sim.isa.notation import Name
 
-# Beside any score that float16 can tell from it, one this low has the weight 0.
-_HIDING = -60_000
+Size: TypeAlias = tuple[int, int]  # how many queries, and keys
 
 
 class Masked(NamedTuple):
     scores: Formula
     masks: Sequence[Framed]
-    lookahead: int | None
+    band: Band  # outside which no key has any weight
 
 
-class _Triangle(NamedTuple):
-    """In row i, `seen` up to column i + lookahead, and `hidden` after it."""
+class _Striped(NamedTuple):
+    """A mask with one value inside a band, and another outside."""
 
-    lookahead: int
-    seen: float
-    hidden: float
+    band: Band
+    inside: float
+    outside: float
 
 
-# All layers of a model have the same mask.
-_TRIANGLES = weakref.WeakKeyDictionary[Constant, dict[tuple[int, int], _Triangle | None]]()
+# All layers of a model have the same mask, and a stored one takes long to go through.
+_READINGS = weakref.WeakKeyDictionary[Constant, dict[Size, list[_Striped]]]()
 
 
 def without_stored_masks(
-    scores: Formula, masks: Sequence[Framed], size: tuple[int, int], graph: Rewriter
+    scores: Formula, masks: Sequence[Framed], size: Size, graph: Rewriter
 ) -> Masked:
-    """`size` is the number of queries and of keys."""
-    triangles = [_triangle(graph, mask, size) for mask in masks]
-    kept = [mask for mask, triangle in zip(masks, triangles, strict=True) if not triangle]
-    slanted = [own for own in triangles if own and own.seen != own.hidden]
-    queries, keys = (np.arange(count, dtype=INT32) for count in size)
-    for triangle in slanted:
-        places = keys[None], queries[:, None] + triangle.lookahead
-        kept += [Framed(graph.const(array), masks[0].frame) for array in places]
+    scores, masks = _with_makers_inlined(scores, masks, size, graph)
+    readings = [_readings(graph, mask.name, size) for mask in masks]
+    uniform = [own[0].inside if own and own[0].band.is_open else None for own in readings]
+    stripes = [next(iter(own), None) for own in readings]
+    skipping = Band()
+    for place, reading in ((place, each) for place, own in enumerate(readings) for each in own):
+        inside, outside = ([*uniform[:place], v, *uniform[place + 1 :]] for v in reading[1:])
+        is_blind = hides(scores, outside) and known_score(scores, inside) is None
+        if is_blind and skipping.is_open and reading.band.seen(*size).all():
+            stripes[place], skipping = reading, reading.band
+
+    kept = [mask for mask, stripe in zip(masks, stripes, strict=True) if not stripe]
+    if any(stripe and not stripe.band.is_open for stripe in stripes):
+        queries, keys = (np.arange(count, dtype=INT32) for count in size)
+        kept += [Framed(graph.const(own), masks[0].frame) for own in (keys[None], queries[:, None])]
 
     def computed(sums: Term, *given: Term) -> Term:
         stored = iter(given)
-        places = iter(given[triangles.count(None) :])
 
-        def value(triangle: _Triangle | None) -> Operand:
-            if not triangle:
+        def value(stripe: _Striped | None) -> Operand:
+            if not stripe:
                 return next(stored)
-            if triangle not in slanted:
-                return triangle.seen
-            return apply("select", next(places) <= next(places), triangle.seen, triangle.hidden)
+            if stripe.band.is_open:
+                return stripe.inside
+            is_inside = stripe.band.holds(*given[-2:])
+            if stripe.inside is True:
+                return is_inside
+            return apply("select", is_inside, stripe.inside, stripe.outside)
 
-        return scores(sums, *map(value, triangles))
+        return scores(sums, *map(value, stripes))
 
-    lookaheads = [
-        own.lookahead
-        for place, own in enumerate(triangles)
-        if own and own in slanted and _hides(place, scores, triangles)
-    ]
-    return Masked(Formula.of(computed, 1 + len(kept)), kept, min(lookaheads, default=None))
+    return Masked(Formula.of(computed, 1 + len(kept)), kept, skipping)
 
 
-def _triangle(graph: Rewriter, mask: Framed, size: tuple[int, int]) -> _Triangle | None:
-    node = graph.nodes[mask.name]
-    if node.constant is None or node.size != np.prod(node.shape[-2:]):
-        return None
-    known = _TRIANGLES.setdefault(node.constant, {})
+def _with_makers_inlined(
+    scores: Formula, masks: Sequence[Framed], size: Size, graph: Rewriter
+) -> tuple[Formula, Sequence[Framed]]:
+    """A map that joins a band with another mask, such as one of padding, becomes part of them."""
+    for place, mask in enumerate(masks):
+        maker = _maker_of(mask.name, graph)
+        readings = (_readings(graph, name, size) for name in maker.inputs) if maker else ()
+        if maker and any(own and not own[0].band.is_open for own in readings):
+            inputs = [Framed(name, mask.frame) for name in maker.inputs]
+            others = [*masks[:place], *masks[place + 1 :]]
+            inlined = _inlined(scores, place, maker, graph)
+            return _with_makers_inlined(inlined, [*others, *inputs], size, graph)
+    return scores, masks
+
+
+def _maker_of(name: Name, graph: Rewriter) -> Map | None:
+    while isinstance(op := graph.producers.get(name), Broadcast | Reshape):
+        x, out = graph.nodes[op.x], graph.nodes[op.out]
+        if isinstance(op, Reshape) and (1,) * (out.rank - x.rank) + x.shape != out.shape:
+            return None
+        name = op.x
+    return op if isinstance(op, Map) and isinstance(op.function, Formula) else None
+
+
+def _inlined(scores: Formula, place: int, maker: Map, graph: Rewriter) -> Formula:
+    """The maker's inputs come last, and the mask at `place` is gone."""
+    function, count = maker.function, scores.arity - 2
+    assert isinstance(function, Formula)
+
+    def inlined(sums: Term, *given: Term) -> Term:
+        made = function(*given[count:]).cast(graph.nodes[maker.out].dtype)
+        return scores(sums, *given[:place], made, *given[place:count])
+
+    return Formula.of(inlined, 1 + count + function.arity)
+
+
+def _readings(graph: Rewriter, name: Name, size: Size) -> list[_Striped]:
+    constant = graph.nodes[name].constant
+    if constant is None:
+        return []
+    known = _READINGS.setdefault(constant, {})
     if size not in known:
-        known[size] = _as_triangle(
-            np.atleast_2d(node.constant.array().reshape(node.shape[-2:])), size
-        )
+        line = line_of(constant, *size)
+        known[size] = [] if line is None else _stripes_of(line, queries=size[0])
     return known[size]
 
 
-def _as_triangle(values: Array, size: tuple[int, int]) -> _Triangle | None:
-    bits = values.view(f"u{values.itemsize}")  # far quicker to compare than float16
-    seen, hidden = bits[0, 0], bits[0, -1]
-    lookahead = int((bits[0] == seen).sum()) - 1
-    if seen != hidden and values.shape != size:
-        return None
-    for number, row in enumerate(bits):
-        edge = number + lookahead + 1
-        if (row[:edge] != seen).any() or (row[edge:] != hidden).any():
-            return None
-    return _Triangle(lookahead, _number(values[0, 0]), _number(values[0, -1]))
+def _stripes_of(line: Array, queries: int) -> list[_Striped]:
+    """With two values side by side, either may be the band."""
+    bits = line.view(f"u{line.itemsize}")
+    changes = np.flatnonzero(bits[1:] != bits[:-1])
+    edges = (changes - (queries - 1)).tolist()  # key less query, on the last diagonal before
+    values = [_number(line[place]) for place in (0, *changes[:2] + 1)]
+    match edges:
+        case []:
+            return [_Striped(Band(), values[0], values[0])]
+        case [edge]:
+            lower, upper = values
+            return [
+                _Striped(Band(edge), lower, upper),
+                _Striped(Band(None, -edge - 1), upper, lower),
+            ]
+        case [first, last] if bits[0] == bits[-1]:
+            return [_Striped(Band(last, -first - 1), values[1], values[0])]
+    return []
 
 
 def _number(value: Array) -> float:
     number: float = float(value) if is_float(value.dtype) else value.item()
     return number
-
-
-def _hides(place: int, scores: Formula, masks: Sequence[_Triangle | None]) -> bool:
-    """Another mask could hide a whole row, and then any finite score has its weight."""
-    triangle = masks[place]
-    assert triangle
-    uniform = [own.seen if own and own.seen == own.hidden else None for own in masks]
-    before, after = uniform[:place], uniform[place + 1 :]
-
-    def result(value: float) -> float | None:
-        return _partly_evaluated(scores, [None, *before, value, *after])
-
-    is_alone = None not in before + after
-    hidden = result(triangle.hidden)
-    low_enough = hidden is not None and hidden <= (_HIDING if is_alone else -np.inf)
-    return low_enough and result(triangle.seen) is None
-
-
-def _partly_evaluated(formula: Formula, inputs: Sequence[float | None]) -> float | None:
-    """None stands for a value that is not known. A hiding one swallows what is added to it."""
-    values = list(inputs)
-    for step in formula.steps:
-        args = [values[arg.position] if isinstance(arg, Ref) else arg for arg in step.args]
-        known = [arg for arg in args if arg is not None]
-        if step.op == "select" and args[0] is not None:
-            values.append(args[1] if args[0] else args[2])
-        elif step.dtype is not None:
-            values.append(args[0] if is_float(step.dtype) else None)
-        elif step.op == "xor" and all(isinstance(arg, bool) for arg in args):
-            values.append(args[0] != args[1])
-        elif len(known) == len(args) and step.op not in ("and", "or", "xor", "div", "rem"):
-            with np.errstate(all="ignore"):
-                values.append(STEPS[step.op](*np.array(known, FLOAT32)).item())
-        elif step.op == "add" and known and known[0] <= _HIDING:
-            values.append(known[0])
-        else:
-            values.append(None)
-    return values[-1]

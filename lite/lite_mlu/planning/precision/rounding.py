@@ -83,7 +83,7 @@ class Rounder:
         self._rounded: dict[tuple[str, _Coding], Value] = {}
         self.stored_values: set[str] = set()  # by node
 
-    def _covers(self, layer: str) -> bool:
+    def covers(self, layer: str) -> bool:
         """A branch that calibration never took has no scales, and stays in floats."""
         wanted = self._precision.of(layer) in INTEGER_FORMATS
         return wanted and (self.recipe.guesses or layer in self._listed)
@@ -108,7 +108,7 @@ class Rounder:
     def product(self, g: Emitter, sites: Sequence[Site], product: Product) -> Value:
         """`sites` are those of its two operands."""
         x, w, bias, filter_, multiply = product
-        if not self._covers(sites[0].layer):
+        if not self.covers(sites[0].layer):
             w = g.const(self._int4_weights(sites[1], filter_)) if filter_ else w
             return multiply(*filter(None, (x, w, bias)))
         dtype = x.dtype

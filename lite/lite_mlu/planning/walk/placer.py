@@ -18,10 +18,12 @@ from lite_mlu.host.node import HostNode
 from lite_mlu.host.runner import can_run
 from lite_mlu.host.validity import check_on_host, check_types
 from lite_mlu.network import SourceOp
+from lite_mlu.network.decoder import DECODER_ATTENTION
 from lite_mlu.planning.precision.filters import Filter
 from lite_mlu.planning.precision.rounding import Product, Rounder, Site
 from lite_mlu.planning.walk.folding import empty_results, fold, is_foldable, measured
 from lite_mlu.planning.walk.function_bodies import function_body, inline
+from lite_mlu.planning.walk.mask_folding import folded_mask
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.op import Operands
@@ -130,12 +132,15 @@ class Placer:
         given = [value for value in inputs if value]
         if node.kind in ("Shape", "Size") and given and given[0].node:
             return [self.const(measured(node, given[0].node))]
+        if node.kind == "CastLike" and len(given) == 2 and given[0].constant and given[1].node:
+            inputs = given = [given[0], self.const(np.zeros((), given[1].dtype))]
         computable = can_run(node.kind, node.version) or expansion_of(node.kind)
         if computable and is_foldable(node) and all(value.constant for value in given):
             return self._emit_constant(node, inputs)
         if override := self.overrides.get(node.kind):
             return self._expand(override, node, inputs, is_exact=False)
-        if self.reason is None and node.kind in converters():
+        has_products_to_round = node.kind == DECODER_ATTENTION and self.rounder.covers(self.op.name)
+        if self.reason is None and node.kind in converters() and not has_products_to_round:
             if not all(value.node for value in given):
                 raise Refusal("An input is no tensor.")
             return self._convert(node, inputs)
@@ -148,6 +153,8 @@ class Placer:
 
     def _emit_constant(self, node: HostNode, inputs: Values) -> Values:
         """A converter goes first, since it keeps a quantized filter quantized and needs no work."""
+        if mask := folded_mask(node, [own.constant for own in inputs if own and own.constant]):
+            return [self.const(mask)]
         if node.kind in converters() and node.kind not in _PRODUCTS:
             with contextlib.suppress(Refusal):
                 results = self._convert(node, inputs)

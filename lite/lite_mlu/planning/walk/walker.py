@@ -67,7 +67,7 @@ class Walk:
         self, operators: Iterable[SourceOp], known: Mapping[str, Known], strategy: Strategy
     ) -> None:
         self.strategy = strategy
-        self.builder = Builder(strategy.chip, strategy.precision)
+        self.builder = Builder(strategy.chip, strategy.precision, strategy.techniques)
         self.values = {name: self._given(what) for name, what in known.items()}
         self.host_calls: list[HostCall] = []
         self.watched: dict[Site, list[Value]] = {}  # an unrolled loop has one for each trip

@@ -1,0 +1,39 @@
+"""The attention of the decoders that lite-mlu puts together itself."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from mlu_bridges.builder import Builder
+from mlu_bridges.converters.attending import Scores, attend
+from mlu_bridges.graph import Node
+from mlu_bridges.graph.bands import Band
+from mlu_bridges.registry import Op, bridge, valid
+from mlu_sim.dtypes import BOOL, FLOAT32
+from mlu_sim.formula import apply
+
+_LOWEST = float(np.finfo(FLOAT32).min)
+
+
+@bridge("lite.Attention")
+def decoder_attention(graph: Builder, op: Op) -> Node:
+    """From q, k and v as [batch, head, token, width], and a mask by item and key.
+
+    The queries are the last of the keys, unless two more inputs give the place of each key and of
+    each query in the text. Then `visited` has the node's fields that say what may be skipped.
+    """
+    q, k, v, mask = (op[position] for position in range(4))
+    batch, _, keys, _ = k.shape
+    valid(mask.shape == (batch, keys), f"The attention mask needs the shape {[batch, keys]}.")
+    kept = graph.reshape(graph.cast(mask, BOOL), (batch, 1, 1, keys))
+    scores = Scores.of(q, k, None).then(lambda s, kept: apply("select", kept, s, _LOWEST), kept)
+    past = 0 if op.optional(4) else keys - q.shape[2]
+    window = op.get("window")
+    band = Band(past, window - 1 - past if window else None) if op.get("is_causal") else Band()
+    if not op.optional(4):
+        return attend(graph, q, k, v, scores.masked(graph, band).skipping(band))
+    scores = scores.then(
+        lambda s, key, query: apply("select", band.holds(key, query), s, -math.inf), op[4], op[5]
+    )
+    return attend(graph, q, k, v, replace(scores, **op.get("visited")))
