@@ -38,7 +38,7 @@ def check_against_the_reference_machine(build, seed):
     random = np.random.default_rng(seed)
     inputs = {b.name: random.random(b.shape).astype(b.dtype) for b in build.program.inputs}
     expected = run_plainly(build.program, inputs)
-    for name, got in Executable(build.timing.verified).run(inputs).items():
+    for name, got in Executable(build.timing().verified).run(inputs).items():
         assert_close(got, expected[name], 1e-4)
 
 
@@ -51,7 +51,7 @@ def test_values_are_those_of_one_instruction_at_a_time(seed):
 @pytest.mark.parametrize("seed", range(200, 225))
 def test_cycles_are_those_of_one_cycle_at_a_time(seed):
     for build in built(seed, 3):
-        assert build.timing.ends == PlainClock(build.program).run()
+        assert build.timing().ends == PlainClock(build.program).run()
 
 
 @pytest.mark.parametrize("seed", range(300, 315))
@@ -64,7 +64,7 @@ def test_graphs_kernels_and_programs_parse_back(seed):
         constants = {name: get() for name, get in build.program.data.items()}
         again = assemble(disassemble(build.program), constants)
         assert again == build.program
-        assert measure(verify(again)).cycles == build.timing.cycles
+        assert measure(verify(again)).cycles == build.timing().cycles
 
 
 def check_grouped(seed):

@@ -124,8 +124,8 @@ def _as_float(graph: Builder, node: Node, dtype: DType) -> Factor:
 
 
 def _peak(constant: Constant) -> float:
-    array = constant.array()
-    return float(np.maximum(array.max(), -array.min()))
+    arrays = (member.array() for member in constant.members)
+    return max(float(np.maximum(array.max(), -array.min())) for array in arrays)
 
 
 def _encoded(graph: Builder, constant: Constant, dtype: DType, scale: Array) -> Factor:

@@ -53,7 +53,8 @@ class Builder:
         self.nodes: dict[Name, Node] = {}
         self.operators: dict[Name, Operator] = {}  # by their results, in order
         self.layer, self.layer_type = "", ""  # the user's operator that is being converted
-        self._constants: dict[tuple[Constant, Layout], Node] = {}
+        self.block: int | None = None  # that whose body is being converted
+        self._constants: dict[tuple[Constant, Layout, int | None], Node] = {}
 
     def tensor(self, dtype: DType, shape: Sequence[int]) -> Node:
         limits.check_tensor("The result", tuple(map(int, shape)), dtype.itemsize)
@@ -70,10 +71,11 @@ class Builder:
     def const(self, value: Constant | Array, filter_layout: Layout | None = None) -> Node:
         """A constant, or a filter if it has a layout for the matrix unit."""
         constant = value if isinstance(value, Constant) else Constant.of(np.asarray(value))
-        key = constant, filter_layout or ()
+        block = self.block if constant.turns else None
+        key = constant, filter_layout or (), block
         if key not in self._constants:
             make = self._node if isinstance(constant, Diagonals) else self.tensor
-            node = replace(make(constant.dtype, constant.shape), constant=constant)
+            node = replace(make(constant.dtype, constant.shape), constant=constant, block=block)
             if filter_layout:
                 node = replace(node, kind="filter", layout=filter_layout)
             else:
@@ -317,6 +319,11 @@ def neutral(kind: Reduction, dtype: DType) -> float:
     """What a reduction of no elements gives."""
     low, high = value_range(dtype)
     return {"add": 0, "mul": 1, "min": high, "max": low}[kind]
+
+
+def is_known(node: Node) -> bool:
+    """Whether it has the same values in every run, and in every turn of a block."""
+    return node.constant is not None and not node.constant.turns
 
 
 def scalar(node: Node) -> float | None:

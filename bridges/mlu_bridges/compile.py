@@ -38,7 +38,7 @@ class Compiler:
         graph = optimize(graph, pipeline_for(self.chip, techniques))
         placement = place(graph, states)
         launches = list(kernels_of(placement, tiler))
-        declared = declare(graph, placement, launches)
+        declared = declare(placement, launches)
         launches, lives = in_chunks(launches, placement.nodes, declared.memories, tiler, techniques)
         allocation = allocate(lives, tiler.chip)
         launches = addressed(launches, lives, allocation)

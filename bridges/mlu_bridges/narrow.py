@@ -119,6 +119,8 @@ def _float8(bits: Term, dtype: DType) -> Term:
 
 def narrowed(w: Constant, to: Literal["int8", "int4"], channel_axis: int) -> Constant:
     """Rounded symmetrically: int8 by output channel, and int4 in blocks along a matrix's rows."""
+    if w.turns:
+        return w.each((to, channel_axis), lambda member: narrowed(member, to, channel_axis))
     rank = len(w.shape)
     stored = w.narrow.codes.dtype if w.narrow else w.dtype
     in_blocks = to == "int4" and (rank, channel_axis) == (2, 0)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from mlu_bridges.graph import Accumulating, Graph, Operator, Product
@@ -46,7 +46,17 @@ class Outline:
             operators[op.layer].append(op)
         for launch in self._launches:
             launches[launch.layer].append(launch)
-        return {layer: self._outline(operators[layer], own) for layer, own in launches.items()}
+        found = {}
+        for layer, own in launches.items():
+            found[layer] = outline = self._outline(operators[layer], own)
+            groups = self._names_by_turn(outline.group)
+            for turn, name in enumerate(self._names_by_turn(layer)):
+                found[name] = replace(outline, group=groups[turn] if groups else outline.group)
+        return found
+
+    def _names_by_turn(self, layer: str | None) -> tuple[str, ...]:
+        names = (block.layer_names.get(layer or "") for block in self._graph.blocks)
+        return next(filter(None, names), ())
 
     def _outline(self, operators: Sequence[Operator], launches: Sequence[Launch]) -> LayerOutline:
         kernel = max(launches, key=_work).kernel

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlu_bridges import graph as ops
 from mlu_bridges.bind import Factor, bind, check_format
-from mlu_bridges.builder import Builder, along, broadcast_shapes
+from mlu_bridges.builder import Builder, along, broadcast_shapes, is_known
 from mlu_bridges.graph import Layout, Node, channels_last, row_major
 from mlu_bridges.narrow import Packed, packed
 from mlu_bridges.refusals import valid
@@ -110,7 +110,7 @@ def real(
     """Apply the scales and the bias, both along the output-channel `axis`."""
     x, w = factors
     scale = along(np.asarray(x.scale * w.scale), axis, sums.rank)
-    if bias is None or bias.constant:
+    if bias is None or is_known(bias):
         values = bias.constant.array() if bias and bias.constant else np.zeros(1, FLOAT32)
         return graph.affine(sums, scale, along(values, axis, sums.rank), dtype)
     scaled = graph.affine(sums, scale, np.zeros((), FLOAT32), FLOAT32)

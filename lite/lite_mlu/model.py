@@ -54,7 +54,9 @@ class Model:
     ) -> None:
         self.original, self.options = network, options
         self.default_shapes = dict(default_shapes or {})
+        recipe = Recipe.of(options)
         if network.in_floats and options.precision in FLOAT_FORMATS:
+            recipe = replace(recipe, storage=None)  # its activations are in that format anyway
             network = replace(network.in_floats(STORED[options.precision]), source=network.source)
         self.network = (
             with_image_input(network, options.image_input) if options.image_input else network
@@ -66,7 +68,7 @@ class Model:
             partial(reason_to_hold, options.host_rules),
             options.min_subgraph_size,
             techniques=options.techniques,
-            recipe=Recipe.of(options),
+            recipe=recipe,
         )
         self._planner = Planner(self.network, self.strategy)
 
@@ -248,7 +250,7 @@ class Model:
             for (op, reason), own in macs.items()
         ]
         runs = Counter(build for plan in plans for build in plan.builds)
-        timings = [build.timing.repeated(count) for build, count in runs.items()]
+        timings = [build.timing().repeated(count) for build, count in runs.items()]
         users = {kind: name for plan in plans for kind, name in plan.users_converters.items()}
         outlines = [build.outline for build in runs]
         return Report(self.options.chip, timings, host_ops, self.describe(shapes), users, outlines)

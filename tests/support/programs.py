@@ -1,9 +1,15 @@
 """Hand-written assembly."""
 
+from dataclasses import fields, is_dataclass, replace
+
 import numpy as np
 
 from mlu_sim.execution import Executable
+from mlu_sim.formula import Formula
+from mlu_sim.isa.index import Expression, substituted
+from mlu_sim.isa.operands import View
 from mlu_sim.isa.text import assemble
+from mlu_sim.reference.unrolling import kernels_in_turn
 from mlu_sim.verifier import verify
 
 # Each of two cores doubles and increments its four rows of x, two at a time.
@@ -49,3 +55,27 @@ def run_instruction(instruction, result, *arrays):
     lines += ["signal load, a", "wait compute, a", instruction.format(*tiles), "signal compute, b"]
     lines += ["wait store, b", f"store {boxes[0]}, {tiles[0]}", "end"]
     return run_text("\n".join(lines), **{f"m{i}": array for i, array in enumerate(arrays, 1)})["m0"]
+
+
+def written_out(program):
+    """Without repeats, stacks or parameters: a kernel for each run, with numbers in their place."""
+
+    def settled(value, known, memories):
+        if isinstance(value, Expression):
+            return substituted(value, known)
+        if isinstance(value, tuple):
+            return tuple(settled(item, known, memories) for item in value)
+        if isinstance(value, View) and value.memory in memories:
+            value = replace(value, memory=memories[value.memory])
+        if isinstance(value, Formula) or not is_dataclass(value):
+            return value
+        names = (field.name for field in fields(value))
+        return replace(value, **{n: settled(getattr(value, n), known, memories) for n in names})
+
+    kernels = []
+    for kernel, known in kernels_in_turn(program):
+        stacks = (stack for stack in program.stacks if stack.variable in known)
+        memories = {stack.memory: stack.members[known[stack.variable]] for stack in stacks}
+        kernels.append(replace(settled(kernel, known, memories), by_turn=()))
+    outputs = settled(program.outputs, program.arguments, {})
+    return replace(program, outputs=outputs, body=tuple(kernels), stacks=(), parameters=())

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlu_bridges import products
 from mlu_bridges.bind import check_zero_point, integer_factor
-from mlu_bridges.builder import Builder, scalar
+from mlu_bridges.builder import Builder, is_known, scalar
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import (
     Op,
@@ -16,6 +16,7 @@ from mlu_bridges.registry import (
     valid,
 )
 from mlu_sim.dtypes import FLOAT32, INT32
+from mlu_sim.formula import Term
 
 
 def _swapped(graph: Builder, x: Node) -> Node:
@@ -48,9 +49,11 @@ def gemm(graph: Builder, op: Op) -> Node:
     b = _swapped(graph, b) if op.get("transB") else b
     out = _as_numpy_does(graph, a, b, lambda x, w: products.real_matmul(graph, x, w))
     alpha, beta = op.get("alpha", 1.0), op.get("beta", 1.0)
-    if c is None or beta == 0 or c.constant:
+    if c is None or beta == 0 or is_known(c):
         bias = c.constant.array().astype(FLOAT32) * beta if c and c.constant and beta else 0
         return graph.affine(out, np.array(alpha), np.array(bias), a.dtype)
+    if alpha == beta == 1:
+        return graph.map(Term.__add__, out, c, dtype=a.dtype)
     return graph.map(lambda y, c: y * alpha + c * beta, out, c, dtype=a.dtype)
 
 

@@ -60,7 +60,7 @@ def _grouped(
     found = groups_of(launches, scratch, resident, chip) if techniques.groups else singly(launches)
     for group in found:
         members, cuts = [launches[turn] for turn in group.turns], group.cuts
-        if techniques.staging and not (cuts or members[0].repeats):
+        if techniques.staging and not cuts and members[0].is_fixed:
             room = gsram_capacity(chip) - taken[group.turns.start]
             members, cuts = staged(members[0], resident, room, nodes, tiler) or (members, cuts)
         groups.append(Group(range(len(placed), len(placed) + len(members)), cuts))

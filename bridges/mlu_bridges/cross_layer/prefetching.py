@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlu_bridges.kernel import ir
-from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.kernel.launch import Launch, Turns
 from mlu_bridges.lowering.layout import capacity, held_buffer, size_of
 from mlu_bridges.lowering.prefetch import Prefetch
 from mlu_bridges.memory.allocation import Arena
@@ -48,12 +48,16 @@ class _Prefetcher:
         self._own_bytes: list[int] = []  # by turn: of WRAM, for tiles that are not held
         self._arena = Arena(capacity(self.chip)[WRAM])  # counts from the top
         self._window = Loading(0, 0)  # what the last launch leaves for the early loads of the next
+        self._block: Turns | None = None
         self._earliest = 1  # a kernel in a repeat neither loads ahead nor lets anything pass
 
     def add(self, untiled: ir.Kernel, launch: Launch) -> Launch:
         """The launch as it is, or holding its filter."""
         turn = len(self._idle)
-        if launch.repeats:
+        if launch.block != self._block:  # the first of a block also follows its last
+            self._earliest = max(self._earliest, turn + bool(launch.block))
+            self._block = launch.block
+        if launch.repeats or launch.kernel.parameters:
             self._earliest = turn + 2
             self._idle.append(0)
             self._own_bytes.append(0)

@@ -132,7 +132,8 @@ class SharedAxis:
         self._writers: defaultdict[str, list[Use]] = defaultdict(list)
         for launch in reversed(launches):
             axes = cuttable_axes(launch.kernel) if self.members else [axis]
-            if launch.repeats or not any(self._join(launch, name) for name in axes):
+            can_join = launch.is_fixed and launch.block == launches[-1].block
+            if not (can_join and any(self._join(launch, name) for name in axes)):
                 break
 
     def _join(self, launch: Launch, axis: Name) -> bool:
@@ -140,6 +141,8 @@ class SharedAxis:
         results = [use for use in uses if use.tensor.name in launch.kernel.written]
         if any(use.position is None for use in results):
             return False
+        if launch.block and any(self._writers[use.owner] for use in uses if use not in results):
+            return False  # one chunk would overwrite the carried value that the next has to read
         passed_on = [use for use in results if self._readers[use.owner]]
         if self.members and not passed_on:
             return False

@@ -84,9 +84,8 @@ def _through(panel: Node, x: ir.Tensor, launch: Launch) -> list[Launch]:
     # The copy has DRAM to itself: filters that were loaded ahead would only hold it up.
     late = [replace(own, constant=False) for own in kernel.tensors]
     product = kernel.with_tensors([dense if own.name == x.name else own for own in late])
+    addresses = {x.name: launch.addresses[x.name], copied.name: address}
     return [
-        Launch(
-            copy, {x.name: launch.addresses[x.name], copied.name: address}, launch.layer, launch.ops
-        ),
+        replace(launch, kernel=copy, addresses=addresses, useful_macs=None),
         replace(launch, kernel=product, addresses={**launch.addresses, x.name: address}),
     ]

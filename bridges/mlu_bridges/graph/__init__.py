@@ -1,12 +1,13 @@
 """The MLU graph: its operators, what makes it legal, and its text."""
 
-from mlu_bridges.graph.ir import Graph, extract, live
+from mlu_bridges.graph.ir import Block, Graph, extract, live
 from mlu_bridges.graph.operators import (
     Accumulating,
     Affine,
     Alias,
     Attention,
     Broadcast,
+    Carry,
     Codes,
     Collect,
     Concat,
@@ -16,6 +17,7 @@ from mlu_bridges.graph.operators import (
     Enter,
     Gather,
     Layout,
+    Leave,
     Map,
     MatMul,
     Node,
@@ -38,7 +40,9 @@ __all__ = [
     "Affine",
     "Alias",
     "Attention",
+    "Block",
     "Broadcast",
+    "Carry",
     "Codes",
     "Collect",
     "Concat",
@@ -49,6 +53,7 @@ __all__ = [
     "Gather",
     "Graph",
     "Layout",
+    "Leave",
     "Map",
     "MatMul",
     "Node",

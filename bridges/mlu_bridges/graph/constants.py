@@ -7,8 +7,8 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,7 +61,15 @@ class Narrow:
 
         source = (self.codes, compute)
         recipe = ("widened", *vars(self).values(), dtype)
+        for part in vars(self).values():
+            if isinstance(part, Constant) and part.turns:
+                return part.by_turn(recipe, lambda turn: self.in_turn(turn).widened(dtype))
         return Constant.made(recipe, lambda: Constant(dtype, self.codes.shape, source, narrow=self))
+
+    def in_turn(self, turn: int) -> Narrow:
+        parts = {name: part for name, part in vars(self).items() if isinstance(part, Constant)}
+        members: dict[str, Any] = {name: part.in_turn(turn) for name, part in parts.items()}
+        return replace(self, **members)
 
     def transposed(self, order: Shape) -> Narrow:
         return Narrow(
@@ -79,6 +87,8 @@ class _View(NamedTuple):
 
 
 class Constant:
+    turns = 0  # of a stack, which has other values in each turn of a block
+
     def __init__(
         self,
         dtype: DType,
@@ -107,6 +117,22 @@ class Constant:
                 source = _read_only(compute(source))
             self._source = source
             return source
+
+    def in_turn(self, turn: int) -> Constant:
+        return self
+
+    @property
+    def members(self) -> list[Constant]:
+        """What it is in each turn, or just itself."""
+        return [self.in_turn(turn) for turn in range(self.turns or 1)]
+
+    def by_turn(self, recipe: Hashable, make: Callable[[int], Constant]) -> Constant:
+        """A constant with as many turns as this one."""
+        return make(0)
+
+    def each(self, step: Hashable, change: Callable[[Constant], Constant]) -> Constant:
+        """With each of its members changed."""
+        return self.by_turn((self, step), lambda turn: change(self.in_turn(turn)))
 
     @property
     def size(self) -> int:

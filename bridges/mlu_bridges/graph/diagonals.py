@@ -54,6 +54,12 @@ def line_of(constant: Constant, rows: int, columns: int) -> Array | None:
         return constant.line
     if constant.size != math.prod(constant.shape[-2:]):
         return None
+    if constant.turns:
+        first, *others = (line_of(member, rows, columns) for member in constant.members)
+        are_equal = first is not None and all(
+            line is not None and np.array_equal(first, line) for line in others
+        )
+        return first if are_equal else None
     values = np.atleast_2d(constant.array().reshape(constant.shape[-2:]))
     bits = values.view(f"u{values.itemsize}")  # far quicker to compare than float16
     if values.shape == (rows, columns):

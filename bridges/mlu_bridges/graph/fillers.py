@@ -32,7 +32,7 @@ def _is_filled(node: Node) -> bool:
     """Whether it is a constant mask. A maximum drops only what is low."""
     if node.constant is None or node.dtype != FLOAT32 or node.kind != "const":
         return False
-    return bool(np.min(node.constant.array()) < -_LARGEST_VALUE)
+    return any(np.min(member.array()) < -_LARGEST_VALUE for member in node.constant.members)
 
 
 def _literals_of(op: Operator) -> list[float]:

@@ -5,11 +5,30 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from mlu_bridges.graph.operators import Node, Operator, Pool, Product, Reduce
+from mlu_bridges.graph.operators import Carry, Leave, Node, Operator, Pool, Product, Reduce
 from mlu_sim.dtypes import INT64, DType, sum_type
 from mlu_sim.formula import register_of
 from mlu_sim.isa.notation import Name
+
+
+@dataclass(frozen=True)
+class Block:
+    """Layers that repeat. The graph has the first turn's, and this has all their names."""
+
+    turns: int
+    # Each entry has a name for each turn.
+    layers: tuple[tuple[str, ...], ...] = ()
+    ports: tuple[tuple[str, ...], ...] = ()  # the labels of inputs and outputs
+
+    @cached_property
+    def layer_names(self) -> dict[str, tuple[str, ...]]:
+        return {names[0]: names for names in self.layers}
+
+    @cached_property
+    def labels(self) -> dict[str, tuple[str, ...]]:
+        return {labels[0]: labels for labels in self.ports}
 
 
 @dataclass(frozen=True)
@@ -20,6 +39,25 @@ class Graph:
     inputs: Mapping[str, Name]  # by the user's name for them, as are the outputs
     outputs: Mapping[str, Name]
     operators: tuple[Operator, ...]
+    blocks: tuple[Block, ...] = ()
+
+    @cached_property
+    def in_blocks(self) -> dict[Name, int]:
+        """The block of each node that differs from turn to turn."""
+        if not self.blocks:
+            return {}
+        found = {name: node.block for name, node in self.nodes.items() if node.block is not None}
+        for operator in self.operators:
+            if isinstance(operator, Carry):
+                found[operator.out] = operator.block
+            elif not isinstance(operator, Leave):
+                for name in found.keys() & operator.reads:
+                    found[operator.out] = found[name]
+        return found
+
+    def labels_by_turn(self, label: str) -> tuple[str, ...]:
+        """What an input or an output is called in each turn of its block, or just its label."""
+        return next((own.labels[label] for own in self.blocks if label in own.labels), (label,))
 
     def __hash__(self) -> int:
         return hash((tuple(self.nodes.values()), self.operators))

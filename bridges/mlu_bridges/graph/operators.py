@@ -29,7 +29,10 @@ def channels_last(rank: int) -> Layout:
 
 @dataclass(frozen=True)
 class Node:
-    """A `filter` is a constant that is bound for the matrix unit."""
+    """A `filter` is a constant that is bound for the matrix unit.
+
+    A constant or an input with a `block` is another tensor in each turn of that block.
+    """
 
     kind: Literal["tensor", "const", "filter"]
     name: Name
@@ -37,6 +40,7 @@ class Node:
     shape: Shape
     layout: Layout
     constant: Constant | None = None
+    block: int | None = None
 
     @property
     def rank(self) -> int:
@@ -290,6 +294,25 @@ class Collect(Operator):
     state: Name
 
 
+@dataclass(frozen=True)
+class Carry(Operator):
+    """What a turn of a block starts with: `initial`, and later what the turn before left."""
+
+    initial: Name
+    block: int
+    number: int  # tells apart those that start alike
+
+
+@dataclass(frozen=True)
+class Leave(Operator):
+    """x as the last turn of a block has it. Each turn gives the `carries` their `nexts`."""
+
+    x: Name
+    block: int
+    carries: tuple[Name, ...]
+    nexts: tuple[Name, ...]
+
+
 def keeps_scale(operator: Operator, scale: float) -> bool:
     """Whether it can work on the codes of its input, to be dequantized afterwards."""
     if isinstance(operator, Pool):
@@ -318,4 +341,6 @@ OPERATORS = (
     Enter,
     Turn,
     Collect,
+    Carry,
+    Leave,
 )

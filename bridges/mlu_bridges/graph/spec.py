@@ -267,3 +267,23 @@ def _in_a_loop(op: ir.Turn | ir.Collect, out: Node, graph: Graph) -> Clauses:
     yield whole.shape == (turns, *part.shape[1:]), "The first axis must count the turns."
     if isinstance(op, ir.Collect):
         yield (x.dtype, x.shape) == (state.dtype, state.shape), "The state must stay alike."
+
+
+@_rule(ir.Carry)
+def _carry(op: ir.Carry, out: Node, graph: Graph) -> Clauses:
+    yield 0 <= op.block < len(graph.blocks), "The block must be declared."
+    yield _are_alike(graph.nodes[op.initial], out), "The type and the shape must stay."
+    yield op.initial not in graph.in_blocks, "It must start with a value from before the block."
+
+
+@_rule(ir.Leave)
+def _leave(op: ir.Leave, out: Node, graph: Graph) -> Clauses:
+    yield _are_alike(graph.nodes[op.x], out), "The type and the shape must stay."
+    yield len(op.carries) == len(op.nexts), "Each carried value must have a next one."
+    for carry, following in zip(op.carries, op.nexts, strict=True):
+        yield graph.in_blocks.get(carry) == op.block, "It must carry its own block's values."
+        yield _are_alike(graph.nodes[carry], graph.nodes[following]), "They must stay alike."
+
+
+def _are_alike(first: Node, second: Node) -> bool:
+    return (first.dtype, first.shape) == (second.dtype, second.shape)

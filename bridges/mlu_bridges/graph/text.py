@@ -7,7 +7,7 @@ from typing import Any
 
 import lark
 
-from mlu_bridges.graph.ir import Graph
+from mlu_bridges.graph.ir import Block, Graph
 from mlu_bridges.graph.operators import OPERATORS, Layout, Map, Node, Operator, row_major
 from mlu_sim.conversion import NAMED_FUNCTIONS
 from mlu_sim.errors import Error
@@ -26,9 +26,11 @@ from mlu_sim.isa.notation import (
 )
 
 _GRAMMAR = """
-start: NAME NAME ":" NAME indices layout -> node
+start: NAME NAME ":" NAME indices layout block -> node
      | NAME "=" NAME arguments -> operator
      | NAME STRING "=" NAME -> port
+     | NAME ":" arguments -> declaration
+block: ("@" arguments)?
 layout: (NAME | indices)?
 """
 _NAMED_LAYOUTS: dict[str, Layout] = {"NCHW": (0, 1, 2, 3), "NHWC": (0, 2, 3, 1)}
@@ -36,7 +38,8 @@ _OPERATORS: dict[str, type[Operator]] = {kind.__name__.lower(): kind for kind in
 
 
 def print_graph(graph: Graph) -> str:
-    lines = [_spell_node(node) for node in graph.nodes.values()]
+    lines = [f"block: {', '.join(spell_fields(block))}" for block in graph.blocks]
+    lines += [_spell_node(node) for node in graph.nodes.values()]
     lines += [f"input {spell(label)} = {name}" for label, name in graph.inputs.items()]
     lines += map(_spell_operator, graph.operators)
     lines += [f"output {spell(label)} = {name}" for label, name in graph.outputs.items()]
@@ -46,9 +49,9 @@ def print_graph(graph: Graph) -> str:
 def _spell_node(node: Node) -> str:
     names = {layout: f" {name}" for name, layout in _NAMED_LAYOUTS.items()}
     plain = "" if node.layout == row_major(node.rank) else f" {spell(node.layout)}"
-    return (
-        f"{node.kind} {node.name}: {node.dtype}{spell(node.shape)}{names.get(node.layout, plain)}"
-    )
+    layout = names.get(node.layout, plain)
+    block = "" if node.block is None else f" @ block={node.block}"
+    return f"{node.kind} {node.name}: {node.dtype}{spell(node.shape)}{layout}{block}"
 
 
 def _spell_operator(operator: Operator) -> str:
@@ -76,10 +79,16 @@ class _Lines(Values):
     def layout(self, given: object = None) -> object:
         return lookup(str(given), _NAMED_LAYOUTS, "layout") if isinstance(given, str) else given
 
-    def node(self, kind: str, name: str, dtype: str, shape: Any, layout: Any) -> Node:
+    def block(self, given: Arguments | None = None) -> dict[str, Any]:
+        return given.named if given else {}
+
+    def declaration(self, word: str, arguments: Arguments) -> Block:
+        return construct(lookup(str(word), {"block": Block}, "declaration"), arguments)
+
+    def node(self, kind: str, name: str, dtype: str, shape: Any, layout: Any, named: Any) -> Node:
         layout = row_major(len(shape)) if layout is None else layout
         parts = [str(kind), str(name), dtype_named(str(dtype)), shape, layout]
-        node = construct(Node, Arguments(parts, {}))
+        node = construct(Node, Arguments(parts, named))
         if sorted(node.layout) != list(range(node.rank)):
             raise Error(f"{spell(layout)} is not an order of {node.rank} axes.")
         return node
@@ -109,9 +118,13 @@ def parse_graph(text: str, source: str = "graph") -> Graph:
     nodes: dict[Name, Node] = {}
     ports: dict[str, dict[str, Name]] = {"input": {}, "output": {}}
     operators: list[Operator] = []
+    blocks: list[Block] = []
 
     def read(line: str) -> None:
         item = _parser()(line)
+        if isinstance(item, Block):
+            blocks.append(item)
+            return
         if isinstance(item, Node):
             nodes[item.name] = item
             return
@@ -124,4 +137,4 @@ def parse_graph(text: str, source: str = "graph") -> Graph:
             operators.append(item)
 
     read_lines(text, source, read)
-    return Graph(nodes, ports["input"], ports["output"], tuple(operators))
+    return Graph(nodes, ports["input"], ports["output"], tuple(operators), tuple(blocks))

@@ -31,6 +31,8 @@ class Launch:
     ops: tuple[str, ...]
 
     repeats: tuple[Turns, ...] = ()  # the outer first; addresses may grow with their variables
+    block: Turns | None = None  # which is outside those
+    by_turn: tuple[str, ...] = ()  # its layer in each turn of the block
     useful_macs: Index | None = None  # if it also pads or recomputes
     group: str | None = None  # the first layer of those with which it runs in chunks
     resident_bytes: int = 0  # of the activations that are in gsram meanwhile
@@ -38,3 +40,15 @@ class Launch:
     @property
     def owners(self) -> list[str]:
         return list(dict.fromkeys(address.memory for address in self.addresses.values()))
+
+    @property
+    def nest(self) -> tuple[Turns, ...]:
+        """All the repeats round it."""
+        return (self.block, *self.repeats) if self.block else self.repeats
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it does the same work, at the same offsets, whenever it runs."""
+        offsets = (address.offset for address in self.addresses.values())
+        is_settled = not (self.repeats or self.kernel.parameters)
+        return is_settled and all(isinstance(offset, int) for offset in offsets)

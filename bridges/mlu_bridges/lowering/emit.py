@@ -27,7 +27,9 @@ class _Ending(TypedDict):
 def emit(launch: Launch, layout: Layout) -> program.Kernel:
     kernel = launch.kernel
     body = _Emitter(launch, layout).block(kernel.body, Position.outside(kernel))
-    return program.Kernel(launch.layer, launch.ops, kernel.cores, tuple(body), launch.useful_macs)
+    return program.Kernel(
+        launch.layer, launch.ops, kernel.cores, tuple(body), launch.useful_macs, launch.by_turn
+    )
 
 
 class _Emitter:

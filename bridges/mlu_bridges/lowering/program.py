@@ -50,15 +50,15 @@ def _layouts(
 
 def _predecessors(launches: Sequence[Launch]) -> Iterator[list[int]]:
     """For each launch, those that can run just before it."""
-    last = {turns: number for number, launch in enumerate(launches) for turns in launch.repeats}
+    last = {turns: number for number, launch in enumerate(launches) for turns in launch.nest}
     for number, launch in enumerate(launches):
         before = [number - 1] if number else []
-        begun = launches[number - 1].repeats if number else ()
-        yield before + [last[turns] for turns in launch.repeats if turns not in begun]
+        begun = launches[number - 1].nest if number else ()
+        yield before + [last[turns] for turns in launch.nest if turns not in begun]
 
 
 def _nested(parts: Sequence[tuple[Launch, Kernel]], depth: int) -> Iterator[Kernel | Repeat]:
-    for repeats, inside in itertools.groupby(parts, lambda part: part[0].repeats[depth:][:1]):
+    for repeats, inside in itertools.groupby(parts, lambda part: part[0].nest[depth:][:1]):
         if repeats:
             (turns,) = repeats
             yield Repeat(turns.variable, turns.times, tuple(_nested(list(inside), depth + 1)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlu_bridges.graph import Node
-from mlu_bridges.kernel.launch import Address, Launch
+from mlu_bridges.kernel.launch import Address, Launch, Turns
 from mlu_bridges.lowering.layout import capacity
 from mlu_sim.chip import Chip
 from mlu_sim.isa.index import round_up
@@ -35,10 +35,16 @@ class Scratch:
         self.turns: dict[str, range] = {}
         # What a loop touches lives through all of it.
         ends = {launch.repeats: turn + 1 for turn, launch in enumerate(launches) if launch.repeats}
+        blocks: dict[Turns | None, range] = {}
+        for turn, launch in enumerate(launches):
+            blocks[launch.block] = range(blocks.get(launch.block, [turn])[0], turn + 1)
         for turn, launch in enumerate(launches):
             for owner in set(launch.owners) - declared:
                 first = self.turns[owner].start if owner in self.turns else turn
-                self.turns[owner] = range(first, ends.get(launch.repeats, turn + 1))
+                stop = ends.get(launch.repeats, turn + 1)
+                if launch.block and first < blocks[launch.block].start:
+                    stop = blocks[launch.block].stop  # the next turn needs it again
+                self.turns[owner] = range(first, stop)
 
     def lives(self) -> list[Life]:
         return [Life(owner, self.sizes[owner], turns) for owner, turns in self.turns.items()]

@@ -1,62 +1,78 @@
 """The memories that a program declares: its inputs, outputs and constants."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from mlu_bridges.graph import Depthwise, Graph, Layout, Node
+from mlu_bridges.graph.constants import Constant
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.allocation import Allocation
-from mlu_bridges.memory.placement import Placement
+from mlu_bridges.memory.placement import Placement, block_variable
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array, Shape
-from mlu_sim.isa.program import Buffer, Kernel, Program, Repeat
+from mlu_sim.isa.program import Buffer, Kernel, Program, Repeat, Stack
 
 
-class Declarations(NamedTuple):
-    inputs: tuple[Buffer, ...]
-    outputs: tuple[Buffer, ...]
-    constants: tuple[Buffer, ...]
-    data: Mapping[str, Callable[[], Array]]
+@dataclass
+class Declarations:
+    inputs: list[Buffer] = field(default_factory=list)
+    outputs: list[Buffer] = field(default_factory=list)
+    constants: list[Buffer] = field(default_factory=list)
+    stacks: list[Stack] = field(default_factory=list)
+    data: dict[str, Callable[[], Array]] = field(default_factory=dict)
 
     @property
     def memories(self) -> set[str]:
-        return {buffer.memory for buffer in self.inputs + self.outputs + self.constants}
+        buffers = self.inputs + self.outputs + self.constants
+        return {buffer.memory for buffer in buffers} | {stack.memory for stack in self.stacks}
+
+    def by_turn(self, buffer: Buffer, block: int | None, names: Sequence[str]) -> list[Buffer]:
+        """In a block it becomes a stack, whose members have these names."""
+        if block is None:
+            return [buffer]
+        memories = tuple(f"{buffer.memory}_{turn}" for turn in range(len(names)))
+        self.stacks.append(Stack(buffer.memory, block_variable(block), memories))
+        members = zip(memories, names, strict=True)
+        return [replace(buffer, memory=memory, name=name) for memory, name in members]
 
     def program(
         self, chip: Chip, allocation: Allocation, body: tuple[Kernel | Repeat, ...]
     ) -> Program:
+        buffers = tuple(self.inputs), tuple(self.outputs), tuple(self.constants)
         scratch = allocation.dram_bytes, allocation.gsram_bytes
-        return Program(chip, self.inputs, self.outputs, self.constants, *scratch, body, self.data)
+        return Program(chip, *buffers, *scratch, body, self.data, tuple(self.stacks))
 
 
-def declare(graph: Graph, placement: Placement, launches: Sequence[Launch]) -> Declarations:
+def declare(placement: Placement, launches: Sequence[Launch]) -> Declarations:
     """Of the constants, only those that are used."""
+    graph, declared = placement.graph, Declarations()
+    for label, name in graph.inputs.items():
+        if placement.views[name].memory == name:  # or else it lies in an output that is kept
+            buffer, labels = _buffer(name, label, graph.nodes[name]), graph.labels_by_turn(label)
+            declared.inputs += declared.by_turn(buffer, graph.nodes[name].block, labels)
+    for label, owner in placement.outputs.items():
+        name, labels = graph.outputs[label], graph.labels_by_turn(label)
+        buffer = _buffer(owner, label, graph.nodes[name], placement.kept.get(owner))
+        declared.outputs += declared.by_turn(buffer, graph.in_blocks.get(name), labels)
+
     used = {owner for launch in launches for owner in launch.owners}
-    nodes = graph.nodes
-    inputs = tuple(
-        _buffer(name, label, nodes[name])
-        for label, name in graph.inputs.items()
-        if placement.views[name].memory == name  # or else it lies in an output that is kept
-    )
-    outputs = tuple(
-        _buffer(owner, label, nodes[graph.outputs[label]], placement.kept.get(owner))
-        for label, owner in placement.outputs.items()
-    )
     shifted = (op for op in graph.operators if isinstance(op, Depthwise))
     useful = {op.w: _unshifted_bytes(op, graph) for op in shifted}
-    stored = [node for node in nodes.values() if node.constant and node.name in used]
-    constants = tuple(
-        Buffer(node.name, node.kind, node.dtype, _stored_shape(node), useful.get(node.name))
-        for node in stored
-    )
-    data = {
-        str(node.name): node.constant.laid_out(node.layout).array
-        for node in stored
-        if node.constant
-    }
-    return Declarations(inputs, outputs, constants, data)
+    for node in graph.nodes.values():
+        if node.constant and node.name in used:
+            stored = node.constant.laid_out(node.layout)
+            buffer = Buffer(node.name, node.kind, node.dtype, stored.shape, useful.get(node.name))
+            members = declared.by_turn(buffer, node.block, [node.kind] * stored.turns)
+            declared.constants += members
+            for turn, member in enumerate(members):
+                declared.data[str(member.memory)] = partial(_values, stored, turn)
+    return declared
+
+
+def _values(constant: Constant, turn: int) -> Array:
+    return constant.in_turn(turn).array()
 
 
 def _buffer(memory: str, label: str, node: Node, kept: Layout | None = None) -> Buffer:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from mlu_bridges import graph as ops
 from mlu_bridges.graph import Graph, Layout, Node, Operator, row_major
 from mlu_bridges.graph.reshaping import layouts_for_reshape, reshaped_strides
+from mlu_bridges.memory.carrying import written_into_carries
 from mlu_sim import limits
 from mlu_sim.dtypes import Shape
 from mlu_sim.formula import IDENTITY
@@ -19,9 +20,11 @@ from mlu_sim.isa.operands import View, dense_strides
 class Placement:
     """A view's memory is the name of the node that owns it, until memory is allocated."""
 
+    graph: Graph
     nodes: dict[Name, Node]
     views: dict[Name, View] = field(default_factory=dict)
     work: list[Operator] = field(default_factory=list)  # what has to run, copies included
+    blocks: dict[Name, int] = field(default_factory=dict)  # of the work that is in one
     outputs: dict[str, Name] = field(default_factory=dict)  # the owner of each output
     # The outputs that begin with an input, and so share its memory; and the order of their axes.
     kept: dict[Name, Layout] = field(default_factory=dict)
@@ -41,6 +44,10 @@ def _sliced(view: View, starts: Shape, steps: Shape, shape: Shape) -> View:
     strides = tuple(step * stride for step, stride in zip(steps, view.strides, strict=True))
     offset = view.offset + skipped * view.dtype.itemsize
     return replace(view, offset=offset, shape=shape, strides=strides)
+
+
+def block_variable(block: int) -> str:
+    return f"block{block}"
 
 
 def turn_variable(state: Name) -> str:
@@ -66,9 +73,10 @@ def _canonical(view: View) -> View:
 class _Placer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.result = Placement(dict(graph.nodes))
+        self.result = Placement(graph, dict(graph.nodes))
         self.views = self.result.views
         self.producers = {operator.out: operator for operator in graph.operators}
+        self.block: int | None = None  # whose work is being added
 
     def run(self, states: Mapping[str, str]) -> Placement:
         for name, node in self.graph.nodes.items():
@@ -76,36 +84,79 @@ class _Placer:
                 self.views[name] = _dense(node)
         for past, present in states.items():
             self._keep(self.graph.inputs.get(past), self.graph.outputs.get(present))
+        for name, carry in written_into_carries(self.graph):
+            self.views.setdefault(name, _dense(self.graph.nodes[carry]))
         self._place_parts_in_concats()
         for operator in self.graph.operators:
-            out = self.graph.nodes[operator.out]
-            if isinstance(operator, ops.Alias):
-                self.views[out.name] = self._alias(operator, out)
-                continue
-            self.views.setdefault(out.name, _dense(out))
-            for name, slot in self._copies_for(operator):
-                self._copy(name, operator, slot=slot)
-            if not isinstance(operator, ops.Concat):
-                self.result.work.append(operator)
-        for label, name in self.graph.outputs.items():
-            self.result.outputs[label] = name if name in self.result.kept else self._as_output(name)
+            self._place(operator)
+        self.block = None
+        self._place_outputs()
+        self.result.outputs = {label: self.result.outputs[label] for label in self.graph.outputs}
         for operator in self.result.work:
             out = self.result.nodes[operator.out]
             limits.check_tensor(f"The result of {operator.layer!r}", out.shape, out.dtype.itemsize)
         return self.result
 
+    def _place(self, operator: Operator) -> None:
+        out = self.graph.nodes[operator.out]
+        self.block = None if isinstance(operator, ops.Carry) else self.graph.in_blocks.get(out.name)
+        if isinstance(operator, ops.Leave):
+            if out.name not in self.views:
+                self._end_turn(operator)
+        elif isinstance(operator, ops.Alias):
+            self.views[out.name] = self._alias(operator, out)
+        else:
+            self.views.setdefault(out.name, _dense(out))
+            for name, slot in self._copies_for(operator):
+                if _canonical(self.views[name]) != _canonical(slot):
+                    self._copy(name, operator, slot=slot)
+            if not isinstance(operator, ops.Concat | ops.Carry):
+                self._add_work(operator)
+
+    def _add_work(self, operator: Operator) -> None:
+        self.result.work.append(operator)
+        if self.block is not None:
+            self.result.blocks[operator.out] = self.block
+
+    def _place_outputs(self) -> None:
+        """Those that each turn of the present block gives, or those of no block."""
+        for label, name in self.graph.outputs.items():
+            if self.graph.in_blocks.get(name) == self.block:
+                is_kept = name in self.result.kept
+                self.result.outputs[label] = name if is_kept else self._as_output(name)
+
+    def _end_turn(self, first: ops.Leave) -> None:
+        """Store the turn's outputs, set aside what is needed later, and pass on what is carried."""
+        self.block = first.block
+        self._place_outputs()
+        stacked = {name for name, node in self.graph.nodes.items() if node.block == self.block}
+        passing = {*stacked, *self.result.outputs.values(), *first.carries}
+
+        def lasting(name: Name) -> Name:
+            is_passing = self.views[name].memory in passing
+            return self._copy(name, first, self.graph.nodes[name].layout) if is_passing else name
+
+        carried = dict(zip(first.nexts, first.carries, strict=True))
+        for leave in self.graph.operators:
+            if isinstance(leave, ops.Leave) and leave.block == self.block:
+                self.views[leave.out] = self.views[carried.get(leave.x) or lasting(leave.x)]
+        moves = [
+            (lasting(name) if self.views[name].memory in first.carries else name, carry)
+            for name, carry in zip(first.nexts, first.carries, strict=True)
+            if self.views[name] != self.views[carry]
+        ]
+        for name, carry in moves:
+            self._copy(name, first, slot=self.views[carry])
+
     def _copies_for(self, operator: Operator) -> list[tuple[Name, View]]:
         """What goes where. The start and the end of a loop are nothing else, nor is a concat."""
         match operator:
-            case ops.Enter(out, initial):
+            case ops.Enter(out, initial) | ops.Carry(out, initial):
                 return [(initial, self.views[out])]
             case ops.Collect(out, x, state):
                 return [(x, _in_this_turn(self.views[out], state)), (x, self.views[state])]
             case ops.Concat():
-                slots = self._slots(operator)
-                return [
-                    (n, own) for n, own in slots if _canonical(self.views[n]) != _canonical(own)
-                ]
+                return self._slots(operator)
         return []
 
     def _keep(self, past: Name | None, present: Name | None) -> None:
@@ -147,7 +198,9 @@ class _Placer:
                 free = name not in self.views and name not in outputs
                 # Within a concat of concats, the verifier could not tell all parts apart.
                 simple = not isinstance(producer, ops.Concat) or uses[name] == 1
-                if view and free and simple and not isinstance(producer, ops.Alias):
+                is_made = not isinstance(producer, ops.Alias | ops.Carry | ops.Leave)
+                is_as_often = self.graph.in_blocks.get(name) == self.graph.in_blocks.get(concat.out)
+                if view and free and simple and is_made and is_as_often:
                     self.views[name] = view
 
     def _alias(self, alias: ops.Alias, out: Node) -> View:
@@ -178,10 +231,11 @@ class _Placer:
         copy = Node("tensor", Name(f"copy{len(nodes)}"), source.dtype, source.shape, layout)
         nodes[copy.name] = copy
         self.views[copy.name] = slot or _dense(copy)
-        self.result.work.append(
-            ops.Map(copy.name, (name,), IDENTITY, layer=cause.layer, ops=cause.ops)
-        )
+        self._add_work(ops.Map(copy.name, (name,), IDENTITY, **cause.origin))
         return copy.name
+
+    def _block_of(self, name: Name) -> int | None:
+        return self.result.blocks.get(name, self.graph.in_blocks.get(name))
 
     def _as_output(self, name: Name) -> Name:
         """The node whose memory holds exactly this tensor, row-major."""
@@ -192,6 +246,8 @@ class _Placer:
         computed = owner.constant is None and owner.name not in self.graph.inputs.values()
         whole = owner.size == node.size and flat and (flat.strides == (1,) or node.size == 1)
         computed &= owner.name not in self.result.kept
+        is_carried = isinstance(self.producers.get(owner.name), ops.Carry)
+        computed &= not is_carried and self._block_of(owner.name) == self.block
         if computed and whole and owner.name not in self.result.outputs.values():
             return owner.name
         return self._copy(name, self.producers[name], row_major(node.rank))

@@ -9,6 +9,7 @@ from mlu_bridges.graph.spec import fault_in
 from mlu_bridges.passes.affine import fold_affine
 from mlu_bridges.passes.attention import fuse_attention
 from mlu_bridges.passes.axpy import find_axpy
+from mlu_bridges.passes.blocks import hoist_invariants
 from mlu_bridges.passes.depthwise import shift_depthwise
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
@@ -43,6 +44,7 @@ def pipeline_for(chip: Chip, techniques: Techniques) -> list[Pass]:
         Pass("shift-depthwise", partial(shift_depthwise, chip=chip)),
         Pass("find-axpy", find_axpy),
         Pass("assign-layouts", assign_layouts),
+        Pass("hoist-invariants", hoist_invariants),
     ]
 
 

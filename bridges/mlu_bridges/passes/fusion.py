@@ -85,7 +85,10 @@ def fuse(graph: Graph) -> Graph:
         producers = sorted(done.keys() & consumer.reads, key=turn.__getitem__, reverse=True)
         for rule in RULES:
             for name in producers:
-                edge = Edge(graph, done[name], consumer, users[name] == {consumer.out})
+                # What no turn of a block changes has a use in each.
+                is_as_often = graph.in_blocks.get(name) == graph.in_blocks.get(consumer.out)
+                only_use = is_as_often and users[name] == {consumer.out}
+                edge = Edge(graph, done[name], consumer, only_use)
                 if fused := rule(edge):
                     users[name].discard(consumer.out)
                     for source in edge.producer.reads:

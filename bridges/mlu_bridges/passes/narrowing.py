@@ -76,7 +76,8 @@ def _scales(graph: Rewriter, op: Map) -> bool:
         return False
     x, factors = (graph.nodes[name] for name in op.inputs)
     fits = x.dtype == FLOAT32 and x.shape == graph.nodes[op.out].shape and x.rank == factors.rank
-    return bool(fits and factors.constant and (factors.constant.array() > 0).all())
+    known = factors.constant
+    return bool(fits and known and not known.turns and (known.array() > 0).all())
 
 
 def _sources(graph: Rewriter, mover: Operator, op: Map, factors: Array) -> dict[Name, Array]:

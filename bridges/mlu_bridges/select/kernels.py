@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from mlu_bridges import graph as ops
 from mlu_bridges.kernel.launch import Launch, Turns
-from mlu_bridges.memory.placement import Placement, turn_variable
+from mlu_bridges.memory.placement import Placement, block_variable, turn_variable
 from mlu_bridges.select.attention_kernel import attention_kernel
 from mlu_bridges.select.matrix_kernels import conv_kernel, depthwise_kernels, matmul_kernel
 from mlu_bridges.select.vector_kernels import (
@@ -45,8 +45,18 @@ def kernels_of(placement: Placement, tiler: Tiler) -> Iterator[Launch]:
                 launches = _together_or_apart(run, placement, readers, tiler)
             case op:
                 launches = [_alone(op, placement)]
-        yield from (replace(launch, repeats=repeats) for launch in launches)
+        block = placement.blocks.get(work[position].out)
+        for launch in launches:
+            yield _in_block(replace(launch, repeats=repeats), block, placement)
         position += max(len(run), 1)
+
+
+def _in_block(launch: Launch, number: int | None, placement: Placement) -> Launch:
+    if number is None:
+        return launch
+    block = placement.graph.blocks[number]
+    turns = Turns(block_variable(number), block.turns)
+    return replace(launch, block=turns, by_turn=block.layer_names.get(launch.layer, ()))
 
 
 def _alone(op: ops.Operator, placement: Placement) -> Launch:
@@ -75,6 +85,8 @@ def _leading_run(work: Sequence[ops.Operator], placement: Placement) -> Run:
 
 
 def _continues(run: Run, op: ops.Map | ops.Reduce, placement: Placement) -> bool:
+    if placement.blocks.get(op.out) != placement.blocks.get(run[0].out):
+        return False
     views = placement.views
     results = {member.out for member in run}
     owners = {views[name].memory for name in results}

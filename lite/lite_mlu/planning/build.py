@@ -8,24 +8,41 @@ from mlu_bridges.graph import Graph
 from mlu_bridges.outline import Outline
 from mlu_sim.dtypes import Array
 from mlu_sim.execution import Executable
-from mlu_sim.timing import measure
+from mlu_sim.timing import Timing, measure
 from mlu_sim.verifier import verify
 
 
 class Build:
-    """Timing is done at once. Weights are bound, and host code prepared, for the first run."""
+    """It is timed as soon as it has its arguments. Weights are bound for the first run."""
 
     def __init__(self, graph: Graph, compiler: Compiler, states: Mapping[str, str]) -> None:
         self.graph, self.launches, self.program = compiler.compile(graph, states)
         self.outline = Outline(self.graph, self.launches)
-        self.timing = measure(verify(self.program))
+        self._latest: Timing | None = None
         self._executable: Executable | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        if not self.program.parameters:
+            self.timing()
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def timing(self, arguments: Mapping[str, int] = {}) -> Timing:
+        """Only the kernels that a changed argument shapes are verified and played again."""
+        program = self.program.with_arguments(arguments) if arguments else self.program
         with self._lock:
-            executable = self._executable = self._executable or Executable(self.timing.verified)
-        return executable.run(inputs)
+            latest = self._latest
+            if latest is None:
+                latest = measure(verify(program))
+            elif latest.verified.program.parameters != program.parameters:
+                latest = measure(latest.verified.with_arguments(program.arguments), like=latest)
+            self._latest = latest
+        return latest
+
+    def run(
+        self, inputs: Mapping[str, Array], arguments: Mapping[str, int] = {}
+    ) -> dict[str, Array]:
+        with self._lock:
+            executable = self._executable or Executable(self.timing(arguments).verified)
+            self._executable = executable
+        return executable.run(inputs, arguments=arguments)
 
     @property
     def host_bytes(self) -> int:

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from lite_mlu.expansions.emitter import Value
 from lite_mlu.planning.walk.placer import HostCall
-from mlu_bridges.graph import Graph, Node, Operator, extract
+from mlu_bridges.graph import Block, Carry, Graph, Node, Operator, extract
 from mlu_sim.isa.notation import Name
 
 # What identifies a value: its node's name, or the value itself if it has no node.
@@ -28,11 +28,15 @@ class Subgraph:
     def layers(self) -> list[str]:
         return list(dict.fromkeys(operator.layer for operator in self.operators))
 
-    def graph(self, nodes: Mapping[Name, Node], labels: Mapping[Key, str]) -> Graph:
+    def graph(
+        self, nodes: Mapping[Name, Node], labels: Mapping[Key, str], blocks: Sequence[Block]
+    ) -> Graph:
         inputs, outputs = (
             {labels[name]: name for name in side} for side in (self.inputs, self.outputs)
         )
-        return extract(nodes, self.operators, inputs, outputs)
+        graph = extract(nodes, self.operators, inputs, outputs)
+        has_blocks = any(isinstance(operator, Carry) for operator in self.operators)
+        return replace(graph, blocks=tuple(blocks)) if has_blocks else graph
 
 
 def _reads(item: Operator | HostCall) -> Sequence[Key]:

@@ -61,7 +61,8 @@ class ChipStep:
 
     @property
     def reads(self) -> list[str]:
-        return list(self.build.graph.inputs)
+        graph = self.build.graph
+        return [own for label in graph.inputs for own in graph.labels_by_turn(label)]
 
     def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return self.build.run(values)

@@ -1,5 +1,6 @@
 """Walks, partitions and builds: from operators and what is known of their inputs to a plan."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -7,7 +8,9 @@ from typing import Any, Protocol
 
 from lite_mlu.expansions.emitter import Value
 from lite_mlu.network import Network, SourceOp, distinct
+from lite_mlu.network.blocks import Block
 from lite_mlu.network.ir import inside
+from lite_mlu.planning.blocks import check_whole, described
 from lite_mlu.planning.build import Build
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.partition import Key, Subgraph, key_of, partition
@@ -16,9 +19,11 @@ from lite_mlu.planning.precision.rounding import Recipe, Site
 from lite_mlu.planning.precision.storage import narrow_results
 from lite_mlu.planning.walk.placer import HostCall
 from lite_mlu.planning.walk.walker import Strategy, Walk
+from mlu_bridges import graph as ops
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Graph, live
 from mlu_bridges.graph.constants import Constant
+from mlu_bridges.graph.stacks import NotRepeatable
 from mlu_bridges.passes import simplify
 from mlu_sim.dtypes import STORED
 from mlu_sim.formula import IDENTITY
@@ -37,10 +42,31 @@ def make_plan(
     outputs: Mapping[str, str],
     strategy: Strategy,
     maker: Maker,
+    blocks: Sequence[Block] = (),
 ) -> Plan:
+    """The `blocks` are kept if their turns can share a body, and otherwise written out."""
     if strategy.recipe.storage and strategy.recipe.stored is None:
         stored = stored_results(source, known, outputs, strategy)
         strategy = replace(strategy, recipe=replace(strategy.recipe, stored=stored))
+    blocks = [
+        block
+        for block in blocks
+        if not any(strategy.held_back(op) for turn in block.turns for op in turn)
+    ]
+    if blocks:
+        with contextlib.suppress(NotRepeatable):
+            return _plan(source, known, outputs, strategy, maker, blocks)
+    return _plan(source, known, outputs, strategy, maker, ())
+
+
+def _plan(
+    source: Network | Remainder,
+    known: Mapping[str, Known],
+    outputs: Mapping[str, str],
+    strategy: Strategy,
+    maker: Maker,
+    blocks: Sequence[Block],
+) -> Plan:
     least = strategy.min_subgraph_size
     too_small = set[str]()
 
@@ -49,9 +75,8 @@ def make_plan(
         return small if op.name in too_small else strategy.held_back(op)
 
     while True:
-        walk = Walk(
-            source.operators, {**source.constants, **known}, replace(strategy, held_back=held_back)
-        )
+        given = {**source.constants, **known}
+        walk = Walk(source.operators, given, replace(strategy, held_back=held_back), blocks)
         if walk.decisive:
             return _again_with(walk, source, known)
         results = _results(walk, outputs)
@@ -65,25 +90,35 @@ def make_plan(
         if small <= too_small:
             break
         too_small |= small
+    check_whole(whole, parts, walk.turns)
     named = [(name, walk.values[name]) for name in known]
     named += [(label, results[name]) for label, name in outputs.items() if name in results]
     labels = _labels([*named, *results.items(), *walk.values.items()], parts)
+
+    kept = [described(turn, labels, outputs) for turn in walk.turns]
 
     def slot(value: Value) -> Slot:
         return value.constant or labels[key_of(value)]
 
     def step(part: Subgraph | HostCall) -> ChipStep | HostStep | LoopStep:
         if isinstance(part, Subgraph):
-            return ChipStep(maker.build(part.graph(nodes, labels)), part.layers)
+            return ChipStep(maker.build(part.graph(nodes, labels, kept)), _layers(part, kept))
         written = [labels[key_of(value)] for value in part.outputs]
         read = list(map(slot, part.inputs))
         whole = HostStep(part.source, part.reason, part.macs, part.node, read, written)
         return LoopStep(whole, maker.run_for(_body_of(whole))) if part.only_counts else whole
 
     slots = {name: slot(value) for name, value in results.items()}
+    by_turn = {name for turn in walk.turns for names in turn.outputs for name in names}
+    slots |= {name: label for label, name in outputs.items() if name in by_turn}
     taps = {site: list(map(slot, values)) for site, values in watched.items()}
     steps = list(map(step, parts))
     return Plan(steps, slots, _remainder(walk), walk.users_converters, walk.filters, taps)
+
+
+def _layers(part: Subgraph, blocks: Sequence[ops.Block]) -> list[str]:
+    by_turn = {layer: names for block in blocks for layer, names in block.layer_names.items()}
+    return [name for layer in part.layers for name in by_turn.get(layer, [layer])]
 
 
 def stored_results(
@@ -129,7 +164,8 @@ def _whole_graph(walk: Walk, results: Iterable[Value]) -> Graph:
     given = (name for name, node in nodes.items() if not (node.constant or name in operators))
     read = [*results, *(value for call in walk.host_calls for value in call.inputs)]
     needed = (value.node.name for value in read if value.node and value.node.name in operators)
-    graph = Graph(nodes, {name: name for name in given}, {name: name for name in needed}, ())
+    blocks = tuple(ops.Block(len(turn.block.turns)) for turn in walk.turns)
+    graph = Graph(nodes, {name: name for name in given}, {n: n for n in needed}, (), blocks)
     return graph.with_operators(operators.values())
 
 
@@ -139,6 +175,8 @@ def _results(walk: Walk, outputs: Mapping[str, str]) -> dict[str, Value]:
     results = {
         name: values[name] for name in (*outputs.values(), *sorted(strategy.taps)) if name in values
     }
+    for names in (names for turn in walk.turns for names in turn.outputs):
+        results.pop(names[-1], None)  # the first turn's stands for all
     if not (walk.deferred or walk.host_calls or strategy.taps):
         _give_each_its_own_buffer(walk.builder, results)
     read = (name for op in walk.deferred for name in op.reads if name in values)

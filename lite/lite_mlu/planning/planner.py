@@ -8,11 +8,14 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lite_mlu.network import Network
+from lite_mlu.network.blocks import Block
+from lite_mlu.network.repetition import blocks_of
 from lite_mlu.planning.build import Build
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan import Outcome, Plan, Remainder
@@ -60,6 +63,10 @@ class Planner:
         self._lock = threading.RLock()
         self._capacity = CACHED_SHAPES
 
+    @cached_property
+    def _blocks(self) -> list[Block]:
+        return blocks_of(self.network) if self.strategy.treats_layers_alike else []
+
     def first_plan(self, inputs: Mapping[str, Known]) -> Plan:
         return self._cached(None, inputs)
 
@@ -95,7 +102,8 @@ class Planner:
         with self._lock:
             if key not in self._plans:
                 source, outputs = remainder or self.network, self.network.outputs
-                self._plans[key] = make_plan(source, known, outputs, self.strategy, self)
+                blocks = () if remainder else self._blocks
+                self._plans[key] = make_plan(source, known, outputs, self.strategy, self, blocks)
             self._plans.move_to_end(key)
             while len(self._plans) > self._capacity:
                 self._plans.popitem(last=False)

@@ -59,6 +59,9 @@ def _plain_ops(statements: Iterable[Statement]) -> Iterator[PaddleOp]:
             yield from _plain_ops(own for block in statement.blocks for own in block.statements)
 
 
+_WHERE_IT_STANDS = {"op_namescope", "struct_name"}  # which would tell equal layers apart
+
+
 class _Namer:
     """Each write becomes a value of its own."""
 
@@ -125,6 +128,7 @@ class _Namer:
         )
         notes = {_steps_attribute(op.inputs[slot][0]) for slot in steps}
         notes |= {f"{op.inputs[slot][0]}_fp16" for slot in wiring.halved}
+        notes |= _WHERE_IT_STANDS
         attributes = {name: v for name, v in op.attributes.items() if name not in notes}
         attributes[WIRING] = wiring
         main = [name for slot in MAIN_RESULTS for name in op.outputs.get(slot, ())] + results

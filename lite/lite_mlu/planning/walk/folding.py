@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from lite_mlu.host import shapes
 from lite_mlu.host.node import HostNode
 from lite_mlu.host.runner import run_node
+from lite_mlu.planning.walk.kinds import ELEMENTWISE
 from mlu_bridges.graph import Node
 from mlu_bridges.graph.constants import Constant
+from mlu_bridges.graph.stacks import NotRepeatable
 from mlu_sim import limits
 from mlu_sim.dtypes import INT64, DType, Shape
 
@@ -42,6 +45,8 @@ def empty_results(inferred: Sequence[tuple[DType, Shape] | None]) -> list[Consta
 
 def fold(node: HostNode, inputs: Sequence[Node]) -> list[Constant] | None:
     """The results for constant inputs, or None if one of them is no tensor."""
+    if stack := next((x.constant for x in inputs if x.constant and x.constant.turns), None):
+        return _in_each_turn(node, inputs, stack)
     inferred = shapes.infer(node, inputs)
     for dtype, shape in filter(None, inferred):
         limits.check_tensor("The result", shape, dtype.itemsize)
@@ -57,3 +62,17 @@ def fold(node: HostNode, inputs: Sequence[Node]) -> list[Constant] | None:
         return [remembered(i) for i in range(len(inferred))]
     tensors = all(isinstance(result, np.ndarray) for result in compute())
     return list(map(Constant.of, compute())) if tensors else None
+
+
+def _in_each_turn(node: HostNode, inputs: Sequence[Node], stack: Constant) -> list[Constant]:
+    """The results have the same shapes in each only if values cannot decide those."""
+    if node.kind not in ELEMENTWISE:
+        raise NotRepeatable
+
+    def result(turn: int) -> Constant:
+        own = [replace(x, constant=x.constant and x.constant.in_turn(turn)) for x in inputs]
+        results = fold(node, own)
+        assert results
+        return results[0]
+
+    return [stack.by_turn((node.key, *(x.constant for x in inputs)), result)]

@@ -26,6 +26,7 @@ from lite_mlu.planning.walk.function_bodies import function_body, inline
 from lite_mlu.planning.walk.mask_folding import folded_mask
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph.constants import Constant
+from mlu_bridges.graph.stacks import NotRepeatable
 from mlu_bridges.op import Operands
 from mlu_bridges.refusals import Refusal
 from mlu_bridges.registry import Op, converters
@@ -278,7 +279,7 @@ def judged(node: HostNode, inputs: Values) -> Iterator[None]:
     """Converters take their operator to be valid. If one fails, the host says whether it was."""
     try:
         yield
-    except (Error, Refusal, NeedsData, TranslationFault, MemoryError):
+    except (Error, Refusal, NeedsData, NotRepeatable, TranslationFault, MemoryError):
         raise
     except Exception as fault:
         if not can_run(node.kind, node.version):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from lite_mlu.expansions.emitter import Expansion, Value, Values
 from lite_mlu.host.macs import UNCOUNTED, Macs, may_multiply
 from lite_mlu.network import SourceOp
+from lite_mlu.network.blocks import Block
 from lite_mlu.planning.control.host_macs import has_plain_bodies, macs_inside
 from lite_mlu.planning.control.splicing import (
     Splice,
@@ -24,8 +25,10 @@ from lite_mlu.planning.known import Known, known_of
 from lite_mlu.planning.precision.filters import Filter
 from lite_mlu.planning.precision.rounding import RESULT, Recipe, Rounder, Site
 from lite_mlu.planning.walk.placer import HostCall, NeedsData, Placer, judged, node_of
+from lite_mlu.planning.walk.turns import Turn
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph.constants import Constant
+from mlu_bridges.graph.stacks import NotRepeatable
 from mlu_bridges.precision import Precision
 from mlu_bridges.refusals import NotConstant, Refusal
 from mlu_bridges.techniques import Techniques
@@ -57,6 +60,15 @@ class Strategy:
     states: Mapping[str, str] = field(default_factory=dict)  # inputs that an output may grow from
 
     @property
+    def treats_layers_alike(self) -> bool:
+        """Whether one body could stand for the layers of a block."""
+        recipe = self.recipe
+        is_tailored = recipe.rounds_anything or recipe.roundings or recipe.storage
+        is_inspected = self.looks_inside or self.taps or self.overrides
+        is_selective = self.precision.layers or self.min_subgraph_size > 1
+        return self.techniques.blocks and not (is_tailored or is_inspected or is_selective)
+
+    @property
     def looks_inside(self) -> bool:
         """Whether the host, too, has to open bodies and functions, for the products in them."""
         return self.taps_watched or self.recipe.on_host
@@ -64,8 +76,15 @@ class Strategy:
 
 class Walk:
     def __init__(
-        self, operators: Iterable[SourceOp], known: Mapping[str, Known], strategy: Strategy
+        self,
+        operators: Iterable[SourceOp],
+        known: Mapping[str, Known],
+        strategy: Strategy,
+        blocks: Sequence[Block] = (),
     ) -> None:
+        """Of each of the `blocks`, only the body is visited."""
+        self._known = known
+        self.turns: list[Turn] = []
         self.strategy = strategy
         self.builder = Builder(strategy.chip, strategy.precision, strategy.techniques)
         self.values = {name: self._given(what) for name, what in known.items()}
@@ -84,14 +103,14 @@ class Walk:
         # The given values that would settle some of that. A few integers are worth a build each.
         self.decisive: set[str] = set()
         self._sources = {n: {n} for n, value in self.values.items() if _is_a_setting(value)}
-        self._pending = list(operators)[::-1]
+        self._pending = _with_blocks(operators, blocks)[::-1]
         self._operators = len(self._pending)
         while self._pending:
-            op = self._pending.pop()
-            try:
-                self._visit(op)
-            except Error as fault:
-                raise Error(f"{op}: {fault}") from None
+            item = self._pending.pop()
+            if isinstance(item, Block):
+                self._repeat(item)
+            else:
+                self._visit_by_name(item)
 
     @property
     def host_macs(self) -> Macs:
@@ -103,6 +122,25 @@ class Walk:
         if isinstance(what, Constant):
             return Value(self.builder.const(what))
         return Value(self.builder.tensor(*what) if what else None)
+
+    def _repeat(self, block: Block) -> None:
+        turn = Turn(block, len(self.turns), self.builder)
+        self.turns.append(turn)
+        inside = turn.enter(self.values, self._known)
+        outside = {name: self.values[name] for name in inside}
+        off_the_chip = len(self.host_calls) + len(self.deferred)
+        self.values |= inside
+        for op in block.turns[0]:
+            self._visit_by_name(op)
+        if len(self.host_calls) + len(self.deferred) > off_the_chip:
+            raise NotRepeatable
+        self.values |= turn.leave(self.values) | outside
+
+    def _visit_by_name(self, op: SourceOp) -> None:
+        try:
+            self._visit(op)
+        except Error as fault:
+            raise Error(f"{op}: {fault}") from None
 
     def _visit(self, op: SourceOp) -> None:
         if cause := next((self._unknown[name] for name in op.reads if name in self._unknown), None):
@@ -244,6 +282,12 @@ class Walk:
         self.deferred.append(op)
         self.blocker = self.blocker or cause
         self._unknown.update(dict.fromkeys(op.outputs, cause))
+
+
+def _with_blocks(operators: Iterable[SourceOp], blocks: Sequence[Block]) -> list[SourceOp | Block]:
+    """Each block in the place of its operators."""
+    places = {op: block for block in blocks for turn in block.turns for op in turn}
+    return list(dict.fromkeys(places.get(op, op) for op in operators))
 
 
 def _is_a_setting(value: Value) -> bool:
