@@ -1,6 +1,6 @@
 """The pipeline from an MLU graph to a program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlu_bridges.cross_layer.chunking import in_chunks
@@ -33,10 +33,10 @@ class Compiler:
         self.techniques = techniques
         self._tilers: dict[int, Tiler] = {}  # by the clusters in use
 
-    def compile(self, graph: Graph, states: Mapping[str, str]) -> Compiled:
+    def compile(self, graph: Graph) -> Compiled:
         tiler, techniques = self._tiler_for(graph), self.techniques
         graph = optimize(graph, pipeline_for(self.chip, techniques))
-        placement = place(graph, states)
+        placement = place(graph)
         launches = list(kernels_of(placement, tiler))
         declared = declare(placement, launches)
         launches, lives = in_chunks(launches, placement.nodes, declared.memories, tiler, techniques)

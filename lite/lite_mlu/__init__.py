@@ -9,7 +9,7 @@ from mlu_sim import Error
 if TYPE_CHECKING:
     from lite_mlu.data.images import ImageFormat
     from lite_mlu.fitting.fit import fit
-    from lite_mlu.language.generation.estimate import estimate_generation
+    from lite_mlu.language.generation.estimate import estimate_generation, estimate_step
     from lite_mlu.language.generation.greedy import generate
     from lite_mlu.loading import load
     from lite_mlu.model import Model, Result
@@ -30,6 +30,7 @@ __all__ = [
     "bridge",
     "compare",
     "estimate_generation",
+    "estimate_step",
     "fit",
     "generate",
     "load",
@@ -41,6 +42,7 @@ __all__ = [
 _HOMES = {
     "bridge": "mlu_bridges.registry",
     "estimate_generation": "lite_mlu.language.generation.estimate",
+    "estimate_step": "lite_mlu.language.generation.estimate",
     "fit": "lite_mlu.fitting.fit",
     "generate": "lite_mlu.language.generation.greedy",
     "load": "lite_mlu.loading",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,16 +20,16 @@ from lite_mlu.frontends.onnx_writing import write_onnx
 from lite_mlu.frontends.scale_table import write_scales
 from lite_mlu.host.macs import Macs
 from lite_mlu.network import Input, Network, SourceOp
-from lite_mlu.network.decoder import Decoder
+from lite_mlu.network.decoder import MASK, Decoder
 from lite_mlu.network.image_input import with_image_input
 from lite_mlu.network.ir import in_use
 from lite_mlu.network.options import Options
 from lite_mlu.planning.export import as_onnx
 from lite_mlu.planning.known import Known
-from lite_mlu.planning.padded_steps import PaddedSteps
 from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.planning.planner import NEEDS_CALIBRATION, Planner
 from lite_mlu.planning.precision.rounding import Recipe
+from lite_mlu.planning.steps import Step
 from lite_mlu.planning.walk.walker import Strategy
 from lite_mlu.reports.report import HostOp, Report
 from mlu_bridges.precision import FLOAT_FORMATS, INTEGER_FORMATS
@@ -75,7 +74,7 @@ class Model:
     @cached_property
     def _short_prompt(self) -> dict[str, Shape]:
         """The shapes that a decoder takes unless it is given others."""
-        decoder = Decoder.of(self.network)
+        decoder = self._decoder
         if decoder is None or decoder.open_size:
             return {}
         prompt = decoder.shapes(batch=1, past=0, new=_DEFAULT_PROMPT)
@@ -105,30 +104,13 @@ class Model:
 
     def run(self, feeds: Mapping[str, Any]) -> Result:
         arrays = conform(self.network.inputs, feeds)
-        steps = self._padded_steps
-        if steps is None:
-            return self._run(arrays)
-        if (count := steps.padding_for(arrays)) is not None:
-            # The padded length may pass a limit of the model that the real one keeps.
-            with contextlib.suppress(Error):
-                result = self._run(steps.padded(arrays, count))
-                return replace(result, outputs=steps.trimmed(result.outputs, count))
-        result = self._run(arrays)
-        steps.note(arrays, result.outputs)
-        return result
-
-    @cached_property
-    def _padded_steps(self) -> PaddedSteps | None:
-        decoder = Decoder.of(self.network)
-        if decoder is None:
-            return None
-        model = weakref.proxy(self)
-        return PaddedSteps(decoder, lambda arrays: model._run(arrays).outputs)
-
-    def _run(self, arrays: Mapping[str, Array]) -> Result:
         shapes = {name: array.shape for name, array in arrays.items()}
         with self._explaining(shapes):
-            values, plans, _ = self._planner.run(arrays)
+            self._planner.check_runnable()
+            step = self.step(shapes)
+            values, plans, _ = step.run_once(arrays) if step else self._planner.run(arrays)
+            if step:
+                self._planner.trim_host_memory(plans)
         outputs = {}
         taken = set(map(id, arrays.values()))
         for label, name in self.network.outputs.items():
@@ -145,7 +127,22 @@ class Model:
 
     def estimate(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Report:
         """The report that a run would give, without any arithmetic."""
-        return self.report_of([self.plan(shapes)], self.shapes(shapes))
+        complete = self.shapes(shapes)
+        step = self.step(complete)
+        plan = step.plan_at(complete[MASK][1] - step.bounds.new) if step else self.plan(shapes)
+        return self.report_of([plan], complete)
+
+    def step(self, shapes: Mapping[str, Shape]) -> Step | None:
+        """A decoder's plan for these shapes, if that serves other lengths of its cache too."""
+        return Step.for_run(self._planner, self._decoder, shapes) if self._decoder else None
+
+    def step_for_one_length(self, shapes: Mapping[str, Shape]) -> Step | None:
+        assert self._decoder
+        return Step.for_one_length(self._planner_without_data, self._decoder, shapes)
+
+    @cached_property
+    def _decoder(self) -> Decoder | None:
+        return Decoder.of(self.network)
 
     def shapes(
         self, given: Mapping[str, Sequence[int]] | None = None, guess: int | None = None
@@ -250,17 +247,10 @@ class Model:
             for (op, reason), own in macs.items()
         ]
         runs = Counter(build for plan in plans for build in plan.builds)
-        timings = [build.timing().repeated(count) for build, count in runs.items()]
+        timings = [build.timing(plans[0].arguments).repeated(n) for build, n in runs.items()]
         users = {kind: name for plan in plans for kind, name in plan.users_converters.items()}
         outlines = [build.outline for build in runs]
         return Report(self.options.chip, timings, host_ops, self.describe(shapes), users, outlines)
-
-    @cached_property
-    def stateful_planner(self) -> Planner:
-        """Builds a decoder's steps so that its cache stays on the card."""
-        decoder = Decoder.of(self.network)
-        states = decoder.cache if decoder else {}
-        return Planner(self.network, replace(self.strategy, states=states, waits=False))
 
     def host_twin(self, **changes: Any) -> Planner:
         """Runs the same network wholly on the host, as a reference."""

@@ -1,10 +1,11 @@
 """The MLU graph: its operators, what makes it legal, and its text."""
 
-from mlu_bridges.graph.ir import Block, Graph, extract, live
+from mlu_bridges.graph.ir import Block, Graph, Parameter, extract, live
 from mlu_bridges.graph.operators import (
     Accumulating,
     Affine,
     Alias,
+    Append,
     Attention,
     Broadcast,
     Carry,
@@ -30,6 +31,7 @@ from mlu_bridges.graph.operators import (
     Slice,
     Transpose,
     Turn,
+    Within,
     channels_last,
     keeps_scale,
     row_major,
@@ -39,6 +41,7 @@ __all__ = [
     "Accumulating",
     "Affine",
     "Alias",
+    "Append",
     "Attention",
     "Block",
     "Broadcast",
@@ -59,6 +62,7 @@ __all__ = [
     "Node",
     "Operator",
     "Pad",
+    "Parameter",
     "Pool",
     "Product",
     "Reduce",
@@ -66,6 +70,7 @@ __all__ = [
     "Slice",
     "Transpose",
     "Turn",
+    "Within",
     "channels_last",
     "extract",
     "keeps_scale",

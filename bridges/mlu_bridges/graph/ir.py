@@ -14,6 +14,15 @@ from mlu_sim.isa.notation import Name
 
 
 @dataclass(frozen=True)
+class Parameter:
+    """A number that each run of the program gives, from `low` to `high`."""
+
+    name: Name
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
 class Block:
     """Layers that repeat. The graph has the first turn's, and this has all their names."""
 
@@ -40,6 +49,7 @@ class Graph:
     outputs: Mapping[str, Name]
     operators: tuple[Operator, ...]
     blocks: tuple[Block, ...] = ()
+    parameters: tuple[Parameter, ...] = ()
 
     @cached_property
     def in_blocks(self) -> dict[Name, int]:

@@ -13,7 +13,7 @@ from mlu_sim.conversion import Function
 from mlu_sim.dtypes import DType, Shape
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa import Reduction
-from mlu_sim.isa.index import Index, variables_of
+from mlu_sim.isa.index import Expression, Index, variables_of
 from mlu_sim.isa.notation import Name, renamed
 
 Layout: TypeAlias = tuple[int, ...]  # the axes in memory, outermost first
@@ -79,6 +79,12 @@ class Operator:
             elif type(value) is tuple and value and type(value[0]) is Name:
                 found += value
         return tuple(found[1:])  # the first is `out`
+
+    @property
+    def variables(self) -> set[str]:
+        """The parameters that its fields name."""
+        indices = (value for value in self.settings.values() if isinstance(value, Expression))
+        return set().union(*map(variables_of, indices))
 
     @property
     def origin(self) -> Origin:
@@ -239,6 +245,21 @@ class Concat(Operator):
 
 
 @dataclass(frozen=True)
+class Append(Operator):
+    """`state`, with `new` written into it at a place along an axis. It stays on the card.
+
+    The state is an input, the result is an output, and they share their memory. So many places
+    along the axis are then `filled`.
+    """
+
+    state: Name
+    new: Name
+    axis: int
+    at: Index
+    filled: Index
+
+
+@dataclass(frozen=True)
 class Alias(Operator):
     """Another way to index the memory of `x`. It costs nothing where the layout allows."""
 
@@ -264,6 +285,14 @@ class Slice(Alias):
 @dataclass(frozen=True)
 class Broadcast(Alias):
     pass
+
+
+@dataclass(frozen=True)
+class Within(Alias):
+    """x, of which the caller knows that it is false from `length` on along its last axis."""
+
+    length: Index
+    extent: Index  # no less, and changes more seldom
 
 
 @dataclass(frozen=True)
@@ -334,6 +363,8 @@ OPERATORS = (
     Gather,
     Pad,
     Concat,
+    Append,
+    Within,
     Transpose,
     Reshape,
     Slice,

@@ -230,7 +230,17 @@ def _concat(op: ir.Concat, out: Node, graph: Graph) -> Clauses:
     yield sum(part.shape[axis] for part in parts) == out.shape[axis], "The parts must add up."
 
 
-@_rule(ir.Transpose, ir.Reshape, ir.Slice, ir.Broadcast)
+@_rule(ir.Append)
+def _append(op: ir.Append, out: Node, graph: Graph) -> Clauses:
+    state, new = graph.nodes[op.state], graph.nodes[op.new]
+    yield _are_alike(state, out) and new.dtype == out.dtype, "The type and the shape must stay."
+    others = {node.shape[: op.axis] + node.shape[op.axis + 1 :] for node in (state, new)}
+    yield len(others) == 1, "The new part must differ from the state only along the axis."
+    yield op.state in graph.inputs.values(), "The state must be an input."
+    yield op.out in graph.outputs.values(), "The result must be an output."
+
+
+@_rule(ir.Transpose, ir.Reshape, ir.Slice, ir.Broadcast, ir.Within)
 def _alias(op: ir.Alias, out: Node, graph: Graph) -> Clauses:
     x = graph.nodes[op.x]
     yield x.dtype == out.dtype, "The type must stay."

@@ -7,7 +7,7 @@ from typing import Any
 
 import lark
 
-from mlu_bridges.graph.ir import Block, Graph
+from mlu_bridges.graph.ir import Block, Graph, Parameter
 from mlu_bridges.graph.operators import OPERATORS, Layout, Map, Node, Operator, row_major
 from mlu_sim.conversion import NAMED_FUNCTIONS
 from mlu_sim.errors import Error
@@ -34,11 +34,13 @@ block: ("@" arguments)?
 layout: (NAME | indices)?
 """
 _NAMED_LAYOUTS: dict[str, Layout] = {"NCHW": (0, 1, 2, 3), "NHWC": (0, 2, 3, 1)}
+_DECLARATIONS: dict[str, type] = {"block": Block, "parameter": Parameter}
 _OPERATORS: dict[str, type[Operator]] = {kind.__name__.lower(): kind for kind in OPERATORS}
 
 
 def print_graph(graph: Graph) -> str:
-    lines = [f"block: {', '.join(spell_fields(block))}" for block in graph.blocks]
+    declared = (*graph.parameters, *graph.blocks)
+    lines = [f"{type(own).__name__.lower()}: {', '.join(spell_fields(own))}" for own in declared]
     lines += [_spell_node(node) for node in graph.nodes.values()]
     lines += [f"input {spell(label)} = {name}" for label, name in graph.inputs.items()]
     lines += map(_spell_operator, graph.operators)
@@ -82,8 +84,8 @@ class _Lines(Values):
     def block(self, given: Arguments | None = None) -> dict[str, Any]:
         return given.named if given else {}
 
-    def declaration(self, word: str, arguments: Arguments) -> Block:
-        return construct(lookup(str(word), {"block": Block}, "declaration"), arguments)
+    def declaration(self, word: str, arguments: Arguments) -> object:
+        return construct(lookup(str(word), _DECLARATIONS, "declaration"), arguments)
 
     def node(self, kind: str, name: str, dtype: str, shape: Any, layout: Any, named: Any) -> Node:
         layout = row_major(len(shape)) if layout is None else layout
@@ -118,12 +120,12 @@ def parse_graph(text: str, source: str = "graph") -> Graph:
     nodes: dict[Name, Node] = {}
     ports: dict[str, dict[str, Name]] = {"input": {}, "output": {}}
     operators: list[Operator] = []
-    blocks: list[Block] = []
+    declared: dict[type, list[Any]] = {Block: [], Parameter: []}
 
     def read(line: str) -> None:
         item = _parser()(line)
-        if isinstance(item, Block):
-            blocks.append(item)
+        if type(item) in declared:
+            declared[type(item)].append(item)
             return
         if isinstance(item, Node):
             nodes[item.name] = item
@@ -137,4 +139,5 @@ def parse_graph(text: str, source: str = "graph") -> Graph:
             operators.append(item)
 
     read_lines(text, source, read)
-    return Graph(nodes, ports["input"], ports["output"], tuple(operators), tuple(blocks))
+    blocks, parameters = map(tuple, declared.values())
+    return Graph(nodes, ports["input"], ports["output"], tuple(operators), blocks, parameters)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Self, TypeAlias
 
+from mlu_bridges.graph import Parameter
 from mlu_bridges.kernel.dims import Dim
 from mlu_sim import isa
 from mlu_sim.conversion import Function
@@ -24,15 +25,6 @@ from mlu_sim.isa.notation import Name, renamed
 # Tiles of rows and of columns are dealt to the cores, and those of a sum follow one another on one
 # core. A whole axis is never cut.
 Role: TypeAlias = Literal["rows", "columns", "sum", "whole"]
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """A number that each run of the program gives, from `low` to `high`."""
-
-    name: Name
-    low: int
-    high: int
 
 
 @dataclass(frozen=True)

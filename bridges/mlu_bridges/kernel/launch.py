@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlu_bridges.kernel.ir import Kernel
-from mlu_sim.isa.index import Index
+from mlu_sim.isa.index import Expression, Index
 from mlu_sim.isa.notation import Name
 
 
@@ -51,4 +51,5 @@ class Launch:
         """Whether it does the same work, at the same offsets, whenever it runs."""
         offsets = (address.offset for address in self.addresses.values())
         is_settled = not (self.repeats or self.kernel.parameters)
+        is_settled &= not isinstance(self.useful_macs, Expression)
         return is_settled and all(isinstance(offset, int) for offset in offsets)

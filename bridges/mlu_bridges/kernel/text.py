@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
+from mlu_bridges.graph import Parameter
 from mlu_bridges.kernel import ir
 from mlu_sim import isa
 from mlu_sim.conversion import NAMED_FUNCTIONS
@@ -20,7 +21,7 @@ from mlu_sim.isa.notation import (
 )
 from mlu_sim.isa.text import spell_instruction
 
-_DECLARATIONS = (ir.Parameter, ir.Axis, ir.Tensor, ir.Buffer)
+_DECLARATIONS = (Parameter, ir.Axis, ir.Tensor, ir.Buffer)
 _STAGES = (ir.Copy, ir.Map, ir.Gather, ir.Reduce, ir.MatMul, ir.Conv)
 _KINDS: dict[str, type] = {
     kind.__name__.lower(): kind for kind in (*_DECLARATIONS, *_STAGES, ir.Loop, *get_args(isa.Sync))

@@ -6,7 +6,15 @@ from mlu_bridges import graph as ops
 from mlu_bridges.graph import Graph
 from mlu_sim.isa.notation import Name
 
-_WITHOUT_A_KERNEL = ops.Alias | ops.Concat | ops.Carry | ops.Leave | ops.Enter | ops.Collect
+_WITHOUT_A_KERNEL = (
+    ops.Alias,
+    ops.Concat,
+    ops.Append,
+    ops.Carry,
+    ops.Leave,
+    ops.Enter,
+    ops.Collect,
+)
 
 
 def written_into_carries(graph: Graph) -> Iterator[tuple[Name, Name]]:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from mlu_bridges.graph import Depthwise, Graph, Layout, Node
+from mlu_bridges.graph import Depthwise, Graph, Node
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.allocation import Allocation
 from mlu_bridges.memory.placement import Placement, block_variable
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import Array, Shape
-from mlu_sim.isa.program import Buffer, Kernel, Program, Repeat, Stack
+from mlu_sim.dtypes import Array
+from mlu_sim.isa.program import Buffer, Kernel, Parameter, Program, Repeat, Stack
 
 
 @dataclass
@@ -21,6 +21,7 @@ class Declarations:
     outputs: list[Buffer] = field(default_factory=list)
     constants: list[Buffer] = field(default_factory=list)
     stacks: list[Stack] = field(default_factory=list)
+    parameters: list[Parameter] = field(default_factory=list)
     data: dict[str, Callable[[], Array]] = field(default_factory=dict)
 
     @property
@@ -42,19 +43,24 @@ class Declarations:
     ) -> Program:
         buffers = tuple(self.inputs), tuple(self.outputs), tuple(self.constants)
         scratch = allocation.dram_bytes, allocation.gsram_bytes
-        return Program(chip, *buffers, *scratch, body, self.data, tuple(self.stacks))
+        stacks, parameters = tuple(self.stacks), tuple(self.parameters)
+        return Program(chip, *buffers, *scratch, body, self.data, stacks, parameters)
 
 
 def declare(placement: Placement, launches: Sequence[Launch]) -> Declarations:
     """Of the constants, only those that are used."""
     graph, declared = placement.graph, Declarations()
+    declared.parameters = [Parameter(p.name, p.low, p.high, p.high) for p in graph.parameters]
     for label, name in graph.inputs.items():
         if placement.views[name].memory == name:  # or else it lies in an output that is kept
             buffer, labels = _buffer(name, label, graph.nodes[name]), graph.labels_by_turn(label)
             declared.inputs += declared.by_turn(buffer, graph.nodes[name].block, labels)
     for label, owner in placement.outputs.items():
         name, labels = graph.outputs[label], graph.labels_by_turn(label)
-        buffer = _buffer(owner, label, graph.nodes[name], placement.kept.get(owner))
+        buffer = _buffer(owner, label, graph.nodes[name])
+        if append := placement.kept.get(owner):
+            filled = append.filled * (buffer.bytes // buffer.shape[append.axis])
+            buffer = replace(buffer, useful_bytes=filled, kept=True)
         declared.outputs += declared.by_turn(buffer, graph.in_blocks.get(name), labels)
 
     used = {owner for launch in launches for owner in launch.owners}
@@ -75,13 +81,8 @@ def _values(constant: Constant, turn: int) -> Array:
     return constant.in_turn(turn).array()
 
 
-def _buffer(memory: str, label: str, node: Node, kept: Layout | None = None) -> Buffer:
-    shape = _stored_shape(replace(node, layout=kept)) if kept else node.shape
-    return Buffer(memory, label, node.dtype, shape, kept=bool(kept))
-
-
-def _stored_shape(node: Node) -> Shape:
-    return tuple(node.shape[axis] for axis in node.layout)
+def _buffer(memory: str, label: str, node: Node) -> Buffer:
+    return Buffer(memory, label, node.dtype, node.shape)
 
 
 def _unshifted_bytes(op: Depthwise, graph: Graph) -> int:

@@ -1,7 +1,7 @@
 """Gives each tensor a view. Aliases and the parts of a concat share memory where they can."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from mlu_bridges import graph as ops
@@ -11,7 +11,7 @@ from mlu_bridges.memory.carrying import written_into_carries
 from mlu_sim import limits
 from mlu_sim.dtypes import Shape
 from mlu_sim.formula import IDENTITY
-from mlu_sim.isa.index import Variable
+from mlu_sim.isa.index import Index, Variable
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import View, dense_strides
 
@@ -26,20 +26,18 @@ class Placement:
     work: list[Operator] = field(default_factory=list)  # what has to run, copies included
     blocks: dict[Name, int] = field(default_factory=dict)  # of the work that is in one
     outputs: dict[str, Name] = field(default_factory=dict)  # the owner of each output
-    # The outputs that begin with an input, and so share its memory; and the order of their axes.
-    kept: dict[Name, Layout] = field(default_factory=dict)
+    kept: dict[Name, ops.Append] = field(default_factory=dict)  # the outputs that are states
 
 
-def place(graph: Graph, states: Mapping[str, str]) -> Placement:
-    """`states` names inputs that the caller is willing to have inside an output."""
-    return _Placer(graph).run(states)
+def place(graph: Graph) -> Placement:
+    return _Placer(graph).run()
 
 
 def _dense(node: Node) -> View:
     return View(node.name, 0, node.dtype, node.shape, dense_strides(node.shape, node.layout))
 
 
-def _sliced(view: View, starts: Shape, steps: Shape, shape: Shape) -> View:
+def _sliced(view: View, starts: Sequence[Index], steps: Shape, shape: Shape) -> View:
     skipped = sum(start * stride for start, stride in zip(starts, view.strides, strict=True))
     strides = tuple(step * stride for step, stride in zip(steps, view.strides, strict=True))
     offset = view.offset + skipped * view.dtype.itemsize
@@ -78,15 +76,16 @@ class _Placer:
         self.producers = {operator.out: operator for operator in graph.operators}
         self.block: int | None = None  # whose work is being added
 
-    def run(self, states: Mapping[str, str]) -> Placement:
+    def run(self) -> Placement:
         for name, node in self.graph.nodes.items():
             if name not in self.producers:
                 self.views[name] = _dense(node)
-        for past, present in states.items():
-            self._keep(self.graph.inputs.get(past), self.graph.outputs.get(present))
+        for append in (op for op in self.graph.operators if isinstance(op, ops.Append)):
+            self.result.kept[append.out] = append
+            self.views[append.state] = self.views[append.out] = _dense(self.graph.nodes[append.out])
         for name, carry in written_into_carries(self.graph):
             self.views.setdefault(name, _dense(self.graph.nodes[carry]))
-        self._place_parts_in_concats()
+        self._place_parts()
         for operator in self.graph.operators:
             self._place(operator)
         self.block = None
@@ -110,7 +109,7 @@ class _Placer:
             for name, slot in self._copies_for(operator):
                 if _canonical(self.views[name]) != _canonical(slot):
                     self._copy(name, operator, slot=slot)
-            if not isinstance(operator, ops.Concat | ops.Carry):
+            if not isinstance(operator, ops.Concat | ops.Append | ops.Carry):
                 self._add_work(operator)
 
     def _add_work(self, operator: Operator) -> None:
@@ -155,53 +154,52 @@ class _Placer:
                 return [(initial, self.views[out])]
             case ops.Collect(out, x, state):
                 return [(x, _in_this_turn(self.views[out], state)), (x, self.views[state])]
-            case ops.Concat():
+            case ops.Concat() | ops.Append():
                 return self._slots(operator)
         return []
 
-    def _keep(self, past: Name | None, present: Name | None) -> None:
-        """With the axis that grows outermost, the old part is simply the start of the whole."""
-        concat = self.producers.get(present) if present else None
-        if not (isinstance(concat, ops.Concat) and past and concat.inputs[0] == past):
-            return
-        whole = self.graph.nodes[concat.out]
-        layout = (concat.axis, *(axis for axis in range(whole.rank) if axis != concat.axis))
-        self.result.kept[whole.name] = layout
-        self.views[whole.name] = _dense(replace(whole, layout=layout))
-        self.views[past] = self._slots(concat)[0][1]
-
-    def _slots(self, concat: ops.Concat) -> list[tuple[Name, View]]:
-        whole = self.views.setdefault(concat.out, _dense(self.graph.nodes[concat.out]))
+    def _slots(self, joining: ops.Concat | ops.Append) -> list[tuple[Name, View]]:
+        whole = self.views.setdefault(joining.out, _dense(self.graph.nodes[joining.out]))
+        is_concat = isinstance(joining, ops.Concat)
+        start = joining.at if isinstance(joining, ops.Append) else 0
         slots = []
-        start = 0
         rank = len(whole.shape)
-        for name in concat.inputs:
+        for name in joining.reads if is_concat else joining.reads[1:]:
             shape = self.graph.nodes[name].shape
-            starts = tuple(start * (axis == concat.axis) for axis in range(rank))
+            starts = tuple(start if axis == joining.axis else 0 for axis in range(rank))
             slots.append((name, _sliced(whole, starts, (1,) * rank, shape)))
-            start += shape[concat.axis]
+            start += shape[joining.axis]
         return slots
 
-    def _place_parts_in_concats(self) -> None:
-        """Let an operator write straight into the concat that takes its result."""
+    def _place_parts(self) -> None:
+        """Let an operator write straight into the concat or the state that takes its result."""
         uses = Counter(name for operator in self.graph.operators for name in operator.reads)
         outputs = set(self.graph.outputs.values())
-        for concat in reversed(self.graph.operators):
-            if not isinstance(concat, ops.Concat):
+        in_blocks = self.graph.in_blocks
+        for joining in reversed(self.graph.operators):
+            if not isinstance(joining, ops.Concat | ops.Append):
                 continue
-            for name, slot in self._slots(concat):
-                view: View | None = slot
-                while view and isinstance(alias := self.producers.get(name), ops.Reshape):
-                    name = alias.x
-                    view = _reshaped(view, self.graph.nodes[alias.x].shape)
+            if isinstance(joining, ops.Append) and uses[joining.state] > 1:
+                continue  # its maker may be reading the state
+            for part, slot in self._slots(joining):
+                name, view = self._behind_aliases(part, slot)
                 producer = self.producers.get(name)
-                free = name not in self.views and name not in outputs
+                is_free = name not in self.views and name not in outputs
                 # Within a concat of concats, the verifier could not tell all parts apart.
-                simple = not isinstance(producer, ops.Concat) or uses[name] == 1
+                is_simple = not isinstance(producer, ops.Concat) or uses[name] == 1
                 is_made = not isinstance(producer, ops.Alias | ops.Carry | ops.Leave)
-                is_as_often = self.graph.in_blocks.get(name) == self.graph.in_blocks.get(concat.out)
-                if view and free and simple and is_made and is_as_often:
+                is_as_often = in_blocks.get(name) == in_blocks.get(joining.out)
+                if is_free and is_simple and is_made and is_as_often:
                     self.views[name] = view
+
+    def _behind_aliases(self, name: Name, view: View) -> tuple[Name, View]:
+        """The tensor of which this is a reshape, and its view if this one has `view`."""
+        while isinstance(alias := self.producers.get(name), ops.Reshape):
+            behind = _reshaped(view, self.graph.nodes[alias.x].shape)
+            if behind is None:
+                break
+            name, view = alias.x, behind
+        return name, view
 
     def _alias(self, alias: ops.Alias, out: Node) -> View:
         view = self.views[alias.x]

@@ -35,7 +35,11 @@ def assign_layouts(graph: Graph) -> Graph:
             name = operator.x
         root = replace(nodes[name], layout=layout)
         cheap = _innermost(root) == _innermost(nodes[name])
-        if operator and not isinstance(operator, ops.Alias | ops.Leave) and (cheap or at_any_cost):
+        if (
+            operator
+            and not isinstance(operator, ops.Alias | ops.Leave | ops.Append)
+            and (cheap or at_any_cost)
+        ):
             nodes.update({node.name: node for node in [*chain, root]})
 
     operators: list[Operator] = []
@@ -89,9 +93,9 @@ def _natural(operator: Operator, nodes: dict[Name, Node]) -> Layout:
     match operator:
         case ops.Conv() | ops.Pool():
             return channels_last(out.rank)
-        case ops.MatMul() | ops.Attention() | ops.Enter() | ops.Collect():
+        case ops.MatMul() | ops.Attention() | ops.Enter() | ops.Collect() | ops.Append():
             return row_major(out.rank)
-        case ops.Turn() | ops.Leave():
+        case ops.Turn() | ops.Leave() | ops.Within():
             return inputs[0].layout
         case ops.Transpose(order=order):
             return tuple(map(order.index, inputs[0].layout))

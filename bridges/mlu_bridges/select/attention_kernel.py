@@ -72,6 +72,8 @@ def attention_kernel(op: ops.Attention, placement: Placement) -> Launch:
         ir.Map(y, (mixed, total, *extras), op.finish),
     ]
     launch = draft.launch(stages, op.layer, op.ops)
+    shaping = tuple(own for own in placement.graph.parameters if own.name in op.parameters)
+    launch = replace(launch, kernel=replace(launch.kernel, parameters=shaping))
     if op.pairs is None:
         return launch
     return replace(launch, useful_macs=op.pairs * (macs_of(launch.kernel) // (queries * keys)))

@@ -17,6 +17,7 @@ from lite_mlu.cli.forks import forked_map
 from lite_mlu.cli.job import Job, given_feeds, seeded_feeds
 from lite_mlu.cli.outputs import check_outputs, write_json
 from lite_mlu.cli.progress import clear, note
+from lite_mlu.language.generation.estimate import estimate_step
 from lite_mlu.model import Model
 from lite_mlu.network import Input
 from lite_mlu.pages.comparison import comparison_page
@@ -72,7 +73,7 @@ def _trials(
         return other.estimate(shapes)
 
     def changes() -> list[Change]:
-        # A plan in doubt takes a run for each chip, which uses all cores by itself.
+        # A plan that needs data takes a run for each chip, which uses all cores by itself.
         in_turn = (
             len(report.layers) < _WORTH_PROCESSES or model.plan(shapes, or_part=True).need_for_data
         )
@@ -103,6 +104,18 @@ def run(job: Job, reports: ReportFlags, output: Path | None) -> None:
     _write_reports(reports, result.report, trials, job.origin(is_random=not job.data.files))
     tables.show_outputs(result.outputs)
     tables.show_report(result.report)
+
+
+def step(job: Job, reports: ReportFlags, context: int, new_tokens: int, batch: int) -> None:
+    def estimated(model: Model) -> Report:
+        return estimate_step(model, context, new_tokens, batch)
+
+    def changes() -> list[Change]:
+        return try_changes(report, lambda chip: estimated(job.model.with_options(chip=chip)), map)
+
+    report = estimated(job.model)
+    _write_reports(reports, report, changes, job.origin())
+    tables.show_report(report)
 
 
 def compile_model(job: Job, reports: ReportFlags, emit: str | None, output: Path | None) -> None:

@@ -133,6 +133,26 @@ def sweep(
 
 @app.command()
 @with_groups
+def step(
+    path: ModelPath,
+    chip: ChipFlags,
+    how: CompileFlags,
+    reports: ReportFlags,
+    context: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The tokens in the cache, with the new ones.")
+    ] = 4096,
+    new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="In this step.")] = 1,
+    batch: Annotated[int, typer.Option(min=1, metavar="N", help="Texts side by side.")] = 1,
+) -> None:
+    """Estimate one step of a language model, layer by layer."""
+    from lite_mlu.cli import actions, job
+
+    work = job.Job(path, chip, how, InputFlags(), reports.paths)
+    actions.step(work, reports, context, new_tokens, batch)
+
+
+@app.command()
+@with_groups
 def generate(
     path: ModelPath,
     chip: ChipFlags,

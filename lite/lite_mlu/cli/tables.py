@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from lite_mlu.quantization.widening import Widening
     from lite_mlu.reports.report import Report
     from lite_mlu.support import Support, Verdict
-    from lite_mlu.sweeping.points import Row
-    from lite_mlu.sweeping.runner import Sweep
+    from lite_mlu.sweeping.points import STEP_KEYS, Row
+from lite_mlu.sweeping.runner import Sweep
 
 _LAYERS_SHOWN = 12
 _WIDTH_OF_A_FILE = 160
@@ -233,7 +233,7 @@ def show_widening(widening: Widening) -> None:
 
 
 def show_sweep(sweep: Sweep) -> None:
-    in_tokens = "context" in sweep.rows[0].settings
+    in_tokens = not sweep.rows[0].settings.keys().isdisjoint(STEP_KEYS)
 
     def figures(f: Mapping[str, Any]) -> list[object]:
         if not f:

@@ -35,11 +35,6 @@ class Decoder:
         return Decoder(inputs, cache) if grows else None
 
     @property
-    def takes_positions(self) -> bool:
-        """If so, its cache can start with entries that mean nothing."""
-        return POSITIONS in self.inputs
-
-    @property
     def open_size(self) -> str | None:
         """An entry of the cache whose number of heads or width the model leaves open."""
         sizes = ((name, (self.inputs[name].shape or ())[1::2]) for name in self.cache)

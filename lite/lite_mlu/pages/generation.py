@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lite_mlu.language.generation.estimate import GenerationReport, last_context, step_report
+from lite_mlu.language.generation.estimate import GenerationReport, estimate_step, last_context
 from lite_mlu.model import Model
 from lite_mlu.pages.charts import Line, Mark, Plot, Scale
 from lite_mlu.pages.rendering import render, title_of
@@ -30,7 +30,7 @@ def paces(model: Model, batch: int) -> list[Pace]:
     for context in _CONTEXTS:
         _log.info("Trying a context of %d tokens", context)
         try:
-            step = step_report(model, batch, context)
+            step = estimate_step(model, context, batch=batch)
         except Error:
             break
         fits = step.fits is not False

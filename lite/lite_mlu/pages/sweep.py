@@ -7,7 +7,7 @@ from lite_mlu.pages.charts import Line, Mark, Plot, Scale
 from lite_mlu.pages.rendering import render, title_of
 from lite_mlu.pages.wording import Origin, what_was_run
 from lite_mlu.reports.units import scaled
-from lite_mlu.sweeping.points import Row, rivals
+from lite_mlu.sweeping.points import STEP_KEYS, Row, rivals
 from lite_mlu.sweeping.runner import Sweep
 from mlu_sim.chip import Chip
 
@@ -59,7 +59,10 @@ def sweep_page(sweep: Sweep, origin: Origin | None = None) -> str:
     chip = Chip.model_validate(data["chip"])
     chips = dict.fromkeys(str(row.settings.get("chip", chip.name)) for row in sweep.rows)
     facts = what_was_run(data, chip, origin or Origin())
-    for key, label in (("precision", "Precision"), ("batch", "Inputs"), ("context", "Inputs")):
+    for key, label in {
+        "precision": "Precision",
+        **dict.fromkeys(("batch", *STEP_KEYS), "Inputs"),
+    }.items():
         if key in keys and label in facts:
             facts[label] = (
                 "varied" if key == "precision" else f"{facts[label]}, with the {key} varied"

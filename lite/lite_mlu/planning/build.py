@@ -15,8 +15,8 @@ from mlu_sim.verifier import verify
 class Build:
     """It is timed as soon as it has its arguments. Weights are bound for the first run."""
 
-    def __init__(self, graph: Graph, compiler: Compiler, states: Mapping[str, str]) -> None:
-        self.graph, self.launches, self.program = compiler.compile(graph, states)
+    def __init__(self, graph: Graph, compiler: Compiler) -> None:
+        self.graph, self.launches, self.program = compiler.compile(graph)
         self.outline = Outline(self.graph, self.launches)
         self._latest: Timing | None = None
         self._executable: Executable | None = None

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from lite_mlu.expansions.emitter import Value
 from lite_mlu.planning.walk.placer import HostCall
-from mlu_bridges.graph import Block, Carry, Graph, Node, Operator, extract
+from mlu_bridges.graph import Carry, Graph, Node, Operator, extract
 from mlu_sim.isa.notation import Name
 
 # What identifies a value: its node's name, or the value itself if it has no node.
@@ -28,15 +28,16 @@ class Subgraph:
     def layers(self) -> list[str]:
         return list(dict.fromkeys(operator.layer for operator in self.operators))
 
-    def graph(
-        self, nodes: Mapping[Name, Node], labels: Mapping[Key, str], blocks: Sequence[Block]
-    ) -> Graph:
+    def graph(self, whole: Graph, labels: Mapping[Key, str]) -> Graph:
+        """With those of the whole's blocks and parameters that it needs."""
         inputs, outputs = (
             {labels[name]: name for name in side} for side in (self.inputs, self.outputs)
         )
-        graph = extract(nodes, self.operators, inputs, outputs)
-        has_blocks = any(isinstance(operator, Carry) for operator in self.operators)
-        return replace(graph, blocks=tuple(blocks)) if has_blocks else graph
+        graph = extract(whole.nodes, self.operators, inputs, outputs)
+        if any(isinstance(operator, Carry) for operator in self.operators):
+            graph = replace(graph, blocks=whole.blocks)
+        named = {name for op in self.operators if whole.parameters for name in op.variables}
+        return replace(graph, parameters=tuple(p for p in whole.parameters if p.name in named))
 
 
 def _reads(item: Operator | HostCall) -> Sequence[Key]:

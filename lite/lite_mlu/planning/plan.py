@@ -15,6 +15,7 @@ from lite_mlu.host.macs import Macs
 from lite_mlu.host.node import HostNode
 from lite_mlu.host.runner import ONNXRUNTIME_DOMAINS, run_node
 from lite_mlu.network import SourceOp
+from lite_mlu.planning.bounded.growth import Padded
 from lite_mlu.planning.build import Build
 from lite_mlu.planning.precision.filters import Filter
 from lite_mlu.planning.precision.rounding import Site
@@ -63,9 +64,6 @@ class ChipStep:
     def reads(self) -> list[str]:
         graph = self.build.graph
         return [own for label in graph.inputs for own in graph.labels_by_turn(label)]
-
-    def run(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return self.build.run(values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +138,8 @@ class Plan:
     users_converters: Mapping[str, str]  # the names of those that took part, by operator type
     filters: Mapping[Site, Filter] = field(default_factory=dict)
     watched: Mapping[Site, Sequence[Slot]] = field(default_factory=dict)
+    padded: Mapping[str, Padded] = field(default_factory=dict)  # of the results
+    arguments: Mapping[str, int] = field(default_factory=dict)  # for its programs' parameters
 
     @property
     def builds(self) -> list[Build]:
@@ -167,7 +167,13 @@ class Plan:
         taken = [self]
         values = dict(feeds)
         for step, expiring in zip(self.steps, self._expiring, strict=True):
-            values |= step.run(values, taken) if isinstance(step, LoopStep) else step.run(values)
+            match step:
+                case ChipStep():
+                    values |= step.build.run(values, self.arguments)
+                case LoopStep():
+                    values |= step.run(values, taken)
+                case HostStep():
+                    values |= step.run(values)
             for label in expiring:
                 del values[label]
         results = {name: _fetch(slot, values) for name, slot in self.results.items()}

@@ -11,6 +11,8 @@ from lite_mlu.network import Network, SourceOp, distinct
 from lite_mlu.network.blocks import Block
 from lite_mlu.network.ir import inside
 from lite_mlu.planning.blocks import check_whole, described
+from lite_mlu.planning.bounded.growth import shown
+from lite_mlu.planning.bounded.results import checked_paddings
 from lite_mlu.planning.build import Build
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.partition import Key, Subgraph, key_of, partition
@@ -77,11 +79,14 @@ def _plan(
     while True:
         given = {**source.constants, **known}
         walk = Walk(source.operators, given, replace(strategy, held_back=held_back), blocks)
+        if walk.growths:
+            shown(not (walk.decisive or walk.blocker))
         if walk.decisive:
             return _again_with(walk, source, known)
         results = _results(walk, outputs)
         watched = _watched(walk) if strategy.taps_watched else {}
         wanted = [*results.values(), *itertools.chain(*watched.values())]
+        padded = checked_paddings(walk, outputs)
         whole = simplify(_whole_graph(walk, wanted))
         nodes = {**walk.builder.nodes, **whole.nodes}
         parts = partition(nodes, whole.operators, walk.host_calls, wanted)
@@ -91,29 +96,31 @@ def _plan(
             break
         too_small |= small
     check_whole(whole, parts, walk.turns)
-    named = [(name, walk.values[name]) for name in known]
+    named = [*walk.fed.items(), *((n, walk.values[n]) for n in known if n not in walk.fed)]
     named += [(label, results[name]) for label, name in outputs.items() if name in results]
     labels = _labels([*named, *results.items(), *walk.values.items()], parts)
 
-    kept = [described(turn, labels, outputs) for turn in walk.turns]
+    kept = tuple(described(turn, labels, outputs) for turn in walk.turns)
+    parameters = tuple(walk.growths.bounds.parameters if walk.growths else ())
+    whole = replace(whole, nodes=nodes, blocks=kept, parameters=parameters)
 
     def slot(value: Value) -> Slot:
         return value.constant or labels[key_of(value)]
 
     def step(part: Subgraph | HostCall) -> ChipStep | HostStep | LoopStep:
         if isinstance(part, Subgraph):
-            return ChipStep(maker.build(part.graph(nodes, labels, kept)), _layers(part, kept))
+            return ChipStep(maker.build(part.graph(whole, labels)), _layers(part, kept))
         written = [labels[key_of(value)] for value in part.outputs]
         read = list(map(slot, part.inputs))
-        whole = HostStep(part.source, part.reason, part.macs, part.node, read, written)
-        return LoopStep(whole, maker.run_for(_body_of(whole))) if part.only_counts else whole
+        call = HostStep(part.source, part.reason, part.macs, part.node, read, written)
+        return LoopStep(call, maker.run_for(_body_of(call))) if part.only_counts else call
 
     slots = {name: slot(value) for name, value in results.items()}
     by_turn = {name for turn in walk.turns for names in turn.outputs for name in names}
     slots |= {name: label for label, name in outputs.items() if name in by_turn}
     taps = {site: list(map(slot, values)) for site, values in watched.items()}
     steps = list(map(step, parts))
-    return Plan(steps, slots, _remainder(walk), walk.users_converters, walk.filters, taps)
+    return Plan(steps, slots, _remainder(walk), walk.users_converters, walk.filters, taps, padded)
 
 
 def _layers(part: Subgraph, blocks: Sequence[ops.Block]) -> list[str]:
@@ -129,6 +136,7 @@ def stored_results(
 ) -> dict[str, int | None]:
     """Those that can stay narrow, from a walk in which only the products are rounded."""
     trial = replace(strategy, recipe=Recipe(guesses=True), taps=frozenset(), taps_watched=False)
+    trial = replace(trial, step=None)
     walk = Walk(source.operators, {**source.constants, **known}, trial)
     whole = _whole_graph(walk, _results(walk, outputs).values())
     return narrow_results(whole, walk.layers, strategy.precision)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import weakref
@@ -15,7 +16,9 @@ import numpy as np
 
 from lite_mlu.network import Network
 from lite_mlu.network.blocks import Block
+from lite_mlu.network.decoder import Decoder
 from lite_mlu.network.repetition import blocks_of
+from lite_mlu.planning.bounded.bounds import Bounds, Unbounded
 from lite_mlu.planning.build import Build
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan import Outcome, Plan, Remainder
@@ -45,11 +48,11 @@ class Builds:
         self._known: weakref.WeakValueDictionary[Graph, Build] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def get(self, graph: Graph, strategy: Strategy) -> Build:
+    def get(self, graph: Graph) -> Build:
         with self._lock:
             build = self._known.get(graph)
             if build is None:
-                build = Build(graph, self._compiler, strategy.states)
+                build = Build(graph, self._compiler)
                 self._known[graph] = build
                 self.count += 1
             return build
@@ -59,7 +62,7 @@ class Planner:
     def __init__(self, network: Network, strategy: Strategy, builds: Builds | None = None) -> None:
         self.network, self.strategy = network, strategy
         self.builds = builds or Builds(Compiler(strategy.chip, strategy.techniques))
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._plans: OrderedDict[Hashable, Plan | None] = OrderedDict()
         self._lock = threading.RLock()
         self._capacity = CACHED_SHAPES
 
@@ -70,13 +73,31 @@ class Planner:
     def first_plan(self, inputs: Mapping[str, Known]) -> Plan:
         return self._cached(None, inputs)
 
-    def run(self, feeds: Mapping[str, Any]) -> Outcome:
+    def step_plan(
+        self, inputs: Mapping[str, Known], decoder: Decoder, bounds: Bounds
+    ) -> Plan | None:
+        """None unless the graph shows that it is exact for all lengths within the bounds."""
+
+        def make() -> Plan | None:
+            strategy, network = replace(self.strategy, step=(decoder, bounds)), self.network
+            # An error may come from the capacity alone. If not, the exact plan will meet it too.
+            with contextlib.suppress(Unbounded, Error):
+                plan = make_plan(network, inputs, network.outputs, strategy, self, self._blocks)
+                return None if plan.need_for_data else plan
+            return None
+
+        return self._remembered((bounds, tuple(inputs.items())), make)
+
+    def check_runnable(self) -> None:
         if not self.network.has_weights:
             raise Error(
                 f"{self.network.source} has no weights in safetensors, so it can only be estimated."
             )
         if self.strategy.recipe.guesses:
             raise Error(NEEDS_CALIBRATION)
+
+    def run(self, feeds: Mapping[str, Any]) -> Outcome:
+        self.check_runnable()
         plans: list[Plan] = []
         watched: dict[Site, list[Any]] = {}
         values = dict(feeds)
@@ -91,28 +112,34 @@ class Planner:
             self._capacity = max(self._capacity, CACHED_SHAPES * stage)
             if not (remainder := plan.remainder):
                 break
-        self._trim_host_memory(plans)
+        self.trim_host_memory(plans)
         return Outcome(values, plans, watched)
 
     def run_for(self, body: Network) -> Callable[[Mapping[str, Any]], Outcome]:
-        return Planner(body, replace(self.strategy, states={}), self.builds).run
+        return Planner(body, self.strategy, self.builds).run
 
     def _cached(self, remainder: Remainder | None, known: Mapping[str, Known]) -> Plan:
-        key = remainder, tuple(known.items())
+        def make() -> Plan:
+            source, blocks = (remainder, []) if remainder else (self.network, self._blocks)
+            return make_plan(source, known, self.network.outputs, self.strategy, self, blocks)
+
+        plan = self._remembered((remainder, tuple(known.items())), make)
+        assert plan
+        return plan
+
+    def _remembered(self, key: Hashable, make: Callable[[], Plan | None]) -> Plan | None:
         with self._lock:
             if key not in self._plans:
-                source, outputs = remainder or self.network, self.network.outputs
-                blocks = () if remainder else self._blocks
-                self._plans[key] = make_plan(source, known, outputs, self.strategy, self, blocks)
+                self._plans[key] = make()
             self._plans.move_to_end(key)
             while len(self._plans) > self._capacity:
                 self._plans.popitem(last=False)
             return self._plans[key]
 
-    def _trim_host_memory(self, in_use: Sequence[Plan]) -> None:
+    def trim_host_memory(self, in_use: Sequence[Plan]) -> None:
         with self._lock:
             builds = dict.fromkeys(
-                b for plan in reversed(self._plans.values()) for b in plan.builds
+                b for plan in reversed(self._plans.values()) if plan for b in plan.builds
             )
         held = 0
         needed = {build for plan in in_use for build in plan.builds}
@@ -122,7 +149,7 @@ class Planner:
                 build.release()
 
     def build(self, graph: Graph) -> Build:
-        return self.builds.get(graph, self.strategy)
+        return self.builds.get(graph)
 
 
 def _known(value: Any, as_constant: bool) -> Known:

@@ -6,7 +6,7 @@ import copy
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from lite_mlu.reports.layers import Layer, layers_of
 from lite_mlu.reports.units import scaled
 from mlu_bridges.outline import Outline
 from mlu_sim.chip import Chip
-from mlu_sim.isa.program import Buffer
+from mlu_sim.isa.program import Buffer, Program
 from mlu_sim.timing import Timing
 from mlu_sim.timing.energy import sustained_clock_hz, switching_joules
 
@@ -41,6 +41,7 @@ class Report(ShownAsPage):
     context: Mapping[str, Any] | None = None  # the model, the shapes and the options
     users_converters: Mapping[str, str] = field(default_factory=dict)  # by operator type
     outlines: Sequence[Outline] = ()  # one for each subgraph, unless it is bare assembly
+    keeps_cache: bool = False  # on the card, so that it does not cross the link
 
     def __repr__(self) -> str:
         return f"<Report: {self.cycles:,} cycles on {self.chip.name}>"
@@ -78,23 +79,25 @@ class Report(ShownAsPage):
     @property
     def to_card_seconds(self) -> float:
         """For the inputs of every subgraph."""
-        crossings = ((own.verified.program.inputs, own.launches) for own in self.timings)
-        return self._on_the_link(crossings, self.chip.link.send_seconds)
+        return self._on_the_link(lambda program: program.inputs, self.chip.link.send_seconds)
 
     @property
     def from_card_seconds(self) -> float:
-        crossings = ((own.verified.program.outputs, own.launches) for own in self.timings)
-        return self._on_the_link(crossings, self.chip.link.receive_seconds)
+        def results(program: Program) -> list[Buffer]:
+            return [buffer for buffer in program.outputs if not buffer.kept]
 
-    def _on_the_link(
-        self, crossings: Iterable[tuple[Iterable[Buffer], int]], fixed: float
-    ) -> float:
-        return math.fsum(
-            times * (fixed + buffer.bytes / self.chip.link.bytes_per_second)
-            for buffers, times in crossings
-            for buffer in buffers
-            if not buffer.kept
-        )
+        return self._on_the_link(results, self.chip.link.receive_seconds)
+
+    def _on_the_link(self, crossing: Callable[[Program], Iterable[Buffer]], fixed: float) -> float:
+        """A cache that the caller holds goes both ways."""
+        seconds = []
+        for timing in self.timings:
+            program = timing.verified.program
+            cache = [buffer for buffer in program.outputs if buffer.kept and not self.keeps_cache]
+            for buffer in (*crossing(program), *cache):
+                once = fixed + program.useful_bytes(buffer) / self.chip.link.bytes_per_second
+                seconds.append(timing.launches * once)
+        return math.fsum(seconds)
 
     @property
     def macs(self) -> dict[str, int]:
@@ -109,7 +112,10 @@ class Report(ShownAsPage):
         """All weights, and the inputs, outputs and scratch of the subgraph that has the most."""
         programs = [timing.verified.program for timing in self.timings]
         weights = sum(buffer.bytes for program in programs for buffer in program.constants)
-        rest = (own.dram_bytes + sum(b.bytes for b in own.inputs + own.outputs) for own in programs)
+        rest = (
+            own.dram_bytes + sum(map(own.useful_bytes, own.inputs + own.outputs))
+            for own in programs
+        )
         return weights + max(rest, default=0)
 
     @property

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from lite_mlu.data.feeds import with_batch
-from lite_mlu.language.generation.estimate import positive, step_report
+from lite_mlu.language.generation.estimate import estimate_step
 from lite_mlu.model import Model
 from lite_mlu.reading import read_archive
 from lite_mlu.reports.advice import bound_shares
@@ -25,7 +25,8 @@ from mlu_sim.chip import KEYS, Chip, load_chip
 from mlu_sim.errors import Error, suggestion
 
 MOST_POINTS = 100_000
-_MODEL_KEYS = ("batch", "context", "precision", "weights", "chip")
+STEP_KEYS = ("context", "new_tokens", "prompt_tokens")
+_MODEL_KEYS = ("batch", *STEP_KEYS, "precision", "weights", "chip")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ def grid(vary: Mapping[str, Sequence[object]]) -> list[Point]:
             raise Error(f"A sweep cannot vary {key!r}. {suggestion(key, [*_MODEL_KEYS, *KEYS])}")
         if isinstance(values, str) or not len(values):
             raise Error(f"The sweep needs a list of values for {key!r}.")
+    if "prompt_tokens" in vary and vary.keys() & {"context", "new_tokens"}:
+        raise Error("A point is a prompt or a later step: vary prompt_tokens, or else context.")
+    if "new_tokens" in vary and "context" not in vary:
+        raise Error("To vary the new_tokens of a step, give its context too.")
     if math.prod(map(len, vary.values())) > MOST_POINTS:
         raise Error(f"The sweep has more than {MOST_POINTS:,} points, which is the limit.")
     plain = {key: list(map(_plain, values)) for key, values in vary.items()}
@@ -105,8 +110,8 @@ def evaluate(point: Point, model: Model) -> Row:
             varied.options.check_formats()
         shapes = with_batch(model.shapes(), settings.get("batch"))
         batch = next((shape[0] for shape in shapes.values() if shape), 1) or 1
-        if "context" in settings:
-            estimate = step_report(varied, batch, positive("The context", settings["context"]))
+        if tokens := _tokens(settings):
+            estimate = estimate_step(varied, *tokens, batch)
         else:
             estimate = varied.estimate(shapes)
     except Error as refusal:
@@ -129,11 +134,18 @@ def evaluate(point: Point, model: Model) -> Row:
         "dram_bytes_per_second": chip.dram_bytes_per_second,
         "area_mm2": chip.area_mm2,
     }
-    if "context" in settings:
+    if tokens:
         # A pace without the products that the host does would be no pace of any machine.
         is_whole = estimate.cycles and not estimate.host_macs
-        figures["tokens_per_second"] = batch / estimate.seconds if is_whole else None
+        figures["tokens_per_second"] = batch * tokens[1] / estimate.seconds if is_whole else None
     return Row(settings, figures)
+
+
+def _tokens(settings: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The context and the new tokens, if the point is a decoder's step."""
+    if "prompt_tokens" in settings:
+        return settings["prompt_tokens"], settings["prompt_tokens"]
+    return (settings["context"], settings.get("new_tokens", 1)) if "context" in settings else None
 
 
 def rivals(rows: Sequence[Row]) -> list[Row]:

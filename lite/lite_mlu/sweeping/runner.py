@@ -18,7 +18,7 @@ from lite_mlu.model import Model
 from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.report import REPORT_VERSION
 from lite_mlu.sweeping.journal import Journal
-from lite_mlu.sweeping.points import Point, Row, evaluate, grid, with_pareto_front
+from lite_mlu.sweeping.points import STEP_KEYS, Point, Row, evaluate, grid, with_pareto_front
 from lite_mlu.sweeping.workers import Finished, on_cluster, on_processes
 from mlu_bridges.registry import ENTRY_POINT_GROUP, converters
 from mlu_sim.cache import code_digest
@@ -85,10 +85,10 @@ def sweep(
     at the end. An interrupted sweep writes its finished points there only if it is a new file.
     """
     points = grid(vary)
-    if model.guesses_its_prompt and not shapes and "context" not in vary:
+    if model.guesses_its_prompt and not shapes and vary.keys().isdisjoint(STEP_KEYS):
         raise Error(
             f"{model.network.source} is a decoder, so a sweep needs to know what to time. "
-            "Vary `context`, even over one value, as in --vary context=4096."
+            "Vary `context` or `prompt_tokens`, even over one value, as in --vary context=4096."
         )
     model = Model(model.original, model.options, model.shapes(shapes))
     if csv_file:

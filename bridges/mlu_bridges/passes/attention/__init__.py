@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from mlu_bridges.attention_room import has_room
 from mlu_bridges.graph import Attention, Graph, MatMul, Operator, Reshape, Transpose
 from mlu_bridges.passes.attention.batches import Batch, Framed, unexpanded
-from mlu_bridges.passes.attention.masks import without_stored_masks
+from mlu_bridges.passes.attention.masks import Masked, without_stored_masks
 from mlu_bridges.passes.attention.pattern import Pattern, pattern_ending_in
 from mlu_bridges.passes.rewriting import Rewriter, rewrite
 from mlu_sim.chip import Chip
 from mlu_sim.formula import Formula, Term
+from mlu_sim.isa.index import Index
 from mlu_sim.isa.notation import Name
 
 
@@ -81,8 +82,15 @@ def _fused(found: Pattern, graph: Rewriter) -> list[Operator] | None:
         extras=tuple(map(lined_up, found.extras)),
         lookahead=masked.band.ahead,
         lookbehind=masked.band.behind,
-        pairs=None if masked.band.is_open else int(masked.band.seen(*size).sum()),
+        keys=masked.within.extent if masked.within else None,
+        pairs=_pairs(masked, *size),
         layer=match.layer,
         ops=tuple(dict.fromkeys(type_ for op in found.operators for type_ in op.ops)),
     )
     return [*aliases, attention, Reshape(mix.out, attention.out, **attention.origin)]
+
+
+def _pairs(masked: Masked, queries: int, keys: int) -> Index | None:
+    if masked.within:
+        return masked.within.length * queries
+    return None if masked.band.is_open else int(masked.band.seen(queries, keys).sum())

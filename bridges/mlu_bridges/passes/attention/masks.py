@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from mlu_bridges.graph import Broadcast, Map, Reshape
+from mlu_bridges.graph import Broadcast, Map, Reshape, Within
 from mlu_bridges.graph.bands import Band
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.graph.diagonals import line_of
@@ -24,6 +24,7 @@ class Masked(NamedTuple):
     scores: Formula
     masks: Sequence[Framed]
     band: Band  # outside which no key has any weight
+    within: Within | None  # a mask past whose length no key has any
 
 
 class _Striped(NamedTuple):
@@ -52,6 +53,14 @@ def without_stored_masks(
         if is_blind and skipping.is_open and reading.band.seen(*size).all():
             stripes[place], skipping = reading, reading.band
 
+    within = None
+    for place, mask in enumerate(masks):
+        source = graph.producers.get(mask.name)
+        if isinstance(source, Within) and hides(
+            scores, [*uniform[:place], False, *uniform[place + 1 :]]
+        ):
+            within = source if skipping.is_open else None
+
     kept = [mask for mask, stripe in zip(masks, stripes, strict=True) if not stripe]
     if any(stripe and not stripe.band.is_open for stripe in stripes):
         queries, keys = (np.arange(count, dtype=INT32) for count in size)
@@ -72,7 +81,7 @@ def without_stored_masks(
 
         return scores(sums, *map(value, stripes))
 
-    return Masked(Formula.of(computed, 1 + len(kept)), kept, skipping)
+    return Masked(Formula.of(computed, 1 + len(kept)), kept, skipping, within)
 
 
 def _with_makers_inlined(

@@ -2,12 +2,11 @@
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lite_mlu.model import Model
 from lite_mlu.network.decoder import Decoder
-from lite_mlu.planning.plan import Plan
 from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.report import REPORT_VERSION, Report
 from mlu_sim.errors import Error
@@ -70,20 +69,30 @@ def positive(name: str, value: int) -> int:
     return operator.index(value)
 
 
-def step_plan(model: Model, batch: int, context: int) -> Plan:
-    """For one token, which makes the cache `context` tokens long."""
-    decoder = decoder_of(model)
-    shapes = model.shapes(decoder.shapes(batch, context - 1, new=1))
-    known = {name: (decoder.inputs[name].dtype, shape) for name, shape in shapes.items()}
-    plan = model.stateful_planner.first_plan(known)
-    if plan.remainder:
-        raise Error(f"{plan.remainder.cause}, so the cycles of a token cannot be estimated.")
-    return plan
+def estimate_step(model: Model, context: int, new_tokens: int = 1, batch: int = 1) -> Report:
+    """One step, with the cache on the card. The `context` includes the new tokens."""
+    context, new = positive("context", context), positive("new_tokens", new_tokens)
+    if new > context:
+        raise Error(f"The context of {context:,} tokens has to include the {new:,} new ones.")
+    shapes = model.shapes(decoder_of(model).shapes(positive("batch", batch), context - new, new))
+    if new == context:
+        return model.estimate(shapes)
+    step = model.step(shapes)
+    if not (step and step.skips_its_padding):
+        step = model.step_for_one_length(shapes)
+    plan = step.plan_at(context - new) if step else model.plan(shapes)
+    return replace(model.report_of([plan], shapes), keeps_cache=True)
 
 
-def step_report(model: Model, batch: int, context: int) -> Report:
-    shapes = decoder_of(model).shapes(batch, context - 1, new=1)
-    return model.report_of([step_plan(model, batch, context)], shapes)
+def cache_bytes(decoder: Decoder, batch: int, context: int) -> int:
+    """A window keeps only the tokens that it sees."""
+    total = 0
+    shapes = decoder.shapes(batch, past=1, new=0)
+    for name in decoder.cache:
+        spec = decoder.inputs[name]
+        one_token = math.prod(shapes[name]) * spec.dtype.itemsize
+        total += one_token * min(context, spec.window or context)
+    return total
 
 
 def last_context(prompt_tokens: int, new_tokens: int) -> int:
@@ -99,8 +108,7 @@ def estimate_generation(
     batch = positive("batch", batch)
     prompt_tokens = positive("prompt_tokens", prompt_tokens)
     context = last_context(prompt_tokens, positive("new_tokens", new_tokens))
-    full = decoder.shapes(batch, context, new=0)
-    sizes = (math.prod(full[name]) * decoder.inputs[name].dtype.itemsize for name in decoder.cache)
-    prompt = model.estimate(decoder.shapes(batch, 0, prompt_tokens))
-    step = step_report(model, batch, context)
-    return GenerationReport(prompt, step, batch, sum(sizes), prompt_tokens, new_tokens)
+    prompt = estimate_step(model, prompt_tokens, prompt_tokens, batch)
+    step = estimate_step(model, context, 1, batch)
+    size = cache_bytes(decoder, batch, context)
+    return GenerationReport(prompt, step, batch, size, prompt_tokens, new_tokens)

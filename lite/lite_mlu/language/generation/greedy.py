@@ -6,18 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from lite_mlu.language.generation.cache import WindowedCache
 from lite_mlu.language.generation.estimate import (
     GenerationReport,
     decoder_of,
     estimate_generation,
     last_context,
     positive,
-    step_plan,
 )
 from lite_mlu.model import Model
 from lite_mlu.network.decoder import IDS, LOGITS, MASK, POSITIONS, Decoder
-from lite_mlu.planning.padded_steps import agree
 from mlu_sim.dtypes import FLOAT32, INT64, Array
 from mlu_sim.errors import Error
 
@@ -52,50 +49,35 @@ def stream_tokens(model: Model, prompt: Array, new_tokens: int) -> Iterator[Arra
     context = last_context(seen, positive("new_tokens", new_tokens))
     empty = decoder.shapes(batch, past=0, new=seen)
     cache = {name: np.zeros(empty[name], decoder.inputs[name].dtype) for name in decoder.cache}
-    outputs = model.run(_feeds(decoder, prompt, 0, seen) | cache).outputs
-    yield (tokens := _likeliest(outputs))
-    window = None
-    for past in range(seen, seen + new_tokens - 1):
-        ids = tokens[:, None]
-        if window:
-            outputs = _in_window(model, window, _feeds(decoder, ids, past, context))
-        else:
-            cache = {name: outputs[present] for name, present in decoder.cache.items()}
-            if past == seen and decoder.takes_positions:
-                window = WindowedCache(decoder, step_plan(model, batch, context), outputs, context)
-            outputs = model.run(_feeds(decoder, ids, past, past + 1) | cache).outputs
-            if window and not _confirms(
-                model, window, _feeds(decoder, ids, past, context), outputs
-            ):
-                window = None
-        yield (tokens := _likeliest(outputs))
+    outputs = model.run(_feeds(decoder, prompt, past=0) | cache).outputs
+    yield (tokens := _likeliest(outputs[LOGITS]))
+    if new_tokens == 1:
+        return
+    step = model.step(decoder.shapes(batch, context - 1, new=1))
+    if step:
+        states = step.states(_pasts(decoder, outputs))
+        for past in range(seen, context):
+            values = step.run(_feeds(decoder, tokens[:, None], past), states).values
+            yield (tokens := _likeliest(values[model.network.outputs[LOGITS]]))
+        return
+    for past in range(seen, context):
+        feeds = _feeds(decoder, tokens[:, None], past) | _pasts(decoder, outputs)
+        outputs = model.run(feeds).outputs
+        yield (tokens := _likeliest(outputs[LOGITS]))
 
 
-def _feeds(decoder: Decoder, ids: Array, past: int, length: int) -> dict[str, Array]:
-    """All but the cache. The mask is `length` long, and hides what comes before the real tokens."""
+def _pasts(decoder: Decoder, outputs: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: outputs[present] for name, present in decoder.cache.items()}
+
+
+def _feeds(decoder: Decoder, ids: Array, past: int) -> dict[str, Array]:
+    """All but the cache."""
     batch, new = ids.shape
-    mask = np.arange(length) >= length - past - new
-    feeds = {IDS: ids, MASK: np.tile(mask, (batch, 1))}
+    feeds = {IDS: ids, MASK: np.ones((batch, past + new))}
     if POSITIONS in decoder.inputs:
         feeds[POSITIONS] = np.tile(np.arange(past, past + new), (batch, 1))
     return {name: array.astype(decoder.inputs[name].dtype) for name, array in feeds.items()}
 
 
-def _in_window(model: Model, window: WindowedCache, feeds: dict[str, Array]) -> dict[str, Array]:
-    values = window.plan.run(feeds | window.feeds()).values
-    outputs = {label: values[name] for label, name in model.network.outputs.items()}
-    window.advance(outputs)
-    return outputs
-
-
-def _confirms(
-    model: Model, window: WindowedCache, feeds: dict[str, Array], exact: Mapping[str, Array]
-) -> bool:
-    """Take a step in the window. A model that ignores its mask gives other results there."""
-    logits = _in_window(model, window, feeds)[LOGITS]
-    results = window.newest() | {LOGITS: logits}
-    return agree({name: exact[name][..., -1:, :] for name in results}, results)
-
-
-def _likeliest(outputs: Mapping[str, Array]) -> Array:
-    return np.asarray(outputs[LOGITS][:, -1].astype(FLOAT32).argmax(-1), INT64)
+def _likeliest(logits: Array) -> Array:
+    return np.asarray(logits[:, -1].astype(FLOAT32).argmax(-1), INT64)

@@ -19,6 +19,9 @@ from lite_mlu.host.runner import can_run
 from lite_mlu.host.validity import check_on_host, check_types
 from lite_mlu.network import SourceOp
 from lite_mlu.network.decoder import DECODER_ATTENTION
+from lite_mlu.planning.bounded.bounds import Unbounded
+from lite_mlu.planning.bounded.growth import Growths, Visit
+from lite_mlu.planning.bounded.tracking import follow
 from lite_mlu.planning.precision.filters import Filter
 from lite_mlu.planning.precision.rounding import Product, Rounder, Site
 from lite_mlu.planning.walk.folding import empty_results, fold, is_foldable, measured
@@ -75,6 +78,7 @@ class Placer:
     opens_functions: bool  # on the host too, so that the products inside can be watched
     rounder: Rounder
     dequantized: set[str]  # the nodes on the host that hold nothing but scaled codes
+    growths: Growths | None  # if the plan is for several lengths of a cache
     host_calls: list[HostCall] = field(default_factory=list)
     filters: dict[str, Filter] = field(default_factory=dict)  # by the role of its weights
     # By role: the operands `x` and `w` of its products, and what its expansion watches.
@@ -87,6 +91,10 @@ class Placer:
         return self._emit(node_of(self.op), inputs)
 
     def _emit(self, node: HostNode, inputs: Values) -> Values:
+        if self.growths:
+            visit = Visit(node, inputs, self.growths, self, self._emit, self.reason is None)
+            if (results := follow(visit)) is not None:
+                return results
         if node.kind in _PRODUCTS:
             return self._product(node, inputs)
         return self._emit_as_given(node, inputs)
@@ -279,7 +287,7 @@ def judged(node: HostNode, inputs: Values) -> Iterator[None]:
     """Converters take their operator to be valid. If one fails, the host says whether it was."""
     try:
         yield
-    except (Error, Refusal, NeedsData, NotRepeatable, TranslationFault, MemoryError):
+    except (Error, Refusal, NeedsData, NotRepeatable, TranslationFault, Unbounded, MemoryError):
         raise
     except Exception as fault:
         if not can_run(node.kind, node.version):

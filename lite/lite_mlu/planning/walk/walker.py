@@ -10,6 +10,10 @@ from lite_mlu.expansions.emitter import Expansion, Value, Values
 from lite_mlu.host.macs import UNCOUNTED, Macs, may_multiply
 from lite_mlu.network import SourceOp
 from lite_mlu.network.blocks import Block
+from lite_mlu.network.decoder import Decoder
+from lite_mlu.planning.bounded.bounds import Bounds
+from lite_mlu.planning.bounded.growth import Growths, shown
+from lite_mlu.planning.bounded.tracking import begin
 from lite_mlu.planning.control.host_macs import has_plain_bodies, macs_inside
 from lite_mlu.planning.control.splicing import (
     Splice,
@@ -57,7 +61,9 @@ class Strategy:
     overrides: Mapping[str, Expansion] = field(default_factory=dict)
     taps: frozenset[str] = frozenset()
     taps_watched: bool = False
-    states: Mapping[str, str] = field(default_factory=dict)  # inputs that an output may grow from
+    step: tuple[Decoder, Bounds] | None = (
+        None  # if the plan is a decoder's, with its cache in place
+    )
 
     @property
     def treats_layers_alike(self) -> bool:
@@ -88,6 +94,10 @@ class Walk:
         self.strategy = strategy
         self.builder = Builder(strategy.chip, strategy.precision, strategy.techniques)
         self.values = {name: self._given(what) for name, what in known.items()}
+        self.growths: Growths | None = None
+        self.fed: dict[str, Value] = {}  # by label, in the place of the inputs or beside them
+        if strategy.step:
+            self.growths, self.fed = begin(*strategy.step, self.values, self.builder)
         self.host_calls: list[HostCall] = []
         self.watched: dict[Site, list[Value]] = {}  # an unrolled loop has one for each trip
         self.filters: dict[Site, Filter] = {}
@@ -126,13 +136,17 @@ class Walk:
     def _repeat(self, block: Block) -> None:
         turn = Turn(block, len(self.turns), self.builder)
         self.turns.append(turn)
-        inside = turn.enter(self.values, self._known)
+        inside = turn.enter(self.values | self.fed, self._known)
         outside = {name: self.values[name] for name in inside}
         off_the_chip = len(self.host_calls) + len(self.deferred)
         self.values |= inside
         for op in block.turns[0]:
             self._visit_by_name(op)
         if len(self.host_calls) + len(self.deferred) > off_the_chip:
+            raise NotRepeatable
+        passed_on = (*block.carried, *block.carried.values(), *block.leaving.values())
+        ends = (outside.get(name) or self.values.get(name) for name in passed_on)
+        if self.growths and not self.growths.of.keys().isdisjoint(ends):
             raise NotRepeatable
         self.values |= turn.leave(self.values) | outside
 
@@ -173,6 +187,8 @@ class Walk:
     def _place(self, op: SourceOp) -> Values:
         reason = self.strategy.held_back(op)
         inputs = [self.values[name] if name else None for name in op.inputs + op.captured]
+        if op.bodies and self.growths:
+            shown(self.growths.of.keys().isdisjoint(inputs))
         if has_plain_bodies(op):
             # Only ONNX's own can run on the host as a whole. Calibration has to see inside.
             must_open = not op.attributes
@@ -223,7 +239,7 @@ class Walk:
             return own
         last = unrolled(op, range(trips - 1, trips))
         known = {name: known_of(self.values[name]) for name in op.reads} | last.constants
-        trial = Walk(last.operators, known, self.strategy)
+        trial = Walk(last.operators, known, replace(self.strategy, step=None))
         is_driven = any(call.only_counts for call in trial.host_calls)
         return math.inf if is_driven else trial._operators
 
@@ -248,6 +264,7 @@ class Walk:
             strategy.looks_inside,
             self._rounder,
             self._dequantized,
+            self.growths,
         )
         results = list(placer.place(inputs))
         first = next(iter(results), None)
