@@ -49,10 +49,20 @@ class Scope:
         iterations = np.arange(len(self.active)).reshape(-1, *[1] * (self.active.ndim - 1))
         return np.asarray(self.parent.first_steps + self.start + iterations * self.length)
 
+    @property
+    def first_step(self) -> int:
+        return self.start + (self.parent.first_step if self.parent else 0)
+
     @cached_property
     def instances(self) -> tuple[Array, Array]:
         """The first step and the core of each instance."""
         return self.select(self.first_steps), self.select(np.arange(self.active.shape[-1]))
+
+    @cached_property
+    def cells(self) -> Array:
+        """Where each instance starts, in an array by step and core that is read as flat."""
+        steps, cores = self.instances
+        return np.asarray(steps * self.active.shape[-1] + cores)
 
     @cached_property
     def is_full(self) -> bool:
@@ -158,6 +168,10 @@ class Site:
         return self.scope.first_steps.ravel() + self.position
 
     @property
+    def first_step(self) -> int:
+        return self.scope.first_step + self.position
+
+    @property
     def work(self) -> Work:
         assert not isinstance(self.instruction, Sync)
         return self.instruction
@@ -189,6 +203,7 @@ class Trace:
         self._model: Trace | None = None
         self.sites: list[Site] = []
         self._passed = 0
+        self._leaders: dict[Scope, Array] = {}
         self._kept = iterations_kept(kernel, arguments, budget) if budget else {}
         variables = {name: np.int64(value) for name, value in arguments.items()}
         root = Scope(
@@ -249,6 +264,23 @@ class Trace:
         return self._by_step([QUEUES.index(queue_of(site.instruction)) for site in self.sites])
 
     @cached_property
+    def following(self) -> Array:
+        """For each step, the next of the same queue, or the length."""
+        order = np.argsort(self.queues.astype(np.int8), kind="stable")
+        following = np.full(self.length, self.length)
+        goes_on = np.flatnonzero(self.queues[order[1:]] == self.queues[order[:-1]])
+        following[order[goes_on]] = order[goes_on + 1]
+        return following
+
+    @cached_property
+    def first_steps(self) -> Array:
+        """For each queue, its first step, or the length."""
+        firsts = {queue_of(site.instruction): site for site in reversed(self.sites)}
+        return np.array(
+            [firsts[own].first_step if own in firsts else self.length for own in QUEUES]
+        )
+
+    @cached_property
     def awaited(self) -> Array:
         """For each step, the signal's step that it waits for, NOTHING or EARLIER_KERNELS."""
         instructions = [site.instruction for site in self.sites]
@@ -286,7 +318,9 @@ class Trace:
         """Which instances do the work. The first core of a cluster stands for its fetch queue."""
         if queue_of(site.instruction) != "fetch":
             return True
-        return np.asarray(site.scope.instances[1] % self.chip.cores_per_cluster == 0)
+        if site.scope not in self._leaders:
+            self._leaders[site.scope] = site.scope.instances[1] % self.chip.cores_per_cluster == 0
+        return self._leaders[site.scope]
 
 
 def _working(sites: Sequence[Site]) -> list[Site]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -56,16 +55,15 @@ class Builder:
         self.block: int | None = None  # that whose body is being converted
         self._constants: dict[tuple[Constant, Layout, int | None], Node] = {}
 
-    def tensor(self, dtype: DType, shape: Sequence[int]) -> Node:
-        limits.check_tensor("The result", tuple(map(int, shape)), dtype.itemsize)
-        return self._node(dtype, shape)
-
-    def _node(self, dtype: DType, shape: Sequence[int]) -> Node:
-        """Of any size, since it may never be stored."""
+    def tensor(self, dtype: DType, shape: Sequence[int], may_be_fused: bool = False) -> Node:
+        """One that may be fused away has no limit on its size yet."""
         shape = tuple(map(int, shape))
-        limits.check_tensor("The result", shape, itemsize=0)
+        limits.check_tensor("The result", shape, 0 if may_be_fused else dtype.itemsize)
+        return self._named("tensor", dtype, shape, row_major(len(shape)))
+
+    def _named(self, kind: Literal["tensor", "const", "filter"], *fields: Any) -> Node:
         name = Name(f"n{len(self.nodes)}")
-        self.nodes[name] = Node("tensor", name, dtype, shape, row_major(len(shape)))
+        self.nodes[name] = Node(kind, name, *fields)
         return self.nodes[name]
 
     def const(self, value: Constant | Array, filter_layout: Layout | None = None) -> Node:
@@ -74,13 +72,12 @@ class Builder:
         block = self.block if constant.turns else None
         key = constant, filter_layout or (), block
         if key not in self._constants:
-            make = self._node if isinstance(constant, Diagonals) else self.tensor
-            node = replace(make(constant.dtype, constant.shape), constant=constant, block=block)
-            if filter_layout:
-                node = replace(node, kind="filter", layout=filter_layout)
-            else:
-                node = replace(node, kind="const")
-            self._constants[key] = self.nodes[node.name] = node
+            dtype, shape = constant.dtype, tuple(map(int, constant.shape))
+            is_dense = not isinstance(constant, Diagonals)
+            limits.check_tensor("The result", shape, dtype.itemsize * is_dense)
+            layout = filter_layout or row_major(len(shape))
+            fields = dtype, shape, layout, constant, block
+            self._constants[key] = self._named("filter" if filter_layout else "const", *fields)
         return self._constants[key]
 
     def add(
@@ -96,7 +93,7 @@ class Builder:
             raise Refusal(f"The chip does not store {dtype}.")
         if not math.prod(shape):
             return self.const(np.zeros(shape, dtype))
-        out = (self._node if kind in _MAY_BE_FUSED else self.tensor)(dtype, shape)
+        out = self.tensor(dtype, shape, kind in _MAY_BE_FUSED)
         args = _names(args)
         named = {key: _names(value) for key, value in named.items()}
         operator = kind(out.name, *args, layer=self.layer, ops=(self.layer_type,), **named)

@@ -13,7 +13,7 @@ from typing import Any
 from mlu_sim import isa, limits
 from mlu_sim.chip import BASIC_KEYS, DEFAULT_CHIP, Chip, chip_from_settings, load_chip
 from mlu_sim.conversion import NAMED_FUNCTIONS
-from mlu_sim.dtypes import Array
+from mlu_sim.dtypes import STORED, Array
 from mlu_sim.errors import Error
 from mlu_sim.files import DAMAGED_ARCHIVE, read_arrays, read_text, write_arrays, write_text
 from mlu_sim.isa.notation import (
@@ -217,11 +217,15 @@ def _with_data(program: Program, arrays: Mapping[str, Array], source: str) -> Pr
     data: dict[str, Callable[[], Array]] = {}
     for buffer in program.constants:
         array = arrays.get(buffer.memory)
-        if array is None or array.shape != buffer.shape or array.dtype.kind not in "biuf":
+        if array is None or array.shape != buffer.shape or not _holds_numbers(array):
             shape = json.dumps(buffer.shape)
             raise Error(f"In {source} there are no numbers {buffer.memory!r} of shape {shape}.")
         data[buffer.memory] = functools.partial(array.astype, buffer.dtype, order="C")
     return replace(program, data=data)
+
+
+def _holds_numbers(array: Array) -> bool:
+    return array.dtype.kind in "biuf" or array.dtype in STORED.values()
 
 
 def constants_path(path: Path) -> Path:

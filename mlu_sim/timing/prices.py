@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import DRAM, LOCAL_MEMORIES, SCRATCH_MEMORIES
-from mlu_sim.timing.demands import demand_of, row_place
+from mlu_sim.timing.demands import Demand, demand_of, row_place
 from mlu_sim.trace import Site, Trace, covered
 
 
@@ -29,63 +30,84 @@ class Usage:
 
 
 class Prices:
+    """Arrays are by step, and then by core."""
+
     def __init__(self, trace: Trace, chip: Chip) -> None:
         self.trace, self.chip = trace, chip
-        self.usage = Usage()
-        self.copied: dict[int, int] = {}  # by the number of each copy: its bytes, without padding
         self.channel = np.zeros(trace.length, np.int64)
         self.latency = np.zeros(trace.length, np.int64)
-        self.busy = np.zeros((trace.length, trace.kernel.cores), np.int64)
-        self.service = np.zeros_like(self.busy)
-        self.turn = np.zeros_like(self.busy)
+        self.busy, self.service, self.turn = np.zeros(
+            (3, trace.length, trace.kernel.cores), np.int64
+        )
         # By cell of an abridged kernel: how many instances that are left out it stands for.
         self.left_out = np.zeros_like(self.busy) if trace.is_abridged else None
         if self.left_out is not None:
             for site in (site for site in trace.sites if site.scope.weights is not None):
-                steps, cores = site.scope.instances
-                self.left_out[steps + site.position, cores] = site.scope.instance_weights - 1
-        self._matrix = np.zeros(trace.kernel.cores, np.int64)
-        self._vector = np.zeros(trace.kernel.cores, np.int64)
-        for site in trace.work:
-            self._enter(site, trace)
-        self.usage.matrix_cycles = int(self._matrix.max())
-        self.usage.vector_cycles = int(self._vector.max())
+                self.left_out.put(_cells(site), site.scope.instance_weights - 1)
+        self._demands = {site: self._enter(site) for site in trace.work}
 
-    def _enter(self, site: Site, trace: Trace) -> None:
-        usage = self.usage
+    def _enter(self, site: Site) -> Demand:
         demand = demand_of(site.work, site.scope, self.chip, lambda: _row_sharers(site, self.chip))
-        steps, cores = performers(trace, site)
-        cells = steps * trace.kernel.cores + cores
-        chosen = trace.performed(site)
-
-        def each(values: Ints) -> Ints:
-            return values if chosen is True or not _varies(values) else values[chosen]
-
-        weights = site.scope.instance_weights
-
-        def total(values: Ints) -> int:
-            values = values * weights
-            return int(each(values).sum()) if _varies(values) else int(values) * len(cores)
-
-        self.busy.put(cells, each(demand.busy))
-        self.latency[steps] = demand.latency
-        usage.local_bytes += total(demand.local_bytes)
+        chosen = self.trace.performed(site)
+        cells = _chosen(_cells(site), chosen)
+        self.busy.put(cells, _chosen(demand.busy, chosen))
+        if demand.latency:
+            self.latency[site.steps] = demand.latency
         if demand.channel:
-            self.copied[site.number] = total(demand.wanted_bytes)
-            self.channel[steps] = SCRATCH_MEMORIES.index(demand.channel)
-            self.service.put(cells, each(demand.service.cycles))
-            self.turn.put(cells, each(demand.service.turn_cycles))
+            self.channel[site.steps] = SCRATCH_MEMORIES.index(demand.channel)
+            self.service.put(cells, _chosen(demand.service.cycles, chosen))
+            self.turn.put(cells, _chosen(demand.service.turn_cycles, chosen))
+        return demand
+
+    def _total(self, site: Site, values: Ints) -> int:
+        chosen = self.trace.performed(site)
+        values = values * site.scope.instance_weights
+        if _varies(values):
+            return int(_chosen(values, chosen).sum())
+        return int(values) * len(_chosen(site.scope.cells, chosen))
+
+    @cached_property
+    def copied(self) -> dict[int, int]:
+        """By the number of each copy: its bytes, without padding."""
+        copies = ((site, demand) for site, demand in self._demands.items() if demand.channel)
+        return {site.number: self._total(site, demand.wanted_bytes) for site, demand in copies}
+
+    @cached_property
+    def usage(self) -> Usage:
+        usage = Usage()
+        matrix, vector = np.zeros((2, self.trace.kernel.cores), np.int64)
+        for site, demand in self._demands.items():
+            total = partial(self._total, site)
+            usage.local_bytes += total(demand.local_bytes)
             if demand.channel == DRAM:
                 usage.dram_bytes += total(demand.service.bytes)
                 usage.dram_cycles += total(demand.service.cycles)
-            else:
+            elif demand.channel:
                 usage.gsram_bytes += total(demand.service.bytes)
-        elif isa.queue_of(site.work) == "compute":
-            np.add.at(self._matrix, cores, demand.matrix_cycles * weights)
-            np.add.at(self._vector, cores, demand.vector_cycles * weights)
-            usage.vector_steps += total(demand.vector_steps)
-        if demand.number_format:
-            usage.macs[demand.number_format] += total(demand.macs)
+            elif isa.queue_of(site.work) == "compute":
+                cores, weights = site.scope.instances[1], site.scope.instance_weights
+                np.add.at(matrix, cores, demand.matrix_cycles * weights)
+                np.add.at(vector, cores, demand.vector_cycles * weights)
+                usage.vector_steps += total(demand.vector_steps)
+            if demand.number_format:
+                usage.macs[demand.number_format] += total(demand.macs)
+        usage.matrix_cycles, usage.vector_cycles = int(matrix.max()), int(vector.max())
+        return usage
+
+    @cached_property
+    def memory_used(self) -> dict[str, int]:
+        """The bytes that the kernel's tiles cover in each memory."""
+        written = ((site, isa.tile_written(site.work)) for site in self.trace.work)
+        hulls = [site.scope.hull(out) for site, out in written if out]
+        return {m: sum(r.end - r.start for r in covered(hulls, m)) for m in LOCAL_MEMORIES}
+
+
+def _cells(site: Site) -> Array:
+    return np.asarray(site.scope.cells + site.position * site.scope.active.shape[-1])
+
+
+def _chosen(values: Ints, chosen: Array | bool) -> Ints:
+    return values if chosen is True or not _varies(values) else values[chosen]
 
 
 def _row_sharers(site: Site, chip: Chip) -> Ints:
@@ -117,9 +139,3 @@ def performers(trace: Trace, site: Site) -> tuple[Array, Array]:
     if chosen is True:
         return first_steps + site.position, cores
     return first_steps[chosen] + site.position, cores[chosen]
-
-
-def memory_used(trace: Trace) -> dict[str, int]:
-    """The bytes that the kernel's tiles cover in each memory."""
-    hulls = [site.scope.hull(out) for site in trace.work if (out := isa.tile_written(site.work))]
-    return {m: sum(r.end - r.start for r in covered(hulls, m)) for m in LOCAL_MEMORIES}

@@ -15,7 +15,7 @@ from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import evaluate
-from mlu_sim.timing.prices import Prices, Usage, memory_used, performers
+from mlu_sim.timing.prices import Prices, Usage, performers
 from mlu_sim.timing.streams import Player, cell_times
 from mlu_sim.trace import Trace, check_issued
 from mlu_sim.verifier import Verified
@@ -77,24 +77,43 @@ class Timing:
         return np.asarray(firsts[order.kernels] + order.turns * (counts > 0)[order.kernels])
 
     @cached_property
-    def kernels(self) -> tuple[KernelTiming, ...]:
-        runs = np.bincount(self.entries) * self.launches
-        cycles = np.zeros_like(runs)
-        np.add.at(cycles, self.entries, self.durations * self.launches)
-        totals = zip(runs.tolist(), cycles.tolist(), strict=True)
+    def of_the_text(self) -> list[KernelTiming]:
+        """One for each kernel of the program, over all its turns."""
+        numbers = self.verified.order.kernels
+        runs, cycles = self._sums(numbers)
         found = []
-        for trace, prices in zip(self.verified.traces, self.prices, strict=True):
-            kernel, memory = trace.kernel, memory_used(prices.trace)
-            useful = self._useful_macs(trace, prices.usage)
-            for layer in kernel.by_turn or [kernel.layer]:
-                count, taken = next(totals)
-                macs = Counter({name: count * each for name, each in useful.items()})
-                found.append(
-                    KernelTiming(
-                        layer, kernel.ops, count, taken, prices.usage, macs, memory, kernel.cores
-                    )
-                )
+        for trace, prices, count, taken in zip(
+            self.verified.traces, self.prices, runs, cycles, strict=True
+        ):
+            kernel, useful = trace.kernel, self._useful_macs(trace, prices.usage)
+            macs = Counter({name: count * each for name, each in useful.items()})
+            figures = count, taken, prices.usage, macs, prices.memory_used, kernel.cores
+            found.append(KernelTiming(kernel.layer, kernel.ops, *figures))
+        return found
+
+    @cached_property
+    def kernels(self) -> tuple[KernelTiming, ...]:
+        totals = zip(*self._sums(self.entries), strict=True)
+        found = []
+        for trace, whole in zip(self.verified.traces, self.of_the_text, strict=True):
+            layers = trace.kernel.by_turn or [whole.layer]
+            macs = Counter({name: count // len(layers) for name, count in whole.macs.items()})
+            rest = whole.usage, macs, whole.memory_used, whole.cores
+            for layer, (runs, cycles) in zip(layers, totals, strict=False):
+                found.append(KernelTiming(layer, whole.ops, runs, cycles, *rest))
         return tuple(found)
+
+    def _sums(self, owners: Array) -> tuple[list[int], list[int]]:
+        """The runs and the cycles of each owner, from that of each run."""
+        runs = np.bincount(owners) * self.launches
+        cycles = np.zeros_like(runs)
+        np.add.at(cycles, owners, self.durations * self.launches)
+        return runs.tolist(), cycles.tolist()
+
+    @cached_property
+    def macs(self) -> Counter[str]:
+        """The useful ones."""
+        return sum((kernel.macs for kernel in self.of_the_text), Counter())
 
     def _useful_macs(self, trace: Trace, usage: Usage) -> dict[str, int]:
         """In one run. What an abridged kernel issues is itself an estimate, and so no limit."""
@@ -121,10 +140,7 @@ class Timing:
     @property
     def least_cycles(self) -> int:
         """What no schedule can beat: the useful MACs at peak, or those bytes at DRAM's."""
-        macs: Counter[str] = Counter()
-        for kernel in self.kernels:
-            macs.update(kernel.macs)
-        at_peak = self.chip.cycles_at_peak(macs)
+        at_peak = self.chip.cycles_at_peak(self.macs)
         return math.ceil(max(at_peak, self.least_bytes / self.chip.dram.bytes_per_cycle))
 
     def activities(self) -> Iterator[Activity]:

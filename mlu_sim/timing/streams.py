@@ -66,32 +66,36 @@ def played(
 
 def _stream(kernels: Sequence[Prices], barrier_cycles: int) -> Stream:
     traces = [kernel.trace for kernel in kernels]
+    first, last = traces[0], traces[-1]
     lengths = [trace.length for trace in traces]
     cores = np.array([trace.kernel.cores for trace in traces])
     widths = cores.repeat(lengths)
-    queue = np.concatenate([trace.queues for trace in traces])
-    following = np.empty_like(queue)
-    for number in range(len(isa.QUEUES)):
-        rows = np.flatnonzero(queue == number)
-        following[rows] = np.append(rows[1:], len(queue))[: len(rows)]
-    kernel = np.arange(len(traces)).repeat(lengths)
-    awaited = np.concatenate([trace.awaited for trace in traces])
+    following, awaited = [first.following], [first.awaited]
+    if len(traces) > 1:
+        onward = first.length + last.first_steps[first.queues]
+        following = [np.where(first.following < first.length, first.following, onward)]
+        following.append(last.following + first.length)
+        awaited.append(np.where(last.awaited > NOTHING, last.awaited + first.length, last.awaited))
     return Stream(
-        kernel=kernel,
-        queue=queue,
-        following=following,
-        awaited=np.where(awaited > NOTHING, awaited + kernel * lengths[0], awaited),
-        channel=np.concatenate([prices.channel for prices in kernels]),
-        latency=np.concatenate([prices.latency for prices in kernels]),
-        first_cell=np.cumsum(widths) - widths,
-        busy=np.concatenate([prices.busy.ravel() for prices in kernels]),
-        service=np.concatenate([prices.service.ravel() for prices in kernels]),
-        turn=np.concatenate([prices.turn.ravel() for prices in kernels]),
+        kernel=np.arange(len(traces)).repeat(lengths),
+        queue=_joined([trace.queues for trace in traces]),
+        following=_joined(following),
+        awaited=_joined(awaited),
+        channel=_joined([prices.channel for prices in kernels]),
+        latency=_joined([prices.latency for prices in kernels]),
+        first_cell=widths.cumsum() - widths,
+        busy=_joined([prices.busy.ravel() for prices in kernels]),
+        service=_joined([prices.service.ravel() for prices in kernels]),
+        turn=_joined([prices.turn.ravel() for prices in kernels]),
         cores=cores,
         earliest=np.array([0, ORIGIN]),
         opening=ORIGIN + barrier_cycles,
         cluster_size=kernels[0].chip.cores_per_cluster,
     )
+
+
+def _joined(arrays: Sequence[Array]) -> Array:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def _cells(prices: Prices) -> int:
@@ -102,30 +106,34 @@ def _cells(prices: Prices) -> int:
     return int((trace.length - fetches) * trace.kernel.cores + fetches * clusters)
 
 
-def _first_rows(stream: Stream, clusters: int, start: int) -> Array:
-    """For each lane, its first row from `start` on."""
-    end = len(stream.queue)
-    queues, firsts = np.unique(stream.queue[start:], return_index=True)
-    rows = np.full((clusters, stream.cluster_size, len(isa.QUEUES)), end)
-    rows[..., queues] = firsts + start
+def _first_rows(kernels: Sequence[Prices], passed: int) -> Array:
+    """For each lane, its first row once it has `passed` so many of the kernels."""
+    chip = kernels[0].chip
+    end = start = sum(prices.trace.length for prices in kernels)
+    firsts = np.full(len(isa.QUEUES), end)
+    for trace in (prices.trace for prices in reversed(kernels[passed:])):
+        start -= trace.length
+        firsts = np.where(trace.first_steps < trace.length, start + trace.first_steps, firsts)
+    rows = np.empty((chip.clusters, chip.cores_per_cluster, len(firsts)), np.int64)
+    rows[...] = firsts
     rows[:, 1:, _FETCH] = end
     return rows.ravel()
 
 
 def _state(kernels: Sequence[Prices], stream: Stream, progress: Progress | None) -> State:
-    clusters, length = kernels[0].chip.clusters, kernels[0].trace.length
+    length = kernels[0].trace.length
     pending = np.array(list(map(_cells, kernels)))
     finish = np.zeros(2, np.int64)
     end = np.full(len(stream.busy), UNKNOWN, np.int64)
     if progress:
         row, free, done, asked = progress.lanes.copy()
-        row = np.where(row < length, row, _first_rows(stream, clusters, length))
+        row = np.where(row < length, row, _first_rows(kernels, passed=1))
         channel_free, writing = progress.channels.copy()
         end[: len(progress.ends)] = progress.ends
         pending[0] -= progress.passed
         finish[0] = progress.finish
     else:
-        row = _first_rows(stream, clusters, 0)
+        row = _first_rows(kernels, passed=0)
         free, done, asked = np.array([[ORIGIN], [ORIGIN], [UNKNOWN]]).repeat(len(row), 1)
         channel_free, writing = np.zeros((2, _CHANNELS), np.int64)
     return State(

@@ -43,11 +43,11 @@ def check_tile_races(trace: Trace) -> None:
 
 def check_shared(trace: Trace, views: Mapping[Site, View]) -> Footprint:
     """Nothing orders the cores within a kernel, so what one stores no other may touch."""
-    clocks = _clocks(trace)
+    follows_a_barrier = _clocks(trace)[:, _QUEUE_COUNT]
+    fenced = {site: bool(follows_a_barrier[site.first_step]) for site in trace.work}
 
     def access(site: Site, region: Region, writes: bool, view: View | None = None) -> Access:
-        fenced = bool(clocks[site.steps[0], _QUEUE_COUNT])
-        return Access(site, region, writes, fenced, view)
+        return Access(site, region, writes, fenced[site], view)
 
     shared = [
         access(site, Region(view.memory, *view.span), isinstance(site.work, isa.Store), view)

@@ -114,7 +114,7 @@ def test_calibrate_once_and_reuse_the_table():
 
 def test_max_error_prints_what_it_cost():
     shown = command(
-        "compile", FLOAT, "--precision", "int8", "--calibration", DIGITS, "--max-error", "0.002"
+        "compile", FLOAT, "--precision", "int8", "--calibration", DIGITS, "--max-error", "0.001"
     )
     assert "Widening" in shown.err and "the cycles from" in shown.err and "int16 MACs" in shown.out
 
@@ -230,7 +230,7 @@ def test_a_full_disk_leaves_the_old_file_whole(tmp_path, monkeypatch):
         (["run", "--shape", "image=9000000000,64"], "limit for one tensor"),
         (["run", "--shape", "image=60000000,64"], "memory"),
         (
-            ["compile", "--shape", "image=60000000,64", "--set", "nram_bytes=1024"],
+            ["run", "--shape", "image=3000000,64", "--set", "nram_bytes=1024"],
             "instructions, which is the limit",
         ),
         (["compile", "--set", "clusters=1000000000"], "clusters"),

@@ -49,12 +49,13 @@ def _grouped(
     """The panels that are staged are added to `nodes`."""
     chip = tiler.chip
     scratch = Scratch(launches, nodes, declared)
-    addresses = allocate(scratch.lives(), chip).addresses
+    lives = scratch.lives()
+    addresses = allocate(lives, chip).addresses
     resident = {owner for owner, address in addresses.items() if address.memory == GSRAM}
     taken = [0] * len(launches)
-    for owner in resident:
-        for turn in scratch.turns[owner]:
-            taken[turn] += scratch.sizes[owner]
+    for life in (life for life in lives if life.owner in resident):
+        for turn in life.taken:
+            taken[turn] += life.size
     placed: list[Launch] = []
     groups = []
     found = groups_of(launches, scratch, resident, chip) if techniques.groups else singly(launches)

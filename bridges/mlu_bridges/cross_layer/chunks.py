@@ -93,12 +93,13 @@ class Chunked:
             for chunks in self._chunks:
                 size = size // chunks.shared_axis.along[life.owner].size * chunks.room(life.owner)
             return life._replace(size=size, urgent=True)
-        own, turns = self.group.turns, life.turns
-        if turns.start < own.stop and own.start < turns.stop:
-            return life._replace(
-                turns=range(min(turns.start, own.start), max(turns.stop, own.stop))
-            )
-        return life
+        group, turns, idle = self.group.turns, life.turns, life.idle
+        if not (turns.start < group.stop and group.start < turns.stop):
+            return life
+        start = max(idle.start, group.stop) if group.start < idle.start else idle.start
+        stop = min(idle.stop, group.start) if group.stop > idle.stop else idle.stop
+        turns = range(min(turns.start, group.start), max(turns.stop, group.stop))
+        return life._replace(turns=turns, idle=range(start, stop))
 
     def launches(self, outer: tuple[_Stretch, ...] = ()) -> Iterator[Launch]:
         if len(outer) == len(self._chunks):

@@ -33,8 +33,23 @@ def prefetching(
     if not techniques.prefetching:
         return list(map(tiler.tiled, launches)), []
     prefetcher = _Prefetcher(tiler)
-    tiled = [prefetcher.add(launch.kernel, tiler.tiled(launch)) for launch in launches]
+    tiled = [
+        prefetcher.add(launch.kernel, tiler.tiled(launch), matters)
+        for launch, matters in zip(launches, _before_a_filter(launches), strict=True)
+    ]
     return tiled, prefetcher.found
+
+
+def _before_a_filter(launches: Sequence[Launch]) -> list[bool]:
+    """Whether each is, or could load for, a product by a constant. The others need no timing."""
+    found = []
+    follows = False
+    for launch, following in zip(launches[::-1], [None, *launches[:0:-1]], strict=False):
+        if following and following.block and following.block != launch.block:
+            follows = False
+        follows = follows or _constant_filter(launch.kernel) is not None
+        found.append(follows)
+    return found[::-1]
 
 
 class _Prefetcher:
@@ -51,13 +66,13 @@ class _Prefetcher:
         self._block: Turns | None = None
         self._earliest = 1  # a kernel in a repeat neither loads ahead nor lets anything pass
 
-    def add(self, untiled: ir.Kernel, launch: Launch) -> Launch:
+    def add(self, untiled: ir.Kernel, launch: Launch, matters: bool) -> Launch:
         """The launch as it is, or holding its filter."""
         turn = len(self._idle)
         if launch.block != self._block:  # the first of a block also follows its last
             self._earliest = max(self._earliest, turn + bool(launch.block))
             self._block = launch.block
-        if launch.repeats or launch.kernel.parameters:
+        if launch.repeats or launch.kernel.parameters or not matters:
             self._earliest = turn + 2
             self._idle.append(0)
             self._own_bytes.append(0)
@@ -129,13 +144,16 @@ class _Prefetcher:
         return slices
 
 
+def _constant_filter(kernel: ir.Kernel) -> ir.Tensor | None:
+    stage, *others = kernel.stages
+    w = kernel.operand[stage.w] if isinstance(stage, ir.Product) and not others else None
+    return w if isinstance(w, ir.Tensor) and w.constant and w.dims else None
+
+
 def _holding(kernel: ir.Kernel, cycles: float, chip: Chip) -> ir.Kernel | None:
     """With its filter held, if it is a product by a constant that is slow to load."""
-    stage, *others = kernel.stages
-    if others or not isinstance(stage, ir.Product):
-        return None
-    w = kernel.operand[stage.w]
-    if not (isinstance(w, ir.Tensor) and w.constant and w.dims):
+    w = _constant_filter(kernel)
+    if w is None:
         return None
     if math.prod(w.shape) * w.dtype.itemsize < chip.dram.streamed_per_cycle * cycles * 2 / 3:
         return None

@@ -4,7 +4,7 @@ Each cluster fetches its own copy of what it multiplies, so DRAM can bound a pro
 bytes do. A panel of rows that is first copied into gsram is read from DRAM once for the whole chip.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mlu_bridges.cross_layer.groups import Cut
@@ -19,6 +19,8 @@ from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import dense_strides
 
 _SIZES_TRIED = 5
+_SIZES_TIMED = 2
+_CLOSE = 1.04
 
 
 def staged(
@@ -41,14 +43,13 @@ def staged(
     on_chip = {name for name, own in launch.addresses.items() if own.memory in resident}
     copy_cycles = x_bytes / chip.dram.streamed_per_cycle
 
-    def chunk_cycles(count: int) -> float:
-        product = tiler.timed_cycles(_variant(kernel, rows, count, {x.name, *on_chip}))
-        return product + chip.dram.latency + 2 * chip.barrier_cycles
+    def cycles(tile: int, measure: Callable[[ir.Kernel], float]) -> float:
+        def chunk(count: int) -> float:
+            product = measure(_variant(kernel, rows, count, {x.name, *on_chip}))
+            return product + chip.dram.latency + 2 * chip.barrier_cycles
 
-    def cycles(tile: int) -> float:
         whole, rest = divmod(size, tile)
-        chunks = whole * chunk_cycles(tile) + (chunk_cycles(rest) if rest else 0)
-        return float(chunks + copy_cycles)
+        return float(whole * chunk(tile) + (chunk(rest) if rest else 0) + copy_cycles)
 
     whole = _variant(kernel, rows, size, on_chip)
     best_case = tiler.estimated_cycles(_variant(kernel, rows, size, {x.name, *on_chip}))
@@ -56,8 +57,12 @@ def staged(
         return None
     # The same sizes on any chip, so that one with more room has all the choices of one with less.
     sizes = {ceil_div(size, n << shift) for n in (1, 3) for shift in range(size.bit_length())}
-    tile = min(sorted(n for n in sizes if n <= most_rows)[-_SIZES_TRIED:], key=cycles)
-    if cycles(tile) >= tiler.timed_cycles(whole):
+    fitting = sorted(n for n in sizes if n <= most_rows)[-_SIZES_TRIED:]
+    estimates = {tile: cycles(tile, tiler.estimated_cycles) for tile in fitting}
+    best = sorted(fitting, key=estimates.__getitem__)[:_SIZES_TIMED]
+    close = [tile for tile in best if estimates[tile] <= _CLOSE * estimates[best[0]]]
+    tile = min(close, key=lambda tile: cycles(tile, tiler.timed_cycles))
+    if cycles(tile, tiler.timed_cycles) >= tiler.timed_cycles(whole):
         return None
     panel = Node("tensor", Name(f"panel{len(nodes)}"), x.dtype, x.shape, row_major(len(x.shape)))
     nodes[panel.name] = panel

@@ -42,6 +42,15 @@ class Launch:
         return list(dict.fromkeys(address.memory for address in self.addresses.values()))
 
     @property
+    def written_owners(self) -> set[str]:
+        return {own.memory for name, own in self.addresses.items() if name in self.kernel.written}
+
+    @property
+    def read_owners(self) -> set[str]:
+        written = self.kernel.written
+        return {own.memory for name, own in self.addresses.items() if name not in written}
+
+    @property
     def nest(self) -> tuple[Turns, ...]:
         """All the repeats round it."""
         return (self.block, *self.repeats) if self.block else self.repeats

@@ -25,7 +25,7 @@ def _with_residents(
     taken = np.zeros(max((life.turns.stop for life in lives), default=0) + 1, np.int64)
     for life in lives:
         if allocation.addresses[life.owner].memory == GSRAM:
-            taken[life.turns.start : life.turns.stop] += life.size
+            taken[life.taken] += life.size
     turn = 0
     for launch in launches:
         turn = max([turn, *(starts.get(owner, 0) for owner in launch.owners)])

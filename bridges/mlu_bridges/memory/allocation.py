@@ -21,6 +21,11 @@ class Life(NamedTuple):
     size: int
     turns: range  # of the launches during which its bytes are taken
     urgent: bool = False  # whether a group counts on its being in gsram
+    idle: range = range(0)  # within those: after a carried value's last read, until its next write
+
+    @property
+    def taken(self) -> list[int]:
+        return [turn for turn in self.turns if turn not in self.idle]
 
 
 class Scratch:
@@ -33,6 +38,8 @@ class Scratch:
         self.elements = {str(name): node.size for name, node in nodes.items()}
         self.sizes = {str(name): node.size * node.dtype.itemsize for name, node in nodes.items()}
         self.turns: dict[str, range] = {}
+        self._idle: dict[str, range] = {}
+        touched: dict[str, int] = {}
         # What a loop touches lives through all of it.
         ends = {launch.repeats: turn + 1 for turn, launch in enumerate(launches) if launch.repeats}
         blocks: dict[Turns | None, range] = {}
@@ -44,10 +51,20 @@ class Scratch:
                 stop = ends.get(launch.repeats, turn + 1)
                 if launch.block and first < blocks[launch.block].start:
                     stop = blocks[launch.block].stop  # the next turn needs it again
+                    if owner in launch.written_owners and owner not in self._idle:
+                        reads = owner in launch.read_owners
+                        since = (
+                            turn if reads else max(touched[owner] + 1, blocks[launch.block].start)
+                        )
+                        self._idle[owner] = range(since, turn)
                 self.turns[owner] = range(first, stop)
+                touched[owner] = turn
 
     def lives(self) -> list[Life]:
-        return [Life(owner, self.sizes[owner], turns) for owner, turns in self.turns.items()]
+        return [
+            Life(owner, self.sizes[owner], turns, idle=self._idle.get(owner, range(0)))
+            for owner, turns in self.turns.items()
+        ]
 
 
 class Arena:
@@ -56,7 +73,7 @@ class Arena:
         self.high_water = 0
         self._taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by turn
 
-    def find(self, size: int, turns: range) -> int:
+    def find(self, size: int, turns: Sequence[int]) -> int:
         """The start of the first gap that is large enough in all the turns."""
         start = 0
         for taken, end in sorted({block for turn in turns for block in self._taken[turn]}):
@@ -65,7 +82,7 @@ class Arena:
             start = max(start, end)
         return start
 
-    def allocate(self, size: int, turns: range) -> int | None:
+    def allocate(self, size: int, turns: Sequence[int]) -> int | None:
         start = self.find(size, turns)
         if start + size > self.capacity:
             return None
@@ -94,7 +111,7 @@ def allocate(lives: Iterable[Life], chip: Chip) -> Allocation:
         lives, key=lambda own: (not own.urgent, -own.size, own.turns.start, own.owner)
     ):
         for memory, arena in arenas.items():
-            start = arena.allocate(round_up(life.size, _ALIGNMENT), life.turns)
+            start = arena.allocate(round_up(life.size, _ALIGNMENT), life.taken)
             if start is not None:
                 addresses[life.owner] = Address(memory, start)
                 break

@@ -36,7 +36,8 @@ class Declarations:
         memories = tuple(f"{buffer.memory}_{turn}" for turn in range(len(names)))
         self.stacks.append(Stack(buffer.memory, block_variable(block), memories))
         members = zip(memories, names, strict=True)
-        return [replace(buffer, memory=memory, name=name) for memory, name in members]
+        alike = buffer.dtype, buffer.shape, buffer.useful_bytes, buffer.kept
+        return [Buffer(memory, name, *alike) for memory, name in members]
 
     def program(
         self, chip: Chip, allocation: Allocation, body: tuple[Kernel | Repeat, ...]

@@ -1,5 +1,6 @@
 """Decides which operators share a kernel."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -109,9 +110,8 @@ def _together_or_apart(
     run: Run, placement: Placement, readers: Counter[str], tiler: Tiler
 ) -> list[Launch]:
     """One kernel keeps whole rows on a core. That is best unless they are long or few."""
-    apart = [vector_kernel([op], placement, [op.out]) for op in run]
     if len(run) == 1:
-        return apart
+        return [vector_kernel(run, placement, [run[0].out])]
     inside = Counter(name for op in run for name in set(op.reads))
     stored = [
         op.out
@@ -119,9 +119,15 @@ def _together_or_apart(
         if placement.views[op.out].memory != op.out or readers[op.out] > inside[op.out]
     ]
     together = vector_kernel(run, placement, stored)
-    if _cycles_on_chip(together, tiler) <= sum(_cycles_on_chip(each, tiler) for each in apart):
-        return [together]
-    return apart
+    least = 2 * tiler.chip.sram.latency + tiler.chip.barrier_cycles  # for any kernel
+    lead = _cycles_on_chip(together, tiler) - least * len(run)
+    apart = []
+    for op in run:
+        if lead <= 0:
+            break
+        apart.append(vector_kernel([op], placement, [op.out]))
+        lead -= _cycles_on_chip(apart[-1], tiler) - least if lead < math.inf else 0
+    return [together] if lead <= 0 else apart
 
 
 def _cycles_on_chip(launch: Launch, tiler: Tiler) -> float:

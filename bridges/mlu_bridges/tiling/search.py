@@ -1,6 +1,7 @@
 """Chooses a kernel's tiling: a shortlist by estimate, then the fastest in the timing model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mlu_bridges.kernel import ir
@@ -17,12 +18,17 @@ from mlu_bridges.tiling.tile import Tiling, tile
 from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
 from mlu_sim.isa.index import ceil_div
+from mlu_sim.isa.operands import DRAM
 from mlu_sim.isa.program import Kernel
+from mlu_sim.timing.costs import kind_of
 from mlu_sim.timing.isolated import HeadStart, IsolatedTiming, Loading
 from mlu_sim.trace import Trace
 
 _LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long kernels
 _TIMINGS_KEPT = 8
+# Timed over estimated cycles where the estimate is right, since that adds penalties to break ties.
+_AS_ESTIMATED = 0.93, 0.99
+_SHORTEST_TRUSTED = 4000  # cycles; in a shorter kernel, the order of a few copies decides
 
 
 def scheduled(kernel: ir.Kernel, tiling: Tiling) -> ir.Kernel:
@@ -99,6 +105,8 @@ class Tiler:
             return 0
 
         def find() -> int:
+            if _bears_out(self._timing(template, 0).cycles, choices, self.chip):
+                return 0
             return min(range(len(choices)), key=lambda rank: self._timing(template, rank).cycles)
 
         return self.cache.get("rank", template, find)
@@ -120,3 +128,13 @@ class Tiler:
 def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
     tiles = (int(ceil_div(axis.size, choice.tiling.tile[axis.name])) for axis in kernel.axes)
     return math.prod(tiles) > _LONGEST_TIMED
+
+
+def _bears_out(cycles: int, choices: Sequence[Choice], chip: Chip) -> bool:
+    """Whether the estimate is so right about the first that the others need no timing."""
+    low, high = _AS_ESTIMATED
+    # It cannot see a rotation, or DRAM's turns between reads and writes.
+    is_blind = any(choice.tiling.rotation for choice in choices) or kind_of(chip, DRAM)
+    return (
+        not is_blind and cycles >= _SHORTEST_TRUSTED and low <= cycles / choices[0].cycles <= high
+    )

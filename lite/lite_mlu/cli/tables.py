@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from lite_mlu.quantization.widening import Widening
     from lite_mlu.reports.report import Report
     from lite_mlu.support import Support, Verdict
-    from lite_mlu.sweeping.points import STEP_KEYS, Row
+    from lite_mlu.sweeping.points import Row
 from lite_mlu.sweeping.runner import Sweep
 
 _LAYERS_SHOWN = 12
@@ -233,7 +233,7 @@ def show_widening(widening: Widening) -> None:
 
 
 def show_sweep(sweep: Sweep) -> None:
-    in_tokens = not sweep.rows[0].settings.keys().isdisjoint(STEP_KEYS)
+    in_tokens = any("tokens_per_second" in row.figures for row in sweep.rows)
 
     def figures(f: Mapping[str, Any]) -> list[object]:
         if not f:

@@ -78,7 +78,13 @@ def _plan(
 
     while True:
         given = {**source.constants, **known}
-        walk = Walk(source.operators, given, replace(strategy, held_back=held_back), blocks)
+        walk = Walk(
+            source.operators,
+            given,
+            replace(strategy, held_back=held_back),
+            blocks,
+            [*known, *outputs.values()],
+        )
         if walk.growths:
             shown(not (walk.decisive or walk.blocker))
         if walk.decisive:

@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mlu_bridges.outline import LayerOutline, Outline, PlacedOperand, TiledAxis
+from mlu_sim.chip import Chip
 from mlu_sim.timing import Timing
 from mlu_sim.timing.energy import switching_joules
+from mlu_sim.timing.profile import KernelTiming
 
 # A resource that is busy for less of a layer's time than this is not what bounds it.
 _BOUNDING_SHARE = 0.5
@@ -42,6 +45,16 @@ class Layer:
     operands: list[PlacedOperand]
     resident_bytes: int
 
+    def to_dict(self) -> dict[str, Any]:
+        """As `dataclasses.asdict` gives it, which is too slow for a deep model."""
+        return vars(self) | {
+            "ops": list(self.ops),
+            "memory_bytes": dict(self.memory_bytes),
+            "shapes": {role: list(map(list, shapes)) for role, shapes in self.shapes.items()},
+            "tiles": [vars(axis).copy() for axis in self.tiles],
+            "operands": [vars(operand).copy() for operand in self.operands],
+        }
+
 
 def layers_of(
     timing: Timing, outline: Outline | None, subgraph: int, origin: int, clock_hz: float
@@ -55,56 +68,69 @@ def layers_of(
     starts = (ends - timing.durations)[first_runs].tolist()
     last_ends = ends[::-1][np.unique(timing.entries[::-1], return_index=True)[1]].tolist()
     later_launches = timing.cycles - timing.cycles // timing.launches
+    works: dict[Hashable, _Work] = {}  # the turns of a block do the same
     for name, own in numbers.items():
+        kernels = [timing.kernels[number] for number in own]
+        key = tuple((id(kernel.usage), id(kernel.macs), kernel.ops) for kernel in kernels)
+        if key not in works:
+            works[key] = _work_of(kernels, timing.chip)
         span = range(starts[own[0]], max(last_ends[number] for number in own) + later_launches)
         described = outline.layers.get(name) if outline else None
-        yield _layer(timing, own, described or LayerOutline(), subgraph, span, clock_hz)
+        cycles = sum(kernel.cycles for kernel in kernels)
+        static_joules = timing.chip.static_watts * cycles / clock_hz
+        work = works[key]
+        yield Layer(
+            name=name,
+            subgraph=subgraph,
+            cycles=cycles,
+            energy_joules=work.switching_joules + static_joules,
+            bound=_bound(work, cycles),
+            least_cycles=min(work.least_cycles, cycles),
+            start=span.start,
+            end=span.stop,
+            **work.figures,
+            **vars(described or LayerOutline()),
+        )
 
 
-def _layer(
-    timing: Timing,
-    numbers: Sequence[int],
-    outline: LayerOutline,
-    subgraph: int,
-    span: range,
-    clock_hz: float,
-) -> Layer:
-    chip = timing.chip
-    kernels = [timing.kernels[number] for number in numbers]
+class _Work(NamedTuple):
+    """What a layer does, however long it has to wait."""
 
+    figures: dict[str, Any]  # the fields of its row
+    dram_cycles: int
+    cycles_at_peak: float
+    least_cycles: int
+    switching_joules: float
+
+
+def _work_of(kernels: Sequence[KernelTiming], chip: Chip) -> _Work:
     def total(name: str) -> int:
         return sum(kernel.runs * getattr(kernel.usage, name) for kernel in kernels)
 
-    cycles = sum(kernel.cycles for kernel in kernels)
     macs = sum((kernel.macs for kernel in kernels), Counter())
+    sums = ("matrix_cycles", "vector_cycles", "dram_bytes", "gsram_bytes")
+    figures = {name: total(name) for name in sums} | {
+        "ops": list(dict.fromkeys(op for kernel in kernels for op in kernel.ops)),
+        "macs": macs.total(),
+        "format": next(iter(macs), None),
+        "memory_bytes": {m: max(k.memory_used[m] for k in kernels) for m in kernels[0].memory_used},
+        "kernel_runs": sum(kernel.runs for kernel in kernels),
+        "cores": max(kernel.cores for kernel in kernels),
+    }
+    at_peak = chip.cycles_at_peak(macs)
+    least = max(at_peak, total("dram_bytes") / chip.dram.bytes_per_cycle, total("vector_cycles"))
+    joules = switching_joules(kernels, chip)
+    return _Work(figures, total("dram_cycles"), at_peak, math.ceil(least), joules)
+
+
+def _bound(work: _Work, cycles: int) -> str:
     busy = {
         "latency": cycles * _BOUNDING_SHARE,
-        "matrix": total("matrix_cycles"),
-        "vector": total("vector_cycles"),
-        "dram": total("dram_cycles"),
+        "matrix": work.figures["matrix_cycles"],
+        "vector": work.figures["vector_cycles"],
+        "dram": work.dram_cycles,
     }
-    if busy["dram"] > max(_SATURATED_SHARE * cycles, chip.cycles_at_peak(macs)):
+    if work.dram_cycles > max(_SATURATED_SHARE * cycles, work.cycles_at_peak):
         # The array is busy too, but only since its tiles were shaped to spare DRAM.
         del busy["matrix"]
-    at_peak = chip.cycles_at_peak(macs), total("dram_bytes") / chip.dram.bytes_per_cycle
-    return Layer(
-        name=kernels[0].layer,
-        subgraph=subgraph,
-        ops=list(dict.fromkeys(op for kernel in kernels for op in kernel.ops)),
-        cycles=cycles,
-        matrix_cycles=total("matrix_cycles"),
-        vector_cycles=total("vector_cycles"),
-        macs=macs.total(),
-        format=next(iter(macs), None),
-        dram_bytes=total("dram_bytes"),
-        gsram_bytes=total("gsram_bytes"),
-        memory_bytes={m: max(k.memory_used[m] for k in kernels) for m in kernels[0].memory_used},
-        energy_joules=switching_joules(kernels, chip) + chip.static_watts * cycles / clock_hz,
-        bound=max(busy, key=busy.__getitem__),
-        least_cycles=min(math.ceil(max(*at_peak, busy["vector"])), cycles),
-        start=span.start,
-        end=span.stop,
-        kernel_runs=sum(kernel.runs for kernel in kernels),
-        cores=max(kernel.cores for kernel in kernels),
-        **vars(outline),
-    )
+    return max(busy, key=busy.__getitem__)

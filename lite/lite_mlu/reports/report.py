@@ -57,7 +57,7 @@ class Report(ShownAsPage):
 
     @cached_property
     def _switching_joules(self) -> float:
-        return sum(switching_joules(timing.kernels, self.chip) for timing in self.timings)
+        return sum(switching_joules(timing.of_the_text, self.chip) for timing in self.timings)
 
     @property
     def sustained_clock_hz(self) -> float:
@@ -101,13 +101,13 @@ class Report(ShownAsPage):
 
     @property
     def macs(self) -> dict[str, int]:
-        return dict(sum((k.macs for timing in self.timings for k in timing.kernels), Counter()))
+        return dict(sum((timing.macs for timing in self.timings), Counter()))
 
     @property
     def host_macs(self) -> int:
         return sum(op.macs for op in self.host_ops)
 
-    @property
+    @cached_property
     def dram_needed_bytes(self) -> int:
         """All weights, and the inputs, outputs and scratch of the subgraph that has the most."""
         programs = [timing.verified.program for timing in self.timings]
@@ -213,7 +213,7 @@ class Report(ShownAsPage):
             "subgraphs": [_subgraph(timing) for timing in self.timings],
             "host_ops": [asdict(op) for op in self.host_ops],
             "users_converters": dict(self.users_converters),
-            "layers": [asdict(layer) for layer in layers],
+            "layers": [layer.to_dict() for layer in layers],
         }
 
 

@@ -87,13 +87,18 @@ class Walk:
         known: Mapping[str, Known],
         strategy: Strategy,
         blocks: Sequence[Block] = (),
+        wanted: Iterable[str] = (),
     ) -> None:
-        """Of each of the `blocks`, only the body is visited."""
+        """Of a block, only the body is visited. The `wanted` values are looked up afterwards."""
         self._known = known
         self.turns: list[Turn] = []
         self.strategy = strategy
         self.builder = Builder(strategy.chip, strategy.precision, strategy.techniques)
-        self.values = {name: self._given(what) for name, what in known.items()}
+        pending = _with_blocks(operators, blocks)
+        unread = _only_stacked(pending) - set(wanted) if blocks else set()
+        self.values = {
+            name: self._given(what) for name, what in known.items() if name not in unread
+        }
         self.growths: Growths | None = None
         self.fed: dict[str, Value] = {}  # by label, in the place of the inputs or beside them
         if strategy.step:
@@ -113,7 +118,7 @@ class Walk:
         # The given values that would settle some of that. A few integers are worth a build each.
         self.decisive: set[str] = set()
         self._sources = {n: {n} for n, value in self.values.items() if _is_a_setting(value)}
-        self._pending = _with_blocks(operators, blocks)[::-1]
+        self._pending = pending[::-1]
         self._operators = len(self._pending)
         while self._pending:
             item = self._pending.pop()
@@ -305,6 +310,15 @@ def _with_blocks(operators: Iterable[SourceOp], blocks: Sequence[Block]) -> list
     """Each block in the place of its operators."""
     places = {op: block for block in blocks for turn in block.turns for op in turn}
     return list(dict.fromkeys(places.get(op, op) for op in operators))
+
+
+def _only_stacked(items: Sequence[SourceOp | Block]) -> set[str]:
+    """The constants that only the later turns of blocks read."""
+    blocks = [item for item in items if isinstance(item, Block)]
+    visited = [item for item in items if isinstance(item, SourceOp)]
+    visited += [op for block in blocks for op in block.turns[0]]
+    read = {name for op in visited for name in op.reads}
+    return {name for block in blocks for names in block.stacked for name in names} - read
 
 
 def _is_a_setting(value: Value) -> bool:
