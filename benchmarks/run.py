@@ -144,10 +144,14 @@ def decoders(_: Path) -> Table:
     small = json.loads((HERE.parent / "models" / "llama-8b" / "config.json").read_text())
     large = small | {"hidden_size": 8192, "intermediate_size": 28672}
     large |= {"num_hidden_layers": 80, "num_attention_heads": 64}
+    largest = small | {"hidden_size": 16384, "intermediate_size": 53248}
+    largest |= {"num_hidden_layers": 126, "num_attention_heads": 128}
     points = [
         ("8B", small, "model", 4096),
         ("8B", small, "int4", 4096),
+        ("8B", small, "model", 131072),
         ("70B", large, "int4", 1024),
+        ("405B", largest, "model", 4096),
     ]
     for name, config, weights, prompt in points:
         taken, megabytes = in_a_new_process(_estimate_decoder, config, weights, prompt)

@@ -19,8 +19,8 @@ from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import dense_strides
 
 _SIZES_TRIED = 5
-_SIZES_TIMED = 2
-_CLOSE = 1.04
+_SIZES_TIMED = 3
+_CLOSE = 1.1
 
 
 def staged(

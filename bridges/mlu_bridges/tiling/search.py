@@ -14,6 +14,7 @@ from mlu_bridges.lowering.pipeline import pipeline
 from mlu_bridges.lowering.program import lower
 from mlu_bridges.tiling.cache import TilingCache
 from mlu_bridges.tiling.shortlist import Choice, shortlist
+from mlu_bridges.tiling.stage_costs import macs_of
 from mlu_bridges.tiling.tile import Tiling, tile
 from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
@@ -54,6 +55,9 @@ class Tiler:
         template = template_of(launch.kernel)
         if fault := self.cache.get("fault", template, lambda: fault_in(kernel)):
             raise AssertionError(f"The kernel of {launch.layer!r} is illegal: {fault}")
+        if launch.useful_macs is None and launch.kernel.products and _is_too_long(template, choice):
+            # Timing may abridge it, and would then only estimate them.
+            launch = replace(launch, useful_macs=macs_of(launch.kernel))
         return replace(launch, kernel=kernel)
 
     def best_choice(self, kernel: ir.Kernel) -> Choice | None:

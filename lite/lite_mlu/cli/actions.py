@@ -17,7 +17,7 @@ from lite_mlu.cli.forks import forked_map
 from lite_mlu.cli.job import Job, given_feeds, seeded_feeds
 from lite_mlu.cli.outputs import check_outputs, write_json
 from lite_mlu.cli.progress import clear, note
-from lite_mlu.language.generation.estimate import estimate_step
+from lite_mlu.language.generation.estimate import estimate_step, planned_step
 from lite_mlu.model import Model
 from lite_mlu.network import Input
 from lite_mlu.pages.comparison import comparison_page
@@ -106,7 +106,9 @@ def run(job: Job, reports: ReportFlags, output: Path | None) -> None:
     tables.show_report(result.report)
 
 
-def step(job: Job, reports: ReportFlags, context: int, new_tokens: int, batch: int) -> None:
+def step(
+    job: Job, reports: ReportFlags, emit: str | None, context: int, new_tokens: int, batch: int
+) -> None:
     def estimated(model: Model) -> Report:
         return estimate_step(model, context, new_tokens, batch)
 
@@ -115,7 +117,10 @@ def step(job: Job, reports: ReportFlags, context: int, new_tokens: int, batch: i
 
     report = estimated(job.model)
     _write_reports(reports, report, changes, job.origin())
-    tables.show_report(report)
+    if emit:
+        _emit(planned_step(job.model, context, new_tokens, batch)[0], emit, output=None)
+    else:
+        tables.show_report(report)
 
 
 def compile_model(job: Job, reports: ReportFlags, emit: str | None, output: Path | None) -> None:
@@ -144,11 +149,10 @@ def _print_kernels(build: Build) -> str:
     )
 
 
-_PRINTERS: dict[str, Callable[[Build], str]] = {
-    "graph": lambda build: print_graph(build.graph),
-    "kernel": _print_kernels,
-    "asm": lambda build: disassemble(build.program),
-}
+def _printed(build: Build, form: str, arguments: Mapping[str, int]) -> str:
+    if form == "asm":
+        return disassemble(build.program.with_arguments(arguments))
+    return print_graph(build.graph) if form == "graph" else _print_kernels(build)
 
 
 def _emit(plan: Plan, form: str, output: Path | None) -> None:
@@ -159,7 +163,7 @@ def _emit(plan: Plan, form: str, output: Path | None) -> None:
             raise Error(f"Only a model that is one subgraph can stand alone as a program.{cause}")
         save_program(plan.builds[0].program, output)
         return
-    parts = map(_PRINTERS[form], plan.builds)
+    parts = (_printed(build, form, plan.arguments) for build in plan.builds)
     text = "\n".join(f"# subgraph {number}\n{part}" for number, part in enumerate(parts))
     if output:
         write_text(output, text)

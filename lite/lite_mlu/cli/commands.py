@@ -17,6 +17,11 @@ _MODEL_HELP = "An ONNX, Paddle or .lmlu file, a Paddle or Hugging Face folder, o
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 OutputFile = Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Write the outputs.")]
 
+Emit = Annotated[
+    Literal["graph", "kernel", "asm"] | None,
+    typer.Option(help="Print the MLU graph, its kernels or the program."),
+]
+
 
 @app.command()
 @with_groups
@@ -42,10 +47,7 @@ def compile_(
     how: CompileFlags,
     data: InputFlags,
     reports: ReportFlags,
-    emit: Annotated[
-        Literal["graph", "kernel", "asm"] | None,
-        typer.Option(help="Print the MLU graph, its kernels or the program."),
-    ] = None,
+    emit: Emit = None,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -143,12 +145,13 @@ def step(
     ] = 4096,
     new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="In this step.")] = 1,
     batch: Annotated[int, typer.Option(min=1, metavar="N", help="Texts side by side.")] = 1,
+    emit: Emit = None,
 ) -> None:
     """Estimate one step of a language model, layer by layer."""
     from lite_mlu.cli import actions, job
 
     work = job.Job(path, chip, how, InputFlags(), reports.paths)
-    actions.step(work, reports, context, new_tokens, batch)
+    actions.step(work, reports, emit, context, new_tokens, batch)
 
 
 @app.command()

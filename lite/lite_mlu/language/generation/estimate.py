@@ -7,8 +7,10 @@ from typing import Any
 
 from lite_mlu.model import Model
 from lite_mlu.network.decoder import Decoder
+from lite_mlu.planning.plan import Plan
 from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.report import REPORT_VERSION, Report
+from mlu_sim.dtypes import Shape
 from mlu_sim.errors import Error
 
 
@@ -71,17 +73,21 @@ def positive(name: str, value: int) -> int:
 
 def estimate_step(model: Model, context: int, new_tokens: int = 1, batch: int = 1) -> Report:
     """One step, with the cache on the card. The `context` includes the new tokens."""
+    plan, shapes = planned_step(model, context, new_tokens, batch)
+    return replace(model.report_of([plan], shapes), keeps_cache=True)
+
+
+def planned_step(
+    model: Model, context: int, new_tokens: int, batch: int
+) -> tuple[Plan, dict[str, Shape]]:
     context, new = positive("context", context), positive("new_tokens", new_tokens)
     if new > context:
         raise Error(f"The context of {context:,} tokens has to include the {new:,} new ones.")
     shapes = model.shapes(decoder_of(model).shapes(positive("batch", batch), context - new, new))
-    if new == context:
-        return model.estimate(shapes)
     step = model.step(shapes)
-    if not (step and step.skips_its_padding):
+    if new < context and not (step and step.skips_its_padding):
         step = model.step_for_one_length(shapes)
-    plan = step.plan_at(context - new) if step else model.plan(shapes)
-    return replace(model.report_of([plan], shapes), keeps_cache=True)
+    return (step.plan_at(context - new) if step else model.plan(shapes)), shapes
 
 
 def cache_bytes(decoder: Decoder, batch: int, context: int) -> int:
