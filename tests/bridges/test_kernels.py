@@ -87,15 +87,6 @@ def test_tile_deals_rows_to_cores_and_carries_a_sum_that_it_cuts():
     """)
 
 
-@pytest.mark.parametrize("rotation", [1, 2])
-def test_a_rotated_loop_takes_every_tile_once(rotation):
-    tiling = Tiling({"m": 2, "n": 4, "k": 6}, Grid(1, 1), rotation=rotation)
-    kernel = scheduled(parse_kernel(PRODUCT), tiling)
-    assert f"loop rows, [m], rotation={rotation}" in print_kernel(kernel)
-    x, w = (floats(*kernel.operand[name].shape) for name in "xw")
-    np.testing.assert_allclose(run(kernel, {"x": x, "w": w}), x @ w.T, atol=1e-5)
-
-
 def test_buffer_copies_each_tile_in_the_loop_where_it_changes():
     tiled = tile(parse_kernel(PRODUCT), Tiling({"m": 2, "n": 4, "k": 6}, Grid(2, 1)))
     assert body_of(buffer(tiled)) == lines("""

@@ -218,7 +218,6 @@ class Loop:
     shared: bool = False
     first: int = 0
     stop: int | None = None
-    rotation: int = 0  # so many of the last tiles go before the first
 
 
 # Only `synchronize`, the last pass, adds waits.

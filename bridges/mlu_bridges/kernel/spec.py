@@ -75,7 +75,6 @@ def _loop(loop: ir.Loop, kernel: ir.Kernel, entered: frozenset[Name]) -> Clauses
     yield loop.cores == 1 or not summed, f"The steps of the sum {loop.name} must be on one core."
     stop = kernel.tiles(loop) if loop.stop is None else loop.stop
     yield 0 <= loop.first < stop <= kernel.tiles(loop), f"The loop {loop.name} must have tiles."
-    yield not (summed and loop.rotation), f"The steps of the sum {loop.name} must be in order."
 
 
 def _stage(stage: ir.Stage, kernel: ir.Kernel) -> Clauses:

@@ -58,8 +58,6 @@ class Position:
         only_turn = count == 1 or _runs_at_most_once(loop, kernel)
         turn = (0 if only_turn else Variable(loop.name)) + loop.first
         number = turn * loop.cores + _rank_in_loop(loop, kernel)
-        if loop.rotation:
-            number = (number + kernel.tiles(loop) - loop.rotation) % kernel.tiles(loop)
         starts, extents = dict(self.starts), dict(self.extents)
         tiles_within = kernel.tiles(loop)
         for axis in (kernel.axis[name] for name in loop.axes):

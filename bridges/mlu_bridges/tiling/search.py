@@ -1,7 +1,6 @@
 """Chooses a kernel's tiling: a shortlist by estimate, then the fastest in the timing model."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from mlu_bridges.kernel import ir
@@ -109,7 +108,7 @@ class Tiler:
             return 0
 
         def find() -> int:
-            if _bears_out(self._timing(template, 0).cycles, choices, self.chip):
+            if _bears_out(self._timing(template, 0).cycles, choices[0], self.chip):
                 return 0
             return min(range(len(choices)), key=lambda rank: self._timing(template, rank).cycles)
 
@@ -134,11 +133,8 @@ def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
     return math.prod(tiles) > _LONGEST_TIMED
 
 
-def _bears_out(cycles: int, choices: Sequence[Choice], chip: Chip) -> bool:
+def _bears_out(cycles: int, first: Choice, chip: Chip) -> bool:
     """Whether the estimate is so right about the first that the others need no timing."""
     low, high = _AS_ESTIMATED
-    # It cannot see a rotation, or DRAM's turns between reads and writes.
-    is_blind = any(choice.tiling.rotation for choice in choices) or kind_of(chip, DRAM)
-    return (
-        not is_blind and cycles >= _SHORTEST_TRUSTED and low <= cycles / choices[0].cycles <= high
-    )
+    is_blind = kind_of(chip, DRAM)  # it cannot see the turns between reads and writes
+    return not is_blind and cycles >= _SHORTEST_TRUSTED and low <= cycles / first.cycles <= high

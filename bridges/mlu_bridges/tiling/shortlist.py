@@ -1,15 +1,13 @@
 """The few tilings of a kernel that the estimate likes best."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mlu_bridges.kernel import ir
-from mlu_bridges.lowering.pipeline import BANKS
 from mlu_bridges.tiling.candidates import fitting_tiles, grids_for
 from mlu_bridges.tiling.estimate import Estimate
-from mlu_bridges.tiling.tile import Tiling, ends_in_a_sliver
+from mlu_bridges.tiling.tile import Tiling
 from mlu_sim.chip import Chip
 
 _FINALISTS = 3
@@ -23,13 +21,7 @@ class Choice(NamedTuple):
 
 def shortlist(template: ir.Kernel, chip: Chip) -> list[Choice]:
     """The best first."""
-    choices = _estimated(template, chip, fine=False) or _estimated(template, chip, fine=True)
-    if not choices or not ends_in_a_sliver(template, choices[0].tiling):
-        return choices
-    # A core waits longest for its first banks, and a sliver fills one sooner than a full tile.
-    tiling, cycles = choices[0]
-    rotations = range(1, BANKS + 1)
-    return choices + [Choice(replace(tiling, rotation=n), cycles) for n in rotations]
+    return _estimated(template, chip, fine=False) or _estimated(template, chip, fine=True)
 
 
 def _estimated(kernel: ir.Kernel, chip: Chip, fine: bool) -> list[Choice]:

@@ -14,7 +14,6 @@ from mlu_sim.isa.notation import Name
 Side: TypeAlias = Literal["rows", "columns"]
 SIDES: tuple[Side, ...] = ("rows", "columns")
 SUMS = Name("sums")
-_SLIVER = 0.25  # of a full tile
 
 
 class Grid(NamedTuple):
@@ -35,7 +34,6 @@ class Tiling:
     tile: Mapping[Name, int]
     grid: Grid
     single: frozenset[Name] = frozenset()  # the tensors that have to do with one bank
-    rotation: int = 0  # of the inner loop
 
 
 def other(side: Side) -> Side:
@@ -55,20 +53,10 @@ def tile(kernel: ir.Kernel, tiling: Tiling) -> ir.Kernel:
     kernel = _with_sum_loop(replace(kernel, axes=axes))
     body = kernel.body
     outer, inner = _dealing_loops(kernel, tiling.grid)
-    for loop in (replace(inner, rotation=tiling.rotation), outer):
+    for loop in (inner, outer):
         if loop.cores > 1 or kernel.tiles(loop) > 1:
             body = (replace(loop, body=body),)
     return replace(kernel, body=body)
-
-
-def ends_in_a_sliver(kernel: ir.Kernel, tiling: Tiling) -> bool:
-    """Whether every core's last tile of the inner loop is much smaller than the others."""
-    side = other(tiling.grid.outer)
-    cut = [axis for axis in kernel.axes_with(side) if tiling.tile[axis.name] < axis.size]
-    if len(cut) != 1 or tiling.grid.cores_along(side) > 1:
-        return False
-    extent = tiling.tile[cut[0].name]
-    return 0 < cut[0].size % extent <= _SLIVER * extent
 
 
 def _dealing_loops(kernel: ir.Kernel, grid: Grid) -> list[ir.Loop]:
@@ -105,11 +93,11 @@ def running_sums(kernel: ir.Kernel) -> ir.Buffer | None:
         return None
     stage = kernel.stages[-1]
     return ir.Buffer(
-        SUMS, _type_of_sums(stage, kernel), kernel.operand[stage.out].dims, carried=True
+        SUMS, type_of_sums(stage, kernel), kernel.operand[stage.out].dims, carried=True
     )
 
 
-def _type_of_sums(stage: ir.Stage, kernel: ir.Kernel) -> DType:
+def type_of_sums(stage: ir.Stage, kernel: ir.Kernel) -> DType:
     if isinstance(stage, ir.Reduce):
         return stage.formula.result_register([kernel.operand[name].dtype for name in stage.inputs])
     assert isinstance(stage, ir.Product)
