@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_bridges.builder import Builder
+from mlu_bridges.converters.enlarging import enlarged, period_of
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, attribute, axis_of, bridge, constraint, valid
 from mlu_sim import limits
@@ -140,9 +141,18 @@ def resize(graph: Builder, op: Op) -> Node:
     nearest = op.get("mode", "nearest") == "nearest"
     op.ignore(1, "extrapolation_value")  # they are for cropping
     op.ignore(*_BY_MODE)
-    for axis, stretch in sorted(_stretches(op).items(), reverse=True):
-        if stretch.scale == 1 and stretch.before == stretch.after:
-            continue
+    stretches = {
+        axis: stretch
+        for axis, stretch in sorted(_stretches(op).items(), reverse=True)
+        if (stretch.scale, stretch.before) != (1, stretch.after)
+    }
+    if not nearest and x.size and stretches:
+        periods = {
+            axis: period_of(*_neighbours(op, own), own.before) for axis, own in stretches.items()
+        }
+        if None not in periods.values():
+            return enlarged(graph, x, {axis: own for axis, own in periods.items() if own})
+    for axis, stretch in stretches.items():
         if nearest:
             x = graph.gather(x, graph.const(_nearest(op, stretch)), axis)
             continue

@@ -7,7 +7,7 @@ import numpy as np
 from mlu_bridges import scattering
 from mlu_bridges.builder import Builder
 from mlu_bridges.converters.movement import flat_indices
-from mlu_bridges.graph import Node
+from mlu_bridges.graph import Broadcast, Node
 from mlu_bridges.registry import Op, axis_of, bridge, constant, valid
 from mlu_bridges.window import steps_of
 from mlu_sim import limits
@@ -67,10 +67,26 @@ def scatter_elements(graph: Builder, op: Op) -> Node:
         tuples[axis] = indices.constant.array()
         places = flat_indices(graph, graph.const(np.moveaxis(tuples, 0, -1)), data.shape)
     else:
-        limits.check_tensor("The table of places", data.shape, INT64.itemsize)
-        numbers = graph.const(np.arange(data.size).reshape(data.shape))
+        lead = _axes_that_vary(graph, indices, data, axis)
+        if indices.size and lead < data.rank:
+            first = graph.slice(indices, dict.fromkeys(range(lead, data.rank), range(1)))
+            indices = graph.reshape(first, indices.shape[:lead])
+        rows = data.shape[: indices.rank]
+        limits.check_tensor("The table of places", rows, INT64.itemsize)
+        numbers = graph.const(np.arange(math.prod(rows)).reshape(rows))
         places = graph.gather_along(numbers, indices, axis)
-    return _scattered(graph, op, places, width=1)
+    return _scattered(graph, op, places, width=math.prod(data.shape[indices.rank :]))
+
+
+def _axes_that_vary(graph: Builder, indices: Node, data: Node, axis: int) -> int:
+    """After so many, the indices are only expanded over whole rows of the data."""
+    source = graph.operators.get(indices.name)
+    if not isinstance(source, Broadcast):
+        return data.rank
+    given = graph.nodes[source.x].shape
+    given = (1,) * (data.rank - len(given)) + given
+    varying = (i for i in range(data.rank) if given[i] > 1 or indices.shape[i] != data.shape[i])
+    return max([axis, *varying]) + 1
 
 
 @bridge("MaxUnpool", needs=[constant("The output's shape", 2)])

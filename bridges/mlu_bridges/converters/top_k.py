@@ -1,16 +1,19 @@
 """TopK by comparing all pairs, once a long axis has been narrowed down.
 
-The best k elements all lie in the k runs whose own best are best.
+The best k elements all lie in the k runs whose own best are best. A large k is sorted instead.
 """
 
 import math
 
 from mlu_bridges.builder import Builder
+from mlu_bridges.converters.sorting import best_positions
 from mlu_bridges.graph import Node
-from mlu_bridges.registry import Op, axis_of, bridge, constant, constraint, valid
+from mlu_bridges.registry import Op, axis_of, bridge, constant, valid
 from mlu_sim.dtypes import INT32, INT64, is_float, value_range
 from mlu_sim.formula import Term, apply
 from mlu_sim.isa.index import ceil_div
+
+_MOST_PAIRS = 1 << 21  # beyond these, the many small kernels of a sorting network take less time
 
 
 def _longest_ranked(k: int) -> int:
@@ -84,19 +87,14 @@ def _axis_and_k(op: Op) -> tuple[int, int]:
     return axis_of(op.get("axis", -1), op[0].rank), k
 
 
-@constraint("It must compare at most 2^30 pairs at once: up to (4K)² for each row.")
-def _few_pairs(op: Op) -> str | None:
-    axis, k = _axis_and_k(op)
-    length = op[0].shape[axis]
-    pairs = op[0].size // max(length, 1) * min(length, _longest_ranked(k)) ** 2
-    return f"it would compare {pairs:,}" if pairs > 1 << 30 else None
-
-
-@bridge("TopK", needs=[constant("K", 1), _few_pairs])
+@bridge("TopK", needs=[constant("K", 1)])
 def top_k(graph: Builder, op: Op) -> list[Node]:
     x = op[0]
     op.ignore("sorted")  # without it any order will do
     axis, k = _axis_and_k(op)
     valid(0 <= k <= x.shape[axis], f"K is {k}, and the axis has {x.shape[axis]} elements.")
-    positions = _positions(graph, x, axis, k, bool(op.get("largest", 1)))
+    ranked = min(x.shape[axis], _longest_ranked(k))
+    pairs = x.size // max(x.shape[axis], 1) * ranked**2
+    find = best_positions if k and ranked > 64 and pairs > _MOST_PAIRS else _positions
+    positions = find(graph, x, axis, k, bool(op.get("largest", 1)))
     return [graph.gather_along(x, positions, axis), graph.cast(positions, INT64)]

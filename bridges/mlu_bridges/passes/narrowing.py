@@ -16,6 +16,7 @@ from mlu_bridges.graph import (
     Operator,
     Pool,
     Reshape,
+    Slice,
     Transpose,
     keeps_scale,
 )
@@ -27,6 +28,7 @@ from mlu_sim.formula import Formula
 from mlu_sim.isa.notation import Name
 
 _PRODUCT = Formula.of(operator.mul, 2)
+_NEARLY_ALL = 0.8
 _ONE = np.ones((), FLOAT32)
 
 
@@ -89,12 +91,14 @@ def _sources(graph: Rewriter, mover: Operator, op: Map, factors: Array) -> dict[
         ends = np.cumsum([graph.nodes[name].shape[mover.axis] for name in mover.inputs])
         parts = dict(zip(mover.inputs, np.split(factors, ends[:-1], mover.axis), strict=True))
         return parts if len(parts) == len(mover.inputs) else {}
-    if not isinstance(mover, Transpose | Reshape | Gather | Pool):
+    if not isinstance(mover, Transpose | Reshape | Slice | Gather | Pool):
         return {}
     x, out = graph.nodes[mover.x], graph.nodes[op.out]
     if isinstance(mover, Gather):
         keeps_axes = x.rank == out.rank and not mover.along and mover.axis not in varying
         allowed = out.size >= x.size and (factors is _ONE or keeps_axes)
+    elif isinstance(mover, Slice):
+        allowed = factors is _ONE and out.size >= _NEARLY_ALL * x.size
     else:
         allowed = varying <= {1} if isinstance(mover, Pool) else factors is _ONE
     gains = allowed and keeps_scale(mover, 1) and _is_computed(graph, mover.x)
