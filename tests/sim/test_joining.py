@@ -64,7 +64,7 @@ NETS = {
 }
 
 
-@pytest.mark.parametrize("chip", [TINY_CHIP, None])
+@pytest.mark.parametrize("chip", [TINY_CHIP | {"dram.kind": "ideal"}, None])
 @pytest.mark.parametrize("name", NETS)
 def test_compiled_layers_are_joined_and_exact(name, chip):
     net = NETS[name]

@@ -11,7 +11,7 @@ from mlu_bridges.cross_layer.groups import Cut, Group
 from mlu_bridges.cross_layer.shared_axes import MemoryAxis, SharedAxis, Span, Use
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Address, Launch, Turns
-from mlu_bridges.memory.allocation import Life, Scratch
+from mlu_bridges.memory.allocation import Life, Need, Scratch
 from mlu_bridges.tiling.stage_costs import macs_of
 from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import Index, Variable, ceil_div
@@ -92,7 +92,7 @@ class Chunked:
             size = life.size
             for chunks in self._chunks:
                 size = size // chunks.shared_axis.along[life.owner].size * chunks.room(life.owner)
-            return life._replace(size=size, urgent=True)
+            return life._replace(size=size, need=Need.COUNTED_ON)
         group, turns, idle = self.group.turns, life.turns, life.idle
         if not (turns.start < group.stop and group.start < turns.stop):
             return life

@@ -32,6 +32,7 @@ class Node:
     """A `filter` is a constant that is bound for the matrix unit.
 
     A constant or an input with a `block` is another tensor in each turn of that block.
+    A filter with a `panel` lies in DRAM in panels of so many positions of its innermost axis.
     """
 
     kind: Literal["tensor", "const", "filter"]
@@ -41,6 +42,7 @@ class Node:
     layout: Layout
     constant: Constant | None = None
     block: int | None = None
+    panel: int | None = None
 
     @property
     def rank(self) -> int:

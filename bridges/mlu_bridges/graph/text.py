@@ -26,11 +26,11 @@ from mlu_sim.isa.notation import (
 )
 
 _GRAMMAR = """
-start: NAME NAME ":" NAME indices layout block -> node
+start: NAME NAME ":" NAME indices layout settings -> node
      | NAME "=" NAME arguments -> operator
      | NAME STRING "=" NAME -> port
      | NAME ":" arguments -> declaration
-block: ("@" arguments)?
+settings: ("@" arguments)?
 layout: (NAME | indices)?
 """
 _NAMED_LAYOUTS: dict[str, Layout] = {"NCHW": (0, 1, 2, 3), "NHWC": (0, 2, 3, 1)}
@@ -52,8 +52,9 @@ def _spell_node(node: Node) -> str:
     names = {layout: f" {name}" for name, layout in _NAMED_LAYOUTS.items()}
     plain = "" if node.layout == row_major(node.rank) else f" {spell(node.layout)}"
     layout = names.get(node.layout, plain)
-    block = "" if node.block is None else f" @ block={node.block}"
-    return f"{node.kind} {node.name}: {node.dtype}{spell(node.shape)}{layout}{block}"
+    settings = spell_fields(node, skip=("kind", "name", "dtype", "shape", "layout", "constant"))
+    rest = f" @ {', '.join(settings)}" if settings else ""
+    return f"{node.kind} {node.name}: {node.dtype}{spell(node.shape)}{layout}{rest}"
 
 
 def _spell_operator(operator: Operator) -> str:
@@ -81,7 +82,7 @@ class _Lines(Values):
     def layout(self, given: object = None) -> object:
         return lookup(str(given), _NAMED_LAYOUTS, "layout") if isinstance(given, str) else given
 
-    def block(self, given: Arguments | None = None) -> dict[str, Any]:
+    def settings(self, given: Arguments | None = None) -> dict[str, Any]:
         return given.named if given else {}
 
     def declaration(self, word: str, arguments: Arguments) -> object:

@@ -75,6 +75,7 @@ class Tensor(Operand):
     """It lies in a memory that all cores reach. Outside its shape it has the value `fill`.
 
     If it is `held`, earlier kernels have put all its tiles into the cores that need them.
+    With a `panel`, its last dim is cut into pieces of that size, and these lie one after another.
     """
 
     shape: Shape
@@ -83,6 +84,22 @@ class Tensor(Operand):
     constant: bool = False
     fill: float = 0
     held: bool = False
+    panel: int | None = None
+
+    @property
+    def stored_strides(self) -> Shape:
+        """With panels, the last dim has two: from panel to panel, and within one."""
+        if self.panel is None:
+            return self.strides
+        *outer, width = self.shape
+        within = (stride // width * self.panel for stride in self.strides[:-1])
+        return (*within, math.prod(outer) * self.panel, 1)
+
+    def stored_extents(self, extents: Sequence[Ints]) -> list[Ints]:
+        """Those that go with `stored_strides`."""
+        if self.panel is None:
+            return list(extents)
+        return [*extents[:-1], (extents[-1] + (self.panel - 1)) // self.panel, self.panel]
 
 
 @dataclass(frozen=True)

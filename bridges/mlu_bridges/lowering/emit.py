@@ -81,7 +81,10 @@ class _Emitter:
         out, source = self.kernel.operand[copy.out], self.kernel.operand[copy.source]
         if isinstance(source, ir.Tensor):
             box = self._box(source.name, at)
-            return isa.Load(self._tile(out.name, at), box, source.fill, source.held)
+            tile = self._tile(out.name, at)
+            if source.panel:
+                tile, box = _from_panels(tile, box, source, self.kernel)
+            return isa.Load(tile, box, source.fill, source.held)
         if isinstance(out, ir.Tensor):
             return isa.Store(self._box(out.name, at), self._tile(source.name, at))
         return isa.Move(self._tile(out.name, at), self._tile(source.name, at))
@@ -172,6 +175,22 @@ class _Emitter:
         self, names: Sequence[Name], axes: Sequence[Name | None], at: Position
     ) -> tuple[Tile, ...]:
         return tuple(self._along(name, axes, at) for name in names)
+
+
+def _from_panels(tile: Tile, box: Box, tensor: ir.Tensor, kernel: ir.Kernel) -> tuple[Tile, Box]:
+    width, view = tensor.panel, box.view
+    assert width
+    *outer, column = box.origin
+    shape, strides = tuple(tensor.stored_extents(view.shape)), tensor.stored_strides
+    if kernel.tile[tensor.dims[-1].axis] > width:
+        extents = tuple(tensor.stored_extents(tile.shape))
+        tile = replace(tile, shape=extents, strides=(*tile.strides[:-1], width, 1))
+        return tile, Box(replace(view, shape=shape, strides=strides), (*outer, column // width, 0))
+    # The panels continue the first axis, so the tile keeps its form and the host need not copy it.
+    view = replace(
+        view, shape=(shape[0] * shape[-2], *shape[1:-2], width), strides=(*strides[:-2], 1)
+    )
+    return tile, Box(view, (column // width * shape[0] + outer[0], *outer[1:], 0))
 
 
 def _joined(tile: Tile, count: int) -> Tile:

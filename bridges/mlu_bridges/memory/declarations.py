@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from mlu_bridges.graph import Depthwise, Graph, Node
+import numpy as np
+
+from mlu_bridges.graph import Depthwise, Graph, Layout, Node
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.allocation import Allocation
 from mlu_bridges.memory.placement import Placement, block_variable
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
+from mlu_sim.isa.index import ceil_div
 from mlu_sim.isa.program import Buffer, Kernel, Parameter, Program, Repeat, Stack
 
 
@@ -70,12 +73,26 @@ def declare(placement: Placement, launches: Sequence[Launch]) -> Declarations:
     for node in graph.nodes.values():
         if node.constant and node.name in used:
             stored = node.constant.laid_out(node.layout)
+            if node.panel:
+                stored = _in_panels(node.constant, node.layout, node.panel)
+                useful[node.name] = node.size * node.dtype.itemsize
             buffer = Buffer(node.name, node.kind, node.dtype, stored.shape, useful.get(node.name))
             members = declared.by_turn(buffer, node.block, [node.kind] * stored.turns)
             declared.constants += members
             for turn, member in enumerate(members):
                 declared.data[str(member.memory)] = partial(_values, stored, turn)
     return declared
+
+
+def _in_panels(constant: Constant, layout: Layout, width: int) -> Constant:
+    *outer, columns = (constant.shape[axis] for axis in layout)
+    count = ceil_div(columns, width)
+
+    def cut(array: Array) -> Array:
+        padded = np.pad(array.transpose(layout), [*[(0, 0)] * len(outer), (0, -columns % width)])
+        return np.ascontiguousarray(np.moveaxis(padded.reshape(*outer, count, width), -2, 0))
+
+    return constant.derived(("panels", layout, width), constant.dtype, (count, *outer, width), cut)
 
 
 def _values(constant: Constant, turn: int) -> Array:

@@ -9,7 +9,7 @@ from mlu_bridges.graph import Graph, Layout, Node, Operator, row_major
 from mlu_bridges.graph.reshaping import layouts_for_reshape, reshaped_strides
 from mlu_bridges.memory.carrying import written_into_carries
 from mlu_sim import limits
-from mlu_sim.dtypes import Shape
+from mlu_sim.dtypes import DType, Shape
 from mlu_sim.formula import IDENTITY
 from mlu_sim.isa.index import Index, Variable
 from mlu_sim.isa.notation import Name
@@ -27,6 +27,12 @@ class Placement:
     blocks: dict[Name, int] = field(default_factory=dict)  # of the work that is in one
     outputs: dict[str, Name] = field(default_factory=dict)  # the owner of each output
     kept: dict[Name, ops.Append] = field(default_factory=dict)  # the outputs that are states
+
+    def scratch(self, dtype: DType, shape: Shape) -> Name:
+        """A new node, for what one kernel of an operator passes to the next."""
+        name = Name(f"partials{len(self.nodes)}")
+        self.nodes[name] = Node("tensor", name, dtype, shape, row_major(len(shape)))
+        return name
 
 
 def place(graph: Graph) -> Placement:

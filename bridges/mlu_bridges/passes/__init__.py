@@ -14,6 +14,7 @@ from mlu_bridges.passes.depthwise import shift_depthwise
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.narrowing import narrow_early
+from mlu_bridges.passes.panels import lay_in_panels
 from mlu_bridges.passes.repeats import merge_repeats
 from mlu_bridges.passes.scales import propagate_scales
 from mlu_bridges.techniques import Techniques
@@ -44,6 +45,7 @@ def pipeline_for(chip: Chip, techniques: Techniques) -> list[Pass]:
         Pass("shift-depthwise", partial(shift_depthwise, chip=chip)),
         Pass("find-axpy", find_axpy),
         Pass("assign-layouts", assign_layouts),
+        Pass("lay-in-panels", partial(lay_in_panels, chip=chip)),
         Pass("hoist-invariants", hoist_invariants),
     ]
 

@@ -45,6 +45,7 @@ class Draft:
             strides=tuple(stride for _, _, stride in kept),
             constant=self._nodes[Name(view.memory)].constant is not None,
             fill=fill,
+            panel=self._nodes[Name(view.memory)].panel,
         )
         self._tensors.append(tensor)
         self._addresses[tensor.name] = Address(view.memory, view.offset)

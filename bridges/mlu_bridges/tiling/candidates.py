@@ -155,6 +155,10 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int
         if isinstance(stage, ir.Product) and stage.most_terms:
             terms = math.prod(tile[axis.name] for axis in kernel.axes_with("sum"))
             fits &= terms <= stage.most_terms
+    for tensor in (tensor for tensor in kernel.tensors if tensor.panel):
+        fits &= tile[tensor.dims[-1].axis] % tensor.panel == 0
+    for axis in (axis for axis in kernel.axes if axis.in_parts):
+        fits &= tile[axis.name] == 1
     fits &= (fits & surely_fits).cumsum(-1) <= _CUTS_OF_A_SUM
     return {name: np.broadcast_to(tile[name], sides)[fits] for name in tile}, int(fits.sum())
 

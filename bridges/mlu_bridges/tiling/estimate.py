@@ -169,19 +169,19 @@ class Estimate:
         kernel = self.kernel
         chip = self.chip
         size = tensor.dtype.itemsize
-        extents = tensor.extents(self.tile)
-        strides = list(tensor.strides)
+        extents = tensor.stored_extents(tensor.extents(self.tile))
+        strides = list(tensor.stored_strides)
         if not route_of(tensor, kernel):  # it is gathered from
             strides = [stride or costs.SCATTERED for stride in strides]
         run = costs.run_length(extents, strides, dense_strides(extents))
-        inside = list(map(np.minimum, extents, tensor.shape))
+        inside = list(map(np.minimum, extents, tensor.stored_extents(tensor.shape)))
         axes = (kernel.axis[name] for name in tensor.axes)
         return _Copy(
             tensor,
             follows=frozenset(axis.role for axis in axes if axis.size > 1),
             port_cycles=costs.port_cycles(chip, math.prod(extents), size, run),
             access=costs.access(chip, tensor.memory, inside, strides, size),
-            across_rows=self._dense_side(tensor),
+            across_rows=None if tensor.panel else self._dense_side(tensor),
         )
 
     def _dense_side(self, tensor: ir.Tensor) -> Side | None:

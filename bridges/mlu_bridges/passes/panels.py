@@ -1,0 +1,44 @@
+"""Lays filters out in the order of their tiles, where DRAM would lose time on short runs.
+
+A panel is as wide as the array and holds the whole sum, so any tile is a few long runs.
+"""
+
+import math
+from dataclasses import replace
+
+from mlu_bridges.graph import Graph, MatMul, Node
+from mlu_bridges.lowering.pipeline import BANKS
+from mlu_sim.chip import Chip
+from mlu_sim.dtypes import FLOAT32
+from mlu_sim.isa.operands import DRAM
+from mlu_sim.timing.costs import kind_of
+
+_SHALLOW = 8  # blocks of the array; a tile is seldom deeper, unless it takes the whole sum
+_MOST_IN_A_BYTE = 2
+_SPARE = 4  # times its least tile, for what goes with it
+
+
+def lay_in_panels(graph: Graph, chip: Chip) -> Graph:
+    kind, width = kind_of(chip, DRAM), chip.matrix.cols
+    depth = _SHALLOW * chip.matrix.rows
+    if not (kind and depth < kind.opening):
+        return graph
+    nodes = dict(graph.nodes)
+    for op in (op for op in graph.operators if isinstance(op, MatMul)):
+        w = nodes[op.w]
+        columns = w.shape[0]
+        is_matrix = w.kind == "filter" and w.rank == 1 + op.depth_axes
+        if is_matrix and columns > width and w.size // columns >= depth and _has_room(op, w, chip):
+            for part in (nodes[name] for name in (op.w, *op.w_extras)):
+                if part.shape[0] == columns and part.size > columns:
+                    layout = (*range(1, part.rank), 0)
+                    nodes[part.name] = replace(part, layout=layout, panel=width)
+    return replace(graph, nodes=nodes)
+
+
+def _has_room(op: MatMul, w: Node, chip: Chip) -> bool:
+    """A tile takes whole panels, and whole blocks of narrow weights."""
+    weights = chip.matrix.cols * math.prod(w.shape[2:])
+    stored = BANKS * weights * w.dtype.itemsize
+    widened = weights * FLOAT32.itemsize * _MOST_IN_A_BYTE if op.widen else 0
+    return _SPARE * (stored + widened) <= min(chip.nram_bytes, chip.wram_bytes)
