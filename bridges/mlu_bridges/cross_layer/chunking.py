@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from mlu_bridges.cross_layer.chunks import Chunked
 from mlu_bridges.cross_layer.groups import Group, groups_of, singly
-from mlu_bridges.cross_layer.staging import staged
+from mlu_bridges.cross_layer.staging import Room, staged
 from mlu_bridges.graph import Node
 from mlu_bridges.kernel.launch import Launch
-from mlu_bridges.memory.allocation import Life, Scratch, allocate, gsram_capacity
+from mlu_bridges.memory.allocation import Life, Need, Scratch, allocate, gsram_capacity
 from mlu_bridges.techniques import Techniques
 from mlu_bridges.tiling.search import Tiler
 from mlu_sim.isa.notation import Name
@@ -52,17 +52,18 @@ def _grouped(
     lives = scratch.lives()
     addresses = allocate(lives, chip).addresses
     resident = {owner for owner, address in addresses.items() if address.memory == GSRAM}
-    taken = [0] * len(launches)
+    rooms = [Room(gsram_capacity(chip), 0)] * len(launches)
     for life in (life for life in lives if life.owner in resident):
         for turn in life.taken:
-            taken[turn] += life.size
+            free, evictable = rooms[turn]
+            rooms[turn] = Room(free - life.size, evictable + life.size * (life.need is Need.SLIGHT))
     placed: list[Launch] = []
     groups = []
     found = groups_of(launches, scratch, resident, chip) if techniques.groups else singly(launches)
     for group in found:
         members, cuts = [launches[turn] for turn in group.turns], group.cuts
         if techniques.staging and not cuts and members[0].is_fixed:
-            room = gsram_capacity(chip) - taken[group.turns.start]
+            room = rooms[group.turns.start]
             members, cuts = staged(members[0], resident, room, nodes, tiler) or (members, cuts)
         groups.append(Group(range(len(placed), len(placed) + len(members)), cuts))
         placed += members

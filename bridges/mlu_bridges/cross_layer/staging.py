@@ -6,6 +6,7 @@ bytes do. A panel of rows that is first copied into gsram is read from DRAM once
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from mlu_bridges.cross_layer.groups import Cut
 from mlu_bridges.cross_layer.shared_axes import SharedAxis, cuttable_axes
@@ -21,10 +22,18 @@ from mlu_sim.isa.operands import dense_strides
 _SIZES_TRIED = 5
 _SIZES_TIMED = 3
 _CLOSE = 1.1
+_LEAST_GAIN = 8  # times what the copy adds, if every core had fetched the rows for itself
+
+
+class Room(NamedTuple):
+    """In gsram, in bytes."""
+
+    free: int
+    evictable: int  # of tensors that would only lose a trip to DRAM
 
 
 def staged(
-    launch: Launch, resident: set[str], room: int, nodes: dict[Name, Node], tiler: Tiler
+    launch: Launch, resident: set[str], room: Room, nodes: dict[Name, Node], tiler: Tiler
 ) -> tuple[list[Launch], Sequence[Cut]] | None:
     """A copy and the product, and how to cut them. The copy's result is added to `nodes`."""
     kernel, chip = launch.kernel, tiler.chip
@@ -34,22 +43,27 @@ def staged(
     x = kernel.operand[stage.x]
     rows = next((axis for axis in cuttable_axes(kernel) if axis in x.axes), None)
     x_bytes = x.tile_bytes(kernel.tile)
-    if not isinstance(x, ir.Tensor) or rows is None or x_bytes <= chip.nram_bytes:
+    if not isinstance(x, ir.Tensor) or rows is None:
+        return None
+    copy_cycles = x_bytes / chip.dram.streamed_per_cycle
+    overhead = chip.dram.latency + 2 * chip.barrier_cycles
+    if copy_cycles * (chip.cores - 1) <= _LEAST_GAIN * overhead:
         return None
     size = kernel.axis[rows].size
-    most_rows = room * size // x_bytes
+    most_rows = sum(room) * size // x_bytes
     if not most_rows:
         return None
     on_chip = {name for name, own in launch.addresses.items() if own.memory in resident}
-    copy_cycles = x_bytes / chip.dram.streamed_per_cycle
 
     def cycles(tile: int, measure: Callable[[ir.Kernel], float]) -> float:
         def chunk(count: int) -> float:
             product = measure(_variant(kernel, rows, count, {x.name, *on_chip}))
-            return product + chip.dram.latency + 2 * chip.barrier_cycles
+            return product + overhead
 
         whole, rest = divmod(size, tile)
-        return float(whole * chunk(tile) + (chunk(rest) if rest else 0) + copy_cycles)
+        evicts = x_bytes * tile > room.free * size
+        trips = 2 * evicts * room.evictable / chip.dram.streamed_per_cycle
+        return float(whole * chunk(tile) + (chunk(rest) if rest else 0) + copy_cycles + trips)
 
     whole = _variant(kernel, rows, size, on_chip)
     best_case = tiler.estimated_cycles(_variant(kernel, rows, size, {x.name, *on_chip}))

@@ -1,11 +1,13 @@
 """Gives each intermediate tensor an address: in gsram while there is room, or else in DRAM."""
 
+import enum
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlu_bridges.graph import Node
+from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Address, Launch, Turns
 from mlu_bridges.lowering.layout import capacity
 from mlu_sim.chip import Chip
@@ -14,13 +16,22 @@ from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import DRAM, GSRAM, SRAM
 
 _ALIGNMENT = 64
+_WIDE = 512  # columns
+
+
+class Need(enum.IntEnum):
+    """For a place in gsram."""
+
+    SLIGHT = 0
+    REREAD = 1  # each cluster reads it for itself
+    COUNTED_ON = 2  # by a group, or a staged product
 
 
 class Life(NamedTuple):
     owner: str
     size: int
     turns: range  # of the launches during which its bytes are taken
-    urgent: bool = False  # whether a group counts on its being in gsram
+    need: Need = Need.SLIGHT
     idle: range = range(0)  # within those: after a carried value's last read, until its next write
 
     @property
@@ -38,6 +49,7 @@ class Scratch:
         self.elements = {str(name): node.size for name, node in nodes.items()}
         self.sizes = {str(name): node.size * node.dtype.itemsize for name, node in nodes.items()}
         self.turns: dict[str, range] = {}
+        self._reread = {owner for launch in launches for owner in _reread_by(launch)}
         self._idle: dict[str, range] = {}
         touched: dict[str, int] = {}
         # What a loop touches lives through all of it.
@@ -61,10 +73,19 @@ class Scratch:
                 touched[owner] = turn
 
     def lives(self) -> list[Life]:
-        return [
-            Life(owner, self.sizes[owner], turns, idle=self._idle.get(owner, range(0)))
-            for owner, turns in self.turns.items()
-        ]
+        def life(owner: str, turns: range) -> Life:
+            need = Need.REREAD if owner in self._reread else Need.SLIGHT
+            return Life(owner, self.sizes[owner], turns, need, self._idle.get(owner, range(0)))
+
+        return [life(owner, turns) for owner, turns in self.turns.items()]
+
+
+def _reread_by(launch: Launch) -> Iterator[str]:
+    """The rows of a wide product."""
+    for stage in launch.kernel.products[:1]:
+        is_wide = launch.kernel.axis[stage.columns].size >= _WIDE
+        if isinstance(stage, ir.MatMul) and is_wide and len(launch.kernel.products) == 1:
+            yield launch.addresses[stage.x].memory
 
 
 class Arena:
@@ -104,12 +125,10 @@ def gsram_capacity(chip: Chip) -> int:
 
 
 def allocate(lives: Iterable[Life], chip: Chip) -> Allocation:
-    """The large ones go first, which leaves the fewest gaps."""
+    """Of those with the same need, the large ones go first, which leaves the fewest gaps."""
     arenas = {GSRAM: Arena(gsram_capacity(chip)), DRAM: Arena(float("inf"))}
     addresses: dict[str, Address] = {}
-    for life in sorted(
-        lives, key=lambda own: (not own.urgent, -own.size, own.turns.start, own.owner)
-    ):
+    for life in sorted(lives, key=lambda own: (-own.need, -own.size, own.turns.start, own.owner)):
         for memory, arena in arenas.items():
             start = arena.allocate(round_up(life.size, _ALIGNMENT), life.taken)
             if start is not None:
