@@ -39,24 +39,35 @@ def cycles_at(amount: Ints, per_cycle: float) -> Ints:
     return np.ceil(cycles).astype(np.int64) if isinstance(cycles, np.ndarray) else math.ceil(cycles)
 
 
-def matrix_cycles(chip: Chip, number_format: str, gemm: Gemm) -> Ints:
+def _passes(chip: Chip, gemm: Gemm) -> Ints:
+    """How often the array is filled anew."""
     matrix = chip.matrix
     m, n, k, groups, count = gemm
-    if matrix.dataflow == "ws":
-        # Small groups share a pass, as blocks on the array's diagonal.
-        abreast = larger(smaller(matrix.rows // k, matrix.cols // n), 1)
-        passes = ceil_div(groups, abreast) * ceil_div(k, matrix.rows) * ceil_div(n, matrix.cols)
-        streamed = m
-        preload = matrix.rows
-    else:
-        passes = groups * ceil_div(m, matrix.rows) * ceil_div(n, matrix.cols)
-        streamed = k
-        preload = 0
-    streaming = cycles_at(streamed, chip.rate(number_format))
+    if matrix.dataflow == "os":
+        return count * groups * ceil_div(m, matrix.rows) * ceil_div(n, matrix.cols)
+    # Small groups share a pass, as blocks on the array's diagonal.
+    abreast = larger(smaller(matrix.rows // k, matrix.cols // n), 1)
+    return count * ceil_div(groups, abreast) * ceil_div(k, matrix.rows) * ceil_div(n, matrix.cols)
+
+
+def _streamed(chip: Chip, gemm: Gemm) -> Ints:
+    return gemm.m if chip.matrix.dataflow == "ws" else gemm.k
+
+
+def array_share(chip: Chip, gemm: Gemm) -> float:
+    """Of the array's cells, the share that a product gives work. Its sizes are plain numbers."""
+    cells = _passes(chip, gemm) * chip.matrix.rows * chip.matrix.cols
+    return float(gemm.outputs * gemm.k / (cells * _streamed(chip, gemm)))
+
+
+def matrix_cycles(chip: Chip, number_format: str, gemm: Gemm) -> Ints:
+    matrix, passes = chip.matrix, _passes(chip, gemm)
+    streaming = cycles_at(_streamed(chip, gemm), chip.rate(number_format))
+    preload = matrix.rows if matrix.dataflow == "ws" else 0
     skew = matrix.rows + matrix.cols - 2
     if matrix.overlap:
-        return count * passes * larger(streaming, matrix.rows) + preload + skew
-    return count * passes * (preload + streaming + skew)
+        return passes * larger(streaming, matrix.rows) + preload + skew
+    return passes * (preload + streaming + skew)
 
 
 def vector_cycles(chip: Chip, elements: Ints, passes: int) -> Ints:

@@ -13,7 +13,7 @@ import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import Array
+from mlu_sim.dtypes import Array, matrix_format
 from mlu_sim.isa.index import evaluate
 from mlu_sim.timing.prices import Prices, Usage, performers
 from mlu_sim.timing.streams import Player, cell_times
@@ -119,6 +119,8 @@ class Timing:
         """In one run. What an abridged kernel issues is itself an estimate, and so no limit."""
         issued, declared = usage.macs.total(), trace.kernel.useful_macs
         useful = issued if declared is None else evaluate(declared, self.verified.program.arguments)
+        if not issued:
+            return {name: max(int(useful), 0) for name in _formats_summed(trace) if useful}
         useful = max(int(useful if trace.is_abridged else min(useful, issued)), 0)
         return {name: count * useful // issued for name, count in usage.macs.items()}
 
@@ -164,6 +166,15 @@ class Timing:
                 cores = np.tile(cores, self.launches * len(runs))
                 mnemonic = type(site.work).__name__.lower()
                 yield Activity(kernel.layer, mnemonic, isa.queue_of(site.work), cores, *span)
+
+
+def _formats_summed(trace: Trace) -> list[str]:
+    """That of the first sum of products on the vector unit, if the matrix unit has it too."""
+    sums = (site.work for site in trace.work if isinstance(site.work, isa.Reduce))
+    formats = (
+        matrix_format(*(x.dtype for x in own.inputs)) for own in sums if len(own.inputs) == 2
+    )
+    return [name for name in formats if name and trace.chip.rate(name)][:1]
 
 
 def measure(verified: Verified, chip: Chip | None = None, like: Timing | None = None) -> Timing:

@@ -8,7 +8,7 @@ from onnx import TensorProto, numpy_helper
 
 import lite_mlu
 from mlu_bridges.graph import Attention
-from support.graphs import TINY_CHIP, Net, check, contrib, floats
+from support.graphs import TINY_CHIP, Net, check, contrib, floats, only, onnxruntime_outputs
 
 LOWEST = np.finfo(np.float32).min
 HIDDEN = numpy_helper.from_array(np.float32([-np.inf]))
@@ -232,3 +232,30 @@ def test_a_softmax_between_narrow_weights(narrow, codes):
     k, v = (w if narrow in (role, "both") else floats(24, 24) for role in ("keys", "values"))
     net.MatMul(net.Softmax(net.MatMul(net.input(floats(4, 24) / 8), k)), v)
     check(net)
+
+
+@pytest.mark.parametrize(
+    ("scale", "zero"),
+    [(1 / 255, np.int8(-128)), (1 / 100, np.int8(0)), (1 / 60, np.uint8(9)), (1 / 900, np.int8(5))],
+)
+@pytest.mark.parametrize("tokens", [37, 700])
+def test_a_quantized_attention_is_one_kernel_with_the_models_own_rounding(scale, zero, tokens):
+    net = Net()
+
+    def coded(x, scale, zero):
+        return net.DequantizeLinear(net.QuantizeLinear(x, scale, zero), scale, zero)
+
+    shapes = (3, tokens, 16), (3, 16, tokens), (3, tokens, 8)
+    q, k, v = (
+        coded(net.input(floats(*shape, seed=i)), 0.03, np.int8(i)) for i, shape in enumerate(shapes)
+    )
+    net.MatMul(coded(net.Softmax(net.MatMul(q, k)), scale, zero), v)
+    model = lite_mlu.load(net.model())
+    (build,) = model.plan({name: x.shape for name, x in net.feeds.items()}).builds
+    assert sum(isinstance(op, Attention) for op in build.graph.operators) == 1
+    result = model.run(net.feeds)
+    assert result.report.macs == {"int8": 3 * tokens**2 * 24}
+    errors = abs(only(result.outputs) - onnxruntime_outputs(net.model(), net.feeds)[0])
+    # A weight that lies on a tie may round the other way.
+    assert (errors > 1e-5).mean() < 0.01
+    assert errors.max() < 4 * scale

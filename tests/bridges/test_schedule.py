@@ -107,7 +107,7 @@ def test_filters_load_while_the_layer_before_computes():
     loads = [
         a.starts.min() for a in timing.activities() if a.layer == "fc1" and a.mnemonic == "load"
     ]
-    assert min(loads) < timing.kernels[0].cycles
+    assert min(loads) < sum(kernel.cycles for kernel in timing.kernels if kernel.layer == "fc0")
 
 
 def test_batch_norm_activation_and_residual_share_the_convolutions_kernel():

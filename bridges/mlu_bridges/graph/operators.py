@@ -201,6 +201,9 @@ class Attention(Operator):
     out = finish(exp(s) by v, the sum of exp(s), *extras), where s = scores(q by k, *masks) less
     its greatest.
 
+    With `rounding`, the operands are integers with the `zeros` of q, k, the weights and v. Then
+    the weights themselves meet v, as rounding(`gain` exp(s) / the sum), so rows are taken whole.
+
     The last fields only say what need not be computed, since `scores` hides it. Query i gives no
     weight to a key after i + `lookahead`, before i - `lookbehind`, or from `keys` on.
     """
@@ -212,6 +215,9 @@ class Attention(Operator):
     masks: tuple[Name, ...]
     finish: Formula
     extras: tuple[Name, ...]
+    rounding: Formula | None = None
+    gain: float = 1
+    zeros: tuple[int, ...] = (0, 0, 0, 0)
     lookahead: Index | None = None
     lookbehind: int | None = None
     keys: Index | None = None

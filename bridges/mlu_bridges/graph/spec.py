@@ -187,7 +187,8 @@ def _depthwise(op: ir.Depthwise, out: Node, graph: Graph) -> Clauses:
 def _attention(op: ir.Attention, out: Node, graph: Graph) -> Clauses:
     q, k, v = (graph.nodes[name] for name in (op.q, op.k, op.v))
     yield q.rank == k.rank == v.rank == out.rank >= 2, "The operands must have one rank."
-    yield all(is_float(own.dtype) for own in (q, k, v)), "The operands must be floats."
+    are_floats = {is_float(own.dtype) for own in (q, k, v)}
+    yield are_floats == {op.rounding is None}, "The operands must be floats, or have a rounding."
     *batch, queries, width = out.shape
     keys, depth = k.shape[-2:]
     sizes = q.shape[-2:], v.shape[-2:]

@@ -40,6 +40,7 @@ class Axis:
     tile: int | None = None
     stop: Index | None = None
     start: Index | None = None  # only beside a stop
+    in_parts: bool = False  # each position is a tile, and a part of the sum. The first is longest.
 
     @property
     def extent(self) -> int:

@@ -39,7 +39,11 @@ def _axis(axis: ir.Axis, kernel: ir.Kernel) -> Clauses:
     if axis.start is not None:
         edges = variables_of(axis.start) | variables_of(axis.stop or 0)
         yield axis.stop is not None, f"{axis.name} must have a stop, to start late."
-        yield edges <= kernel.axis.keys(), f"The start and stop of {axis.name} must follow axes."
+        is_parted = any(other.in_parts for other in kernel.axes)
+        yield (
+            is_parted or edges <= kernel.axis.keys(),
+            f"The edges of {axis.name} must follow axes.",
+        )
     if axis.stop is not None:
         known = {parameter.name for parameter in kernel.parameters}
         known |= {other.name for other in kernel.axes if other.role != "sum"}

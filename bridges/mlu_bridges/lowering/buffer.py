@@ -52,6 +52,8 @@ def route_of(
     own = ir.Buffer(Name(f"{name}_tile"), dtype, dims, "wram" if is_filter else "nram")
     if shared is None or tensor.held or name not in kernel.factors or kernel.follows(name, shared):
         return [own]
+    if not kernel.stops_by.isdisjoint(shared):  # the cores would want different tiles
+        return [own]
     return [ir.Buffer(Name(f"{name}_shared"), dtype, dims, "sram"), own]
 
 

@@ -88,9 +88,9 @@ def _most_turns(loop: ir.Loop, kernel: ir.Kernel) -> Index:
     if all(kernel.axis[name].stop is None for name in loop.axes):
         return kernel.turns(loop)
     (axis,) = (kernel.axis[name] for name in loop.axes)
-    if axis.start is not None:
+    if axis.start is not None and not any(other.in_parts for other in kernel.axes):
         return int(ceil_div(_longest_stretch(axis, kernel), axis.extent))
-    sizes = {other.name: other.size for other in kernel.axes}
+    sizes = {other.name: 1 if other.in_parts else other.size for other in kernel.axes}
     return (_end(axis, sizes) + (axis.extent - 1)) // axis.extent
 
 

@@ -9,7 +9,8 @@ from typing import TypeAlias
 from mlu_bridges import graph as ops
 from mlu_bridges.kernel.launch import Launch, Turns
 from mlu_bridges.memory.placement import Placement, block_variable, turn_variable
-from mlu_bridges.select.attention_kernel import attention_kernel
+from mlu_bridges.select.alternatives import in_parts, on_the_vector_unit
+from mlu_bridges.select.attention_kernel import attention_kernels
 from mlu_bridges.select.matrix_kernels import conv_kernel, depthwise_kernels, matmul_kernel
 from mlu_bridges.select.vector_kernels import (
     domain_of,
@@ -19,6 +20,7 @@ from mlu_bridges.select.vector_kernels import (
     vector_kernel,
 )
 from mlu_bridges.tiling.search import Tiler
+from mlu_sim.chip import Chip
 
 _LONGEST_RUN = 12
 # Maps and reductions that work on the same rows, as those of a softmax do.
@@ -45,7 +47,7 @@ def kernels_of(placement: Placement, tiler: Tiler) -> Iterator[Launch]:
             case ops.Map() | ops.Reduce():
                 launches = _together_or_apart(run, placement, readers, tiler)
             case op:
-                launches = [_alone(op, placement)]
+                launches = _fastest(_ways_of(op, placement, tiler.chip), placement, tiler)
         block = placement.blocks.get(work[position].out)
         for launch in launches:
             yield _in_block(replace(launch, repeats=repeats), block, placement)
@@ -60,14 +62,44 @@ def _in_block(launch: Launch, number: int | None, placement: Placement) -> Launc
     return replace(launch, block=turns, by_turn=block.layer_names.get(launch.layer, ()))
 
 
+def _ways_of(op: ops.Operator, placement: Placement, chip: Chip) -> list[list[Launch]]:
+    """The plainest first."""
+    if isinstance(op, ops.Attention):
+        return attention_kernels(op, placement, chip)
+    plain = _alone(op, placement)
+    if not isinstance(op, ops.Product):
+        return [[plain]]
+    wholes = filter(None, (plain, on_the_vector_unit(plain, chip)))
+    ways = (way for whole in wholes for way in ([whole], in_parts(whole, placement, chip)))
+    return list(filter(None, ways))
+
+
+def _fastest(ways: list[list[Launch]], placement: Placement, tiler: Tiler) -> list[Launch]:
+    """By estimate, with what passes between kernels taken to be in gsram."""
+    if len(ways) == 1:
+        return ways[0]
+    in_dram = {*placement.graph.inputs.values(), *placement.outputs.values()}
+
+    def cycles(launch: Launch) -> float:
+        tensors = [
+            own
+            if own.constant or launch.addresses[own.name].memory in in_dram
+            else replace(own, memory="gsram")
+            for own in launch.kernel.tensors
+        ]
+        return (
+            tiler.estimated_cycles(launch.kernel.with_tensors(tensors)) + tiler.chip.barrier_cycles
+        )
+
+    return min(ways, key=lambda way: sum(map(cycles, way)))
+
+
 def _alone(op: ops.Operator, placement: Placement) -> Launch:
     match op:
         case ops.Conv():
             return conv_kernel(op, placement)
         case ops.MatMul():
             return matmul_kernel(op, placement)
-        case ops.Attention():
-            return attention_kernel(op, placement)
         case ops.Pool():
             return pool_kernel(op, placement)
         case ops.Pad():

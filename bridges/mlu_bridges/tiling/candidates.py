@@ -101,6 +101,17 @@ def _blocks(
     return blocks
 
 
+def _half_columns(axes: Sequence[ir.Axis], kernel: ir.Kernel, chip: Chip) -> list[Shape]:
+    """Those of a narrower array, for a filter of which WRAM cannot hold the array's width."""
+    stage, half = kernel.stages[-1], chip.matrix.cols // 2
+    if not isinstance(stage, ir.Conv) or not 0 < half < kernel.axis[stage.columns].size:
+        return []
+    tile = {axis.name: 1 for axis in axes} | {stage.columns: chip.matrix.cols}
+    if BANKS * kernel.operand[stage.w].tile_bytes({**kernel.tile, **tile}) <= chip.wram_bytes:
+        return []
+    return [tuple(half if axis.name == stage.columns else 1 for axis in axes)]
+
+
 class Footprint:
     """The room that tiles take in a core's memories."""
 
@@ -140,6 +151,8 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int
         rungs = _ladder(axes, grains, chip, fine)
         if role == "rows":
             rungs += _blocks(axes, kernel, grains, chip)
+        if role == "columns":
+            rungs += _half_columns(axes, kernel, chip)
         sides.append(len(rungs))
         for axis, extents in zip(axes, np.transpose(rungs), strict=True):
             tile[axis.name] = extents.reshape([-1 if i == side else 1 for i in range(3)])

@@ -149,17 +149,17 @@ class Estimate:
             tile = self.tile
             across = math.prod(
                 ceil_div(own.size, tile[own.name])
-                for own in self.kernel.axes_with("rows")
-                if own.name not in self.kernel.stops_by
+                for own in self.kernel.axes
+                if own.role in SIDES and own.name not in self.kernel.stops_by
             )
             at_once = ceil_div(self.chip.cores, across)
-            known = {
-                own.name: (own.size + at_once * tile[own.name]) // 2 for own in self.kernel.axes
-            }
+            axes = self.kernel.axes
+            spans = {own: np.minimum(at_once * tile[own.name], own.size) for own in axes}
+            known = {own.name: (own.size + span) // 2 for own, span in spans.items()}
             known |= {own.name: own.high for own in self.kernel.parameters}
             stop = evaluate(axis.stop, dict(known.items()))
             if axis.start is not None:
-                starts = {str(name): known[name] - tile[name] for name in tile}
+                starts = {str(name): known[name] - tile.get(name, 0) for name in known}
                 length = stop - np.maximum(evaluate(axis.start, starts), 0)
                 return ceil_div(np.clip(length, 1, axis.size), tile[axis.name])
             return np.minimum(stop / tile[axis.name] + 0.5, ceil_div(axis.size, tile[axis.name]))

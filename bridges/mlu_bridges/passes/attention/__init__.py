@@ -1,12 +1,14 @@
 """Finds attention among fused operators, however it was written, and makes it one operator."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from mlu_bridges.attention_room import has_room
+from mlu_bridges.attention_room import has_room, has_room_for_whole_rows
 from mlu_bridges.graph import Attention, Graph, MatMul, Operator, Reshape, Transpose
 from mlu_bridges.passes.attention.batches import Batch, Framed, unexpanded
 from mlu_bridges.passes.attention.masks import Masked, without_stored_masks
 from mlu_bridges.passes.attention.pattern import Pattern, pattern_ending_in
+from mlu_bridges.passes.attention.rounding import Rounding, without_zero_point
 from mlu_bridges.passes.rewriting import Rewriter, rewrite
 from mlu_sim.chip import Chip
 from mlu_sim.formula import Formula, Term
@@ -34,6 +36,9 @@ def _is_private(found: Pattern, users: Mapping[Name, set[Name | None]]) -> bool:
 
 def _fits(found: Pattern, graph: Rewriter, chip: Chip) -> bool:
     k, v = graph.nodes[found.match.w], graph.nodes[found.mix.w]
+    if found.rounding:
+        queries = graph.nodes[found.match.out].shape[-2]
+        return has_room_for_whole_rows(chip, k, v, queries, len(found.masks))
     return has_room(chip, k, v, len(found.masks) + len(found.extras))
 
 
@@ -87,7 +92,26 @@ def _fused(found: Pattern, graph: Rewriter) -> list[Operator] | None:
         layer=match.layer,
         ops=tuple(dict.fromkeys(type_ for op in found.operators for type_ in op.ops)),
     )
+    if found.rounding:
+        attention = _in_integers(attention, found.rounding, match, mix)
     return [*aliases, attention, Reshape(mix.out, attention.out, **attention.origin)]
+
+
+def _in_integers(attention: Attention, rounding: Rounding, match: MatMul, mix: MatMul) -> Attention:
+    given = match.x_zero, match.w_zero, mix.x_zero, mix.w_zero
+    q_zero, k_zero, weights_zero, v_zero = (zero for zero in given if isinstance(zero, int))
+    if plainer := without_zero_point(rounding, weights_zero):
+        rounding, weights_zero = plainer, 0
+    return replace(
+        attention,
+        rounding=rounding.formula,
+        gain=rounding.gain,
+        zeros=(q_zero, k_zero, weights_zero, v_zero),
+        lookahead=None,  # whole rows skip nothing
+        lookbehind=None,
+        keys=None,
+        pairs=None,
+    )
 
 
 def _pairs(masked: Masked, queries: int, keys: int) -> Index | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mlu_bridges.graph import Map, MatMul, Operator, Reduce, Reshape
 from mlu_bridges.passes.attention.batches import Framed
+from mlu_bridges.passes.attention.rounding import Rounding, rounding_in
 from mlu_bridges.passes.rewriting import Rewriter
 from mlu_sim.dtypes import is_float
 from mlu_sim.formula import Formula, Ref, Step, Term, apply
@@ -22,6 +23,7 @@ class Pattern(NamedTuple):
     mix: MatMul  # of weights and values
     finish: Formula
     extras: Sequence[Framed]
+    rounding: Rounding | None  # if the products are in integers
 
 
 class _Softmax(NamedTuple):
@@ -41,12 +43,31 @@ def pattern_ending_in(mix: MatMul, graph: Rewriter) -> Pattern | None:
     before = _from_product(softmax.peak.inputs[0], graph, _LONGEST_CHAIN) if softmax else None
     if not (softmax and before and isinstance(match := before[0], MatMul)):
         return None
-    floats = all(is_float(graph.nodes[op.x].dtype) and not op.widen for op in (match, mix))
-    if not floats or graph.nodes[mix.x].shape[:-1] != graph.nodes[mix.out].shape[:-1]:
+    if match.widen or mix.widen or graph.nodes[mix.x].shape[:-1] != graph.nodes[mix.out].shape[:-1]:
         return None
+    operators = [*before, *softmax, *after, mix]
     scores, masks = _scores(match, before[1:], graph)
-    finish, extras = _finish(softmax, mix, graph)
-    return Pattern([*before, *softmax, *after, mix], match, scores, masks, mix, finish, extras)
+    are_floats = {is_float(graph.nodes[op.x].dtype) for op in (match, mix)}
+    if are_floats == {True} and _mixes_like_a_quotient(softmax.weights, softmax.total, graph):
+        return Pattern(operators, match, scores, masks, mix, *_finish(softmax, mix, graph), None)
+    if are_floats != {False} or not (rounding := _rounding(softmax, (match, mix))):
+        return None
+    finish = Formula.of(lambda sums, _, *extras: mix.epilogue(sums, *extras), 2 + len(mix.extras))
+    return Pattern(
+        operators, match, scores, masks, mix, finish, _framed(mix.extras, mix, graph), rounding
+    )
+
+
+def _rounding(softmax: _Softmax, products: Sequence[MatMul]) -> Rounding | None:
+    weights, zeros = softmax.weights, [zero for op in products for zero in (op.x_zero, op.w_zero)]
+    if any(op.most_terms for op in products) or any(isinstance(zero, Name) for zero in zeros):
+        return None
+    is_quotient = weights.inputs == (softmax.powers.out, softmax.total.out)
+    return (
+        rounding_in(weights.function)
+        if is_quotient and isinstance(weights.function, Formula)
+        else None
+    )
 
 
 def _keeps_matrix(op: Reshape, graph: Rewriter) -> bool:
@@ -56,7 +77,7 @@ def _keeps_matrix(op: Reshape, graph: Rewriter) -> bool:
 def _softmax(weights: Map, graph: Rewriter) -> _Softmax | None:
     sources = map(graph.producers.get, weights.inputs)
     total = next((op for op in sources if _reduces_rows(op, "add", graph)), None)
-    if not isinstance(total, Reduce) or not _mixes_like_a_quotient(weights, total, graph):
+    if not isinstance(total, Reduce):
         return None
     powers = graph.producers.get(total.inputs[0])
     if not (isinstance(powers, Map) and isinstance(powers.function, Formula)):

@@ -85,6 +85,7 @@ class Placer:
     watched: dict[str, Value] = field(default_factory=dict)
     users_converters: dict[str, str] = field(default_factory=dict)  # their names, by operator type
     _products: int = 0
+    _keeps_floats: bool = False  # on the host too, where that shows what the chip computes
 
     def place(self, inputs: Values) -> Values:
         self.builder.layer, self.builder.layer_type = self.op.name, self.op.type
@@ -127,7 +128,7 @@ class Placer:
     @property
     def rounds(self) -> bool:
         """What is left to the host is computed as the model has it."""
-        return self.reason is None or self.rounder.recipe.on_host
+        return not self._keeps_floats and (self.reason is None or self.rounder.recipe.on_host)
 
     def _is_dequantized(self, value: Value) -> bool:
         if value.constant:
@@ -148,17 +149,24 @@ class Placer:
             return self._emit_constant(node, inputs)
         if override := self.overrides.get(node.kind):
             return self._expand(override, node, inputs, is_exact=False)
-        has_products_to_round = node.kind == DECODER_ATTENTION and self.rounder.covers(self.op.name)
+        has_products_to_round = node.kind == DECODER_ATTENTION and self._rounds_attention(given[0])
         if self.reason is None and node.kind in converters() and not has_products_to_round:
             if not all(value.node for value in given):
                 raise Refusal("An input is no tensor.")
             return self._convert(node, inputs)
         if expansion := expansion_of(node.kind):
+            self._keeps_floats = node.kind == DECODER_ATTENTION and not has_products_to_round
             return self._expand(expansion, node, inputs)
         opened = node.kind not in converters() and (self.reason is None or self.opens_functions)
         if opened and (body := function_body(node, inputs)):
             return inline(body, node, inputs, self._emit, self.const)
         return self._refuse(node, inputs, f"The chip has no converter for {node.type}.")
+
+    def _rounds_attention(self, q: Value) -> bool:
+        """Only on request, or for a chip without its floats: a step would round all the cache."""
+        is_named = self.op.name in self.builder.precision.layers
+        is_needed = is_named or not self.builder.chip.rate(q.dtype.name)
+        return is_needed and self.rounder.covers(self.op.name)
 
     def _emit_constant(self, node: HostNode, inputs: Values) -> Values:
         """A converter goes first, since it keeps a quantized filter quantized and needs no work."""
