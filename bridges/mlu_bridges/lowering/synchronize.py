@@ -54,10 +54,15 @@ class _Synchronizer:
         copies = [statement for statement in body if isinstance(statement, ir.Copy)]
         stores = [copy for copy in copies if copy.source in self.stored]
         fills = [copy for copy in copies if copy not in stores]
-        for copy in sorted(fills, key=lambda copy: not self._arrives_early(copy.out)):
+        late = [copy for copy in fills if self._can_wait(copy, body)]
+        first = (copy for copy in fills if copy not in late)
+        for copy in sorted(first, key=lambda copy: not self._arrives_early(copy.out)):
             yield from self._fill(copy)
+        last_loop = next((own for own in reversed(body) if isinstance(own, ir.Loop)), None)
         for statement in body:
             if isinstance(statement, ir.Loop):
+                for copy in late if statement is last_loop else ():
+                    yield from self._fill(copy)
                 yield replace(statement, body=tuple(self._block(statement.body)))
             elif isinstance(statement, ir.Stage) and statement not in copies:
                 if statement.out in self.stored:
@@ -70,6 +75,16 @@ class _Synchronizer:
         for copy in fills:
             if copy.out not in self.onward:
                 yield from self._release(copy.out, self.worker)
+
+    def _can_wait(self, copy: ir.Copy, body: Sequence[ir.Statement]) -> bool:
+        """Whether only the last step of a sum reads it. Sooner, it would hold the filter up."""
+        work = [statement for statement in body if not isinstance(statement, ir.Copy)]
+        if len(work) < 2 or not all(isinstance(statement, ir.Loop) for statement in work):
+            return False
+        earlier = (own for own in ir.walk(work[:-1]) if isinstance(own, ir.Stage))
+        is_read_earlier = any(copy.out in stage.reads for stage in earlier)
+        is_direct = queue_of(copy, self.kernel) == "load"
+        return is_direct and copy.out not in self.early and not is_read_earlier
 
     def _arrives_early(self, name: Name) -> bool:
         """Whether the buffer at the end of its route does."""
