@@ -33,6 +33,7 @@ from mlu_bridges.graph.operators import (
     Turn,
     Within,
     channels_last,
+    converts,
     keeps_scale,
     row_major,
 )
@@ -72,6 +73,7 @@ __all__ = [
     "Turn",
     "Within",
     "channels_last",
+    "converts",
     "extract",
     "keeps_scale",
     "live",

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias, TypedDict
 
 from mlu_bridges.graph.constants import Constant
-from mlu_sim.conversion import Function
+from mlu_sim.conversion import Conversion, Function
 from mlu_sim.dtypes import DType, Shape
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa import Reduction
@@ -348,6 +348,11 @@ class Leave(Operator):
     block: int
     carries: tuple[Name, ...]
     nexts: tuple[Name, ...]
+
+
+def converts(operator: Operator) -> bool:
+    """Such work is reported under the layer that it is fused with."""
+    return isinstance(operator, Map) and isinstance(operator.function, Conversion)
 
 
 def keeps_scale(operator: Operator, scale: float) -> bool:

@@ -7,7 +7,7 @@ or None. Fusion never changes a value: the rounding to the producer's type stays
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from mlu_bridges.graph import Accumulating, Graph, Map, Operator, Reduce
+from mlu_bridges.graph import Accumulating, Graph, Map, Operator, Reduce, converts
 from mlu_sim.conversion import Conversion, as_formula
 from mlu_sim.dtypes import DType
 from mlu_sim.formula import Formula, Term
@@ -177,7 +177,10 @@ def _if_small(operator: Operator, formula: Formula) -> Operator | None:
 
 def _attributed(fused: Operator, edge: Edge) -> Operator:
     """Report the fused operator under its main part, with each type once."""
-    main = edge.producer if isinstance(edge.producer, Accumulating) else edge.consumer
+    only_stores = converts(edge.consumer) and not converts(edge.producer)
+    main = (
+        edge.producer if isinstance(edge.producer, Accumulating) or only_stores else edge.consumer
+    )
     return replace(
         fused, layer=main.layer, ops=tuple(dict.fromkeys(edge.producer.ops + edge.consumer.ops))
     )

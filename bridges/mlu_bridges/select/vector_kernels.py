@@ -49,7 +49,7 @@ def vector_kernel(
         followed = [axis for axis, size in zip(axes, views[name].shape, strict=True) if size > 1]
         names[name] = draft.buffer(f"v{i}", views[name].dtype, followed)
 
-    main = next((op for op in run if isinstance(op, ops.Reduce)), run[0])
+    main = min(run, key=lambda op: (not isinstance(op, ops.Reduce), ops.converts(op)))
     types = dict.fromkeys(type_ for op in run for type_ in op.ops)
     return draft.launch([_stage(op, names) for op in run], main.layer, list(types))
 

@@ -81,6 +81,7 @@ def details(layer: Layer, chip: Chip, total: int) -> dict[str, str]:
         "Cycles": f"{layer.cycles:,}, which is {percent(layer.cycles / max(total, 1))} of all, "
         f"between {layer.start:,} and {layer.end:,}",
         "Bound by": BOUNDS[layer.bound],
+        "Why": layer.reason or "",
         "Its own bound": f"{layer.least_cycles:,} cycles at peak; it takes "
         f"{layer.cycles / max(layer.least_cycles, 1):,.1f} times that",
         "Busy": f"matrix unit {layer.matrix_cycles:,}, vector unit {layer.vector_cycles:,} cycles; "

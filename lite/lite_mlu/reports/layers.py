@@ -17,6 +17,7 @@ from mlu_sim.timing.profile import KernelTiming
 # A resource that is busy for less of a layer's time than this is not what bounds it.
 _BOUNDING_SHARE = 0.5
 _SATURATED_SHARE = 0.9
+_POOR_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Layer:
     memory_bytes: dict[str, int]
     energy_joules: float
     bound: str
+    reason: str | None  # why it is far from the peak, where the hardware has one
     least_cycles: int  # its MACs at peak, or its own DRAM traffic, or its vector unit's work
     start: int
     end: int  # other layers of its group run in between
@@ -79,12 +81,14 @@ def layers_of(
         cycles = sum(kernel.cycles for kernel in kernels)
         static_joules = timing.chip.static_watts * cycles / clock_hz
         work = works[key]
+        bound = _bound(work, cycles)
         yield Layer(
             name=name,
             subgraph=subgraph,
             cycles=cycles,
             energy_joules=work.switching_joules + static_joules,
-            bound=_bound(work, cycles),
+            bound=bound,
+            reason=_reason(work, bound, timing.chip),
             least_cycles=min(work.least_cycles, cycles),
             start=span.start,
             end=span.stop,
@@ -134,3 +138,23 @@ def _bound(work: _Work, cycles: int) -> str:
         # The array is busy too, but only since its tiles were shaped to spare DRAM.
         del busy["matrix"]
     return max(busy, key=busy.__getitem__)
+
+
+def _reason(work: _Work, bound: str, chip: Chip) -> str | None:
+    figures = work.figures
+    cores = figures["cores"]
+    if bound == "dram":
+        share = figures["dram_bytes"] / chip.dram.bytes_per_cycle / work.dram_cycles
+        words = f"Its copies are short, so DRAM gives {share:.0%} of its bandwidth."
+        return words if share < _POOR_SHARE else None
+    if bound == "matrix":
+        share = work.cycles_at_peak * chip.cores / cores / figures["matrix_cycles"]
+        if share < _POOR_SHARE:
+            return f"The array is mostly empty, filling or draining: {share:.1%} of it is at work."
+    if bound == "vector" and figures["macs"]:
+        if figures["matrix_cycles"]:
+            return "The vector unit's passes take longer than its products."
+        return "It would leave the array mostly empty, so the vector unit does its MACs."
+    if cores < _POOR_SHARE * chip.cores:
+        return f"Only {cores} of {chip.cores} cores have work."
+    return None

@@ -1,0 +1,76 @@
+"""Layers that have a faster lowering for their common case."""
+
+import numpy as np
+import pytest
+
+import lite_mlu
+from mlu_bridges.graph import Gather
+from support.graphs import Net, check, floats, integers
+
+
+def with_odd_values(x):
+    x = np.round(x, 1)  # so that many are equal
+    x.flat[::97], x.flat[5::211], x.flat[9::301] = np.nan, np.inf, -np.inf
+    return x
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(
+    ("x", "axis", "k"),
+    [
+        (with_odd_values(floats(1, 3001)), 1, 500),
+        (with_odd_values(floats(1700, 2)), 0, 1700),
+        (integers(np.int8, 2, 2500, 2), 1, 257),
+    ],
+    ids=["floats", "all of them", "bytes"],
+)
+def test_the_best_of_many_are_sorted(x, axis, k, largest):
+    net = Net()
+    outputs = net.TopK(net.input(x), [k], axis=axis, largest=largest, outputs=2)
+    result = lite_mlu.load(net.model(*outputs)).run(net.feeds)
+    assert not result.report.host_ops
+    keys = np.nan_to_num(np.float64(x), nan=2e9, posinf=1e9, neginf=-1e9)
+    places = np.argsort(-keys if largest else keys, axis, kind="stable").take(range(k), axis)
+    values, positions = result.outputs.values()
+    np.testing.assert_array_equal(positions, places)
+    np.testing.assert_array_equal(values, np.take_along_axis(x, places, axis))
+
+
+def largest_gather(net):
+    model = lite_mlu.load(net.model())
+    (build,) = model.plan({name: x.shape for name, x in net.feeds.items()}).builds
+    gathers = (op for op in build.graph.operators if isinstance(op, Gather))
+    return max(build.graph.nodes[op.out].size for op in gathers)
+
+
+@pytest.mark.parametrize("mode", ["half_pixel", "pytorch_half_pixel", "asymmetric"])
+@pytest.mark.parametrize("factors", [(2, 2), (4, 2), (1, 8)])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_enlarging_by_a_whole_factor_gathers_only_the_edges(mode, factors, quantized):
+    net = Net()
+    x = net.input(integers(np.int8, 2, 3, 5, 7) if quantized else floats(2, 3, 5, 7))
+    x = net.DequantizeLinear(x, 0.25, np.int8(3)) if quantized else x
+    scales = np.float32([1, 1, *factors])
+    net.Resize(x, None, scales, mode="linear", coordinate_transformation_mode=mode)
+    check(net)
+    assert largest_gather(net) <= 2 * 3 * 7 * 9
+
+
+@pytest.mark.parametrize("reduction", ["add", "max"])
+@pytest.mark.parametrize(
+    ("data", "given", "axis"), [((6, 9), (20, 1), 0), ((2, 6, 5), (2, 11, 1), 1)]
+)
+def test_a_scatter_whose_indices_are_expanded_over_rows(data, given, axis, reduction):
+    net, updates = Net(), (*given[:-1], data[-1])
+    indices = net.Expand(net.input(integers(np.int64, *given) % 12 - 6), updates)
+    operands = net.input(floats(*data)), indices, net.input(floats(*updates))
+    net.ScatterElements(*operands, axis=axis, reduction=reduction)
+    check(net)
+
+
+def test_cycles_go_to_the_layer_that_causes_them_and_not_to_a_conversion():
+    net = Net()
+    x = net.DequantizeLinear(net.input(integers(np.int8, 64, 512)), 0.1)
+    x = net.Slice(net.Transpose(x), [0], [256])
+    net.QuantizeLinear(net.Erf(x, name="cause"), 0.01)
+    assert [layer.name for layer in check(net, tolerance=1).report.layers] == ["cause"]
