@@ -103,6 +103,14 @@ def gemm(m: int, n: int, k: int) -> onnx.ModelProto:
     return net.model(TensorProto.INT8, [m, k], 2)
 
 
+def convolution(batch: int, channels: int, side: int) -> onnx.ModelProto:
+    """3 x 3, in int8."""
+    net = _Writer()
+    weights = net.random.integers(-127, 128, (channels, channels, 3, 3), np.int8)
+    net.add("ConvInteger", "image", weights, pads=[1] * 4)
+    return net.model(TensorProto.INT8, [batch, channels, side, side], 4)
+
+
 def feeds_for(name: str, batch: int = 1) -> dict[str, Array]:
     random = np.random.default_rng(0)
     if name == "mlp":
