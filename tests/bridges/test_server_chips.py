@@ -178,3 +178,12 @@ def test_twice_the_hardware_is_not_slower(net, changes, key):
     shapes = {name: x.shape for name, x in net.feeds.items()}
     before, after = (lite_mlu.load(net.model(), own).estimate(shapes) for own in (chip, larger))
     assert after.cycles < 1.03 * before.cycles
+
+
+def test_tiles_are_narrower_than_the_array_if_cores_would_be_idle():
+    chip = SERVER | TALL | {"matrix.cols": 256, "dram.bytes_per_cycle": 3700}
+    model = lite_mlu.load(integer_product(70, 4397, 3000).model(), overrides=chip)
+    columns = [
+        axis for axis in model.estimate({"x": (70, 4397)}).layers[0].tiles if axis.size == 3000
+    ]
+    assert [axis.tile for axis in columns] == [128]

@@ -1,6 +1,6 @@
 """Lays filters out in the order of their tiles, where DRAM would lose time on short runs.
 
-A panel is as wide as the array and holds the whole sum, so any tile is a few long runs.
+A panel is as wide as the array, or half, and holds the whole sum, so any tile is a few long runs.
 """
 
 import math
@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from mlu_bridges.graph import Graph, MatMul, Node
 from mlu_bridges.lowering.pipeline import BANKS
+from mlu_bridges.tiling.candidates import leaves_cores_idle
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import FLOAT32
 from mlu_sim.isa.operands import DRAM
@@ -29,10 +30,13 @@ def lay_in_panels(graph: Graph, chip: Chip) -> Graph:
         columns = w.shape[0]
         is_matrix = w.kind == "filter" and w.rank == 1 + op.depth_axes
         if is_matrix and columns > width and w.size // columns >= depth and _has_room(op, w, chip):
+            rows = nodes[op.out].size // columns
+            is_halved = width % 2 == 0 and leaves_cores_idle(rows, columns, chip)
+            panel = width // 2 if is_halved else width
             for part in (nodes[name] for name in (op.w, *op.w_extras)):
                 if part.shape[0] == columns and part.size > columns:
                     layout = (*range(1, part.rank), 0)
-                    nodes[part.name] = replace(part, layout=layout, panel=width)
+                    nodes[part.name] = replace(part, layout=layout, panel=panel)
     return replace(graph, nodes=nodes)
 
 

@@ -29,7 +29,7 @@ _POWER = Formula.of(lambda score, peak: apply("exp", score - peak), 2)
 _EXP = Formula.of(lambda score: apply("exp", score), 1)
 _RESCALED = Formula.of(lambda block, earlier, shrink: block + earlier * shrink, 3)
 _PRODUCT = Formula.of(operator.mul, 2)
-_FEWEST_BLOCKS = 2  # of keys in a part, each as wide as the array
+_FEWEST_BLOCKS = 2  # of keys in a part, each as tall as the array
 _FEWEST_SHARING = 1024  # queries, and keys; with fewer, reading the keys again costs little
 
 
@@ -43,7 +43,9 @@ def attention_kernels(op: ops.Attention, placement: Placement, chip: Chip) -> li
     *shared, keys, _ = views[op.k].shape
     rows = math.prod(batch) * queries // math.prod(shared)  # that meet the same keys
     busy = math.prod(shared) * ceil_div(rows, chip.matrix.rows)
-    parts = min(chip.cores // busy, keys // (_FEWEST_BLOCKS * chip.matrix.cols))
+    parts = min(
+        chip.cores // busy, keys // max(_FEWEST_BLOCKS * chip.matrix.rows, chip.matrix.cols)
+    )
     shares = chip.cores_per_cluster > 1 and rows >= _FEWEST_SHARING and keys >= _FEWEST_SHARING
     launches = [_Attention(op, placement).launches(shares)]
     if parts > 1 and op.lookbehind is None:

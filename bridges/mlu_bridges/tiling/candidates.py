@@ -102,14 +102,24 @@ def _blocks(
 
 
 def _half_columns(axes: Sequence[ir.Axis], kernel: ir.Kernel, chip: Chip) -> list[Shape]:
-    """Those of a narrower array, for a filter of which WRAM cannot hold the array's width."""
+    """Those of a narrower array, if whole ones leave cores idle or a filter outgrows WRAM."""
     stage, half = kernel.stages[-1], chip.matrix.cols // 2
-    if not isinstance(stage, ir.Conv) or not 0 < half < kernel.axis[stage.columns].size:
+    if not isinstance(stage, ir.Product) or stage.columns not in {axis.name for axis in axes}:
         return []
     tile = {axis.name: 1 for axis in axes} | {stage.columns: chip.matrix.cols}
-    if BANKS * kernel.operand[stage.w].tile_bytes({**kernel.tile, **tile}) <= chip.wram_bytes:
+    filter_bytes = BANKS * kernel.operand[stage.w].tile_bytes({**kernel.tile, **tile})
+    is_cramped = isinstance(stage, ir.Conv) and filter_bytes > chip.wram_bytes
+    rows, columns = (math.prod(own.size for own in kernel.axes_with(side)) for side in SIDES)
+    is_worth_it = is_cramped or leaves_cores_idle(rows, columns, chip)
+    if not (is_worth_it and 0 < half < kernel.axis[stage.columns].size):
         return []
     return [tuple(half if axis.name == stage.columns else 1 for axis in axes)]
+
+
+def leaves_cores_idle(rows: int, columns: int, chip: Chip) -> bool:
+    """Whether a product has fewer results of the array's size than there are cores."""
+    results = ceil_div(rows, chip.matrix.rows) * ceil_div(columns, chip.matrix.cols)
+    return bool(results < chip.cores)
 
 
 class Footprint:
@@ -172,6 +182,8 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int
         fits &= tile[tensor.dims[-1].axis] % tensor.panel == 0
     for axis in (axis for axis in kernel.axes if axis.in_parts):
         fits &= tile[axis.name] == 1
+        for own in kernel.axes_with("sum"):  # a tile beyond its part would be no cut at all
+            fits &= tile[own.name] < 2 * ceil_div(own.size, axis.size)
     fits &= (fits & surely_fits).cumsum(-1) <= _CUTS_OF_A_SUM
     return {name: np.broadcast_to(tile[name], sides)[fits] for name in tile}, int(fits.sum())
 

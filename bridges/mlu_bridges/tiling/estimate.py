@@ -195,9 +195,20 @@ class Estimate:
         sharers: Ints = 1
         kind = costs.kind_of(self.chip, copy.tensor.memory)
         if copy.across_rows and kind and not costs.streams_alone(kind, copy.access):
-            axis = self.kernel.axes_with(copy.across_rows)[-1]
-            sharers = np.minimum(deal.cores[copy.across_rows], self._tiles_along(axis))
+            neighbours = self._tiles_in_a_row(copy.tensor, copy.across_rows, kind.row_bytes)
+            sharers = np.minimum(deal.cores[copy.across_rows], neighbours)
         return costs.service(self.chip, copy.tensor.memory, copy.access, sharers).cycles
+
+    def _tiles_in_a_row(self, tensor: ir.Tensor, side: Side, row_bytes: int) -> Ints:
+        """How many tiles, dealt one after another, start in the same row of DRAM."""
+        strides = dict(zip((dim.axis for dim in tensor.dims), tensor.strides, strict=True))
+        *outer, last = self.kernel.axes_with(side)
+        count = self._tiles_along(last)
+        for axis in outer[-1:]:
+            if stride := abs(strides.get(axis.name, 0)) * tensor.dtype.itemsize:
+                in_a_row = larger(row_bytes // (stride * self.tile[axis.name]), 1)
+                count = count * np.minimum(self._tiles_along(axis), in_a_row)
+        return count
 
     def judge(self, grids: Sequence[Grid]) -> Outlook:
         deal = _Deal(grids, self.tiles)
