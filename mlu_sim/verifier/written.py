@@ -71,11 +71,7 @@ def _always_written(trace: Trace, uses: list[tuple[Site, Tile]]) -> bool:
         columns = np.broadcast_arrays(
             cores // sharers, *site.scope.values((tile.offset, *tile.shape))
         )
-        order = np.argsort(steps, kind="stable")
-        rows, firsts = np.unique(np.stack(columns, 1)[order], axis=0, return_index=True)
-        for (owner, *geometry), step in zip(
-            rows.tolist(), steps[order][firsts].tolist(), strict=True
-        ):
+        for step, owner, *geometry in _earliest_of_each(np.stack([steps, *columns])).T.tolist():
             use = _Use(step + site.position, position > 0, position, tuple(geometry))
             histories.setdefault(owner, []).append(use)
     for history in {tuple(sorted(history)) for history in histories.values()}:
@@ -87,6 +83,14 @@ def _always_written(trace: Trace, uses: list[tuple[Site, Tile]]) -> bool:
             elif not written.holds(*stretches):
                 return False
     return True
+
+
+def _earliest_of_each(table: Array) -> Array:
+    """Of columns that differ only in their first entry. `np.unique` is slow along an axis."""
+    ordered = table[:, np.lexsort(table)]
+    is_new = np.ones(ordered.shape[1], bool)
+    is_new[1:] = (ordered[1:, 1:] != ordered[1:, :-1]).any(0)
+    return ordered[:, is_new]
 
 
 def _stretches(tile: Tile, offset: int, *extents: int) -> tuple[Array, int]:
