@@ -104,16 +104,18 @@ def _blocks(
 def _half_columns(axes: Sequence[ir.Axis], kernel: ir.Kernel, chip: Chip) -> list[Shape]:
     """Those of a narrower array, if whole ones leave cores idle or a filter outgrows WRAM."""
     stage, half = kernel.stages[-1], chip.matrix.cols // 2
-    if not isinstance(stage, ir.Product) or stage.columns not in {axis.name for axis in axes}:
+    if not isinstance(stage, ir.Product) or not 0 < half < kernel.axis[stage.columns].size:
         return []
-    tile = {axis.name: 1 for axis in axes} | {stage.columns: chip.matrix.cols}
-    filter_bytes = BANKS * kernel.operand[stage.w].tile_bytes({**kernel.tile, **tile})
-    is_cramped = isinstance(stage, ir.Conv) and filter_bytes > chip.wram_bytes
-    rows, columns = (math.prod(own.size for own in kernel.axes_with(side)) for side in SIDES)
-    is_worth_it = is_cramped or leaves_cores_idle(rows, columns, chip)
-    if not (is_worth_it and 0 < half < kernel.axis[stage.columns].size):
-        return []
-    return [tuple(half if axis.name == stage.columns else 1 for axis in axes)]
+    is_worth_it = any(tensor.panel == half for tensor in kernel.tensors)
+    if isinstance(stage, ir.Conv):
+        tile = {axis.name: 1 for axis in axes} | {stage.columns: chip.matrix.cols}
+        filter_bytes = BANKS * kernel.operand[stage.w].tile_bytes({**kernel.tile, **tile})
+        rows, columns = (math.prod(own.size for own in kernel.axes_with(side)) for side in SIDES)
+        has_more = kernel.axis[stage.columns].size > chip.matrix.cols
+        is_sparse = has_more and leaves_cores_idle(rows, columns, chip)
+        is_worth_it = is_sparse or filter_bytes > chip.wram_bytes
+    halved = tuple(half if axis.name == stage.columns else 1 for axis in axes)
+    return [halved] if is_worth_it else []
 
 
 def leaves_cores_idle(rows: int, columns: int, chip: Chip) -> bool:
