@@ -3,7 +3,7 @@
 from mlu_sim import isa
 from mlu_sim.execution.products.packing import Factor
 from mlu_sim.execution.products.sums import sum_calls
-from mlu_sim.execution.tables.calls import NativeCall, Strided, loop_call
+from mlu_sim.execution.tables.calls import NativeCall, Strided, is_one, loop_call
 from mlu_sim.execution.tables.forwarding import Forwarding, Standin
 from mlu_sim.execution.tables.memories import Memories, Workspace
 from mlu_sim.execution.tables.padding import padded_copy
@@ -42,7 +42,11 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Native
         case isa.Reduce(_, tiles, kind, formula):
             direct = work.partial is None and work.epilogue == IDENTITY
             sums = out if direct else workspace.take(work.sum_type, out.shape)
-            calls = [loop_call(sums, list(map(read, tiles)), formula, kind)]
+            calls: list[NativeCall] = []
+            terms = list(map(read, tiles))
+            if len(terms) == 2:
+                calls, terms[1] = _as_filter(terms[1], out, workspace)
+            calls.append(loop_call(sums, terms, formula, kind))
             if direct:
                 return calls
         case _:
@@ -68,3 +72,15 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Native
 
     inputs = [sums, *map(read, filter(None, [work.partial, *work.extras]))]
     return [*calls, loop_call(out, inputs, Formula.of(finish, len(inputs)))]
+
+
+def _as_filter(w: Strided, out: Strided, workspace: Workspace) -> tuple[list[NativeCall], Strided]:
+    """What many results share is first laid along their last axis, to be read in whole vectors."""
+    kept = [axis for axis, extent in enumerate(out.shape) if not is_one(extent)]
+    is_shared = any(is_one(w.shape[axis]) for axis in kept[:-1])
+    if not is_shared or w.step(kept[-1]) in (0, w.dtype.itemsize):
+        return [], w
+    order = [*(axis for axis in range(len(w.shape)) if axis != kept[-1]), kept[-1]]
+    room = workspace.take(w.dtype, tuple(w.shape[axis] for axis in order))
+    packed = room.arranged([order.index(axis) for axis in range(len(order))])
+    return [loop_call(packed, [w], IDENTITY)], packed
