@@ -42,7 +42,7 @@ def granules(kernel: ir.Kernel, chip: Chip) -> dict[Name, int]:
         if isinstance(stage, ir.Conv) and kernel.axis[stage.depth].size == 1:
             found[stage.groups] = _VECTOR_GRANULE
     taps = {dim.tap for tensor in kernel.tensors for dim in tensor.dims}
-    innermost = [axis.name for axis in kernel.axes if axis.name not in taps][-1:]
+    innermost = [axis.name for axis in kernel.axes if axis.name not in taps and axis.size > 1][-1:]
     return found or dict.fromkeys(innermost, _VECTOR_GRANULE)
 
 
