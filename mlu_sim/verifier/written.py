@@ -9,6 +9,7 @@ from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.isa.operands import SRAM, Tile, axes_within
 from mlu_sim.isa.text import spell_instruction
+from mlu_sim.rows import distinct_rows
 from mlu_sim.trace import Site, Trace
 
 
@@ -71,7 +72,9 @@ def _always_written(trace: Trace, uses: list[tuple[Site, Tile]]) -> bool:
         columns = np.broadcast_arrays(
             cores // sharers, *site.scope.values((tile.offset, *tile.shape))
         )
-        for step, owner, *geometry in _earliest_of_each(np.stack([steps, *columns])).T.tolist():
+        table = np.stack([steps, *columns], 1)[np.argsort(steps, kind="stable")]
+        firsts, _ = distinct_rows(table[:, 1:])
+        for step, owner, *geometry in table[firsts].tolist():
             use = _Use(step + site.position, position > 0, position, tuple(geometry))
             histories.setdefault(owner, []).append(use)
     for history in {tuple(sorted(history)) for history in histories.values()}:
@@ -83,14 +86,6 @@ def _always_written(trace: Trace, uses: list[tuple[Site, Tile]]) -> bool:
             elif not written.holds(*stretches):
                 return False
     return True
-
-
-def _earliest_of_each(table: Array) -> Array:
-    """Of columns that differ only in their first entry. `np.unique` is slow along an axis."""
-    ordered = table[:, np.lexsort(table)]
-    is_new = np.ones(ordered.shape[1], bool)
-    is_new[1:] = (ordered[1:, 1:] != ordered[1:, :-1]).any(0)
-    return ordered[:, is_new]
 
 
 def _stretches(tile: Tile, offset: int, *extents: int) -> tuple[Array, int]:

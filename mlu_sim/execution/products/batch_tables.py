@@ -14,8 +14,9 @@ from mlu_sim.dtypes import Array
 from mlu_sim.execution.native.product import LANE_BYTES
 from mlu_sim.execution.products.joined_sums import JoinedSums, Terms
 from mlu_sim.execution.products.offset_tables import Band, offsets_along, product_table
-from mlu_sim.execution.tables.calls import Strided, distinct_rows, side_by_side
+from mlu_sim.execution.tables.calls import Strided, side_by_side
 from mlu_sim.execution.tables.memories import Memories
+from mlu_sim.rows import distinct_rows
 
 _WORTH_SKIPPING = 0.1  # of the elements of x
 _LEAST_ROWS = 4  # fewer take as long, since each sum waits for its own last term

@@ -17,7 +17,6 @@ from mlu_sim.execution.tables.calls import (
     NativeCall,
     Pointer,
     Strided,
-    distinct_rows,
     fill_call,
     is_one,
     loop_call,
@@ -28,6 +27,7 @@ from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa.index import Ints, ceil_div, greatest, round_up
 from mlu_sim.isa.operands import dense_strides
+from mlu_sim.rows import distinct_rows
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,6 @@ from mlu_sim.execution.tables.calls import (
     NativeCall,
     Strided,
     axes_of,
-    distinct_rows,
     is_one,
     loop_call,
     side_by_side,
@@ -41,6 +40,7 @@ from mlu_sim.execution.tables.calls import (
 from mlu_sim.execution.tables.memories import Memories, Workspace
 from mlu_sim.formula import IDENTITY, Formula, Term
 from mlu_sim.isa.index import Ints, greatest, round_up
+from mlu_sim.rows import distinct_rows
 
 # The host multiplies in the narrowest type that keeps the sums exact. Less its zero point, an
 # 8-bit value fits int16, and float64 holds sums of 2^21 products of 16-bit values.
