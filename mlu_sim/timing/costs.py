@@ -184,3 +184,8 @@ def channel_bandwidth(chip: Chip, memory: str) -> float:
 
 def channel_latency(chip: Chip, memory: str) -> int:
     return chip.sram.latency if memory == GSRAM else chip.dram.latency
+
+
+def launch_cycles(chip: Chip) -> int:
+    """What one more kernel with a product costs at least."""
+    return chip.barrier_cycles + 2 * chip.sram.latency + chip.matrix.rows + chip.matrix.cols

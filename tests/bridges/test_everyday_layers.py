@@ -5,7 +5,7 @@ import pytest
 
 import lite_mlu
 from mlu_bridges.graph import Gather
-from support.graphs import Net, check, floats, integers
+from support.graphs import Net, assert_close, check, floats, integers, only, onnxruntime_outputs
 
 
 def with_odd_values(x):
@@ -54,6 +54,21 @@ def test_enlarging_by_a_whole_factor_gathers_only_the_edges(mode, factors, quant
     net.Resize(x, None, scales, mode="linear", coordinate_transformation_mode=mode)
     check(net)
     assert largest_gather(net) <= 2 * 3 * 7 * 9
+
+
+@pytest.mark.parametrize("mode", ["half_pixel", "asymmetric"])
+@pytest.mark.parametrize("factors", [(2, 2), (4, 2), (3, 5)])
+@pytest.mark.parametrize("codes", [np.int8, np.uint8])
+def test_a_quantized_image_is_enlarged_on_the_array_and_counts_no_macs(mode, factors, codes):
+    net = Net()
+    x = net.DequantizeLinear(net.input(integers(codes, 2, 24, 9, 14)), 0.25, codes(3))
+    scales = np.float32([1, 1, *factors])
+    net.Resize(x, None, scales, mode="linear", coordinate_transformation_mode=mode)
+    overrides = {"clusters": 1, "vector.bytes_per_cycle": 16}
+    result = lite_mlu.load(net.model(), overrides=overrides).run(net.feeds)
+    assert_close(only(result.outputs), onnxruntime_outputs(net.model(), net.feeds)[0])
+    assert result.report.layers[0].matrix_cycles > 0
+    assert not result.report.macs
 
 
 @pytest.mark.parametrize("reduction", ["add", "max"])

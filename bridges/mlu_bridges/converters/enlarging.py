@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlu_bridges.bind import Factor
 from mlu_bridges.builder import Builder, along
-from mlu_bridges.graph import Node
-from mlu_sim.dtypes import FLOAT32, INT32, Array
+from mlu_bridges.graph import Conv, Node, channels_last
+from mlu_sim.dtypes import FLOAT32, INT8, INT32, Array, DType
 from mlu_sim.formula import Term
+from mlu_sim.timing import costs
+
+_PASSES = 8  # of the vector unit for each output, with those that quantize it
 
 
 class Period(NamedTuple):
@@ -36,9 +40,14 @@ def enlarged(graph: Builder, x: Node, periods: Mapping[int, Period]) -> Node:
     dtype, shape, coded = x.dtype, x.shape, graph.coded(x)
     scale, zero = (coded.scale, coded.zero) if coded else (1, 0)
     x = graph.codes(x, coded) if coded else x
+    filters = _integer_filters(periods) if coded and _suits_the_array(graph, x, periods) else None
     for axis in periods:
         edged = np.pad(np.arange(shape[axis], dtype=INT32), 1, "edge")
         x = graph.gather(x, graph.const(edged), axis)
+    if filters is not None:
+        return _by_phases(
+            graph, Factor(x, np.full(1, scale, FLOAT32), zero), periods, filters, dtype
+        )
     for axis, period in periods.items():
         x = _between(graph, x, axis, period.weights * np.float32(scale), -zero * scale)
         scale, zero = 1, 0  # the weights add up to 1, so the first step has dequantized
@@ -61,3 +70,58 @@ def _between(graph: Builder, x: Node, axis: int, weights: Array, shift: float) -
 
     outputs = graph.map(mixed, *neighbours, *shares, dtype=FLOAT32)
     return graph.reshape(outputs, (*before, gaps * weights.shape[1], *after))
+
+
+def _suits_the_array(graph: Builder, codes: Node, periods: Mapping[int, Period]) -> bool:
+    """Whether a small depthwise filter for each phase beats the vector unit."""
+    chip = graph.chip
+    is_an_image = codes.rank == 4 and set(periods) == {2, 3}
+    if not (is_an_image and codes.dtype.itemsize == 1 and chip.rate("int8")):
+        return False
+    channels = codes.shape[1]
+    gemm = costs.Gemm(codes.size // channels, 1, 4, groups=channels)
+    on_the_array = costs.matrix_cycles(chip, "int8", gemm) / chip.cores + costs.launch_cycles(chip)
+    return bool(2 * on_the_array < costs.vector_cycles(chip, codes.size, _PASSES) / chip.cores)
+
+
+def _integer_filters(periods: Mapping[int, Period]) -> Array | None:
+    """[phase, phase, neighbour, neighbour], if the weights are small multiples of one number."""
+    rows, columns = (periods[axis].weights for axis in (2, 3))
+    weights = np.einsum("ia,jb->abij", rows, columns)
+    for denominator in range(1, 256):
+        filters = np.rint(weights * denominator)
+        if np.allclose(filters / denominator, weights, 0, 1e-6):
+            return np.asarray(filters, INT8) if filters.max() <= np.iinfo(INT8).max else None
+    return None
+
+
+def _by_phases(
+    graph: Builder, edged: Factor, periods: Mapping[int, Period], filters: Array, dtype: DType
+) -> Node:
+    """The outputs of one phase lie alike between their four neighbours. The sums are exact."""
+    batch, channels, height, width = (edged.node.shape - np.array([0, 0, 2, 2])).tolist()
+    scale = edged.scale / filters[0, 0].sum(dtype=FLOAT32)
+
+    def phase(row: int, column: int) -> Node:
+        top, down = divmod(row + periods[2].skipped, filters.shape[0])
+        left, across = divmod(column + periods[3].skipped, filters.shape[1])
+        near = {2: range(top, top + height + 1), 3: range(left, left + width + 1)}
+        taps = graph.const(np.tile(filters[down, across], (channels, 1, 1, 1)), channels_last(4))
+        sums = graph.add(
+            Conv,
+            INT32,
+            (batch, channels, height, width),
+            graph.slice(edged.node, near),
+            taps,
+            strides=(1, 1),
+            dilations=(1, 1),
+            pads=(0, 0),
+            x_zero=edged.zero,
+            counts_macs=False,
+        )
+        values = graph.affine(sums, scale, np.zeros(1, FLOAT32), dtype)
+        return graph.reshape(values, (batch, channels, height, 1, width, 1))
+
+    rows, columns = filters.shape[:2]
+    lines = [graph.concat([phase(i, j) for j in range(columns)], 5) for i in range(rows)]
+    return graph.reshape(graph.concat(lines, 3), (batch, channels, height * rows, width * columns))

@@ -170,6 +170,7 @@ class Product(Accumulating):
     # Where w is stored narrow: the filter is widen(w, *w_extras), in the type of x.
     widen: Formula | None = field(default=None, kw_only=True)
     w_extras: tuple[Name, ...] = field(default=(), kw_only=True)
+    counts_macs: bool = field(default=True, kw_only=True)  # not if the model has no product here
 
 
 @dataclass(frozen=True)

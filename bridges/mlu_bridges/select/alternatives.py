@@ -22,11 +22,6 @@ _MOSTLY_EMPTY = 0.25  # of the array's cells in use
 PARTS = Name("part")
 
 
-def launch_cycles(chip: Chip) -> int:
-    """What one more kernel costs at least."""
-    return chip.barrier_cycles + 2 * chip.sram.latency + chip.matrix.rows + chip.matrix.cols
-
-
 def traffic_cycles(kernel: ir.Kernel, chip: Chip) -> float:
     """For its constants, which have to come from DRAM however it is computed."""
     constants = (tensor.tile_bytes(kernel.tile) for tensor in kernel.tensors if tensor.constant)
@@ -129,7 +124,7 @@ def _parts(kernel: ir.Kernel, summed: ir.Axis, chip: Chip) -> int:
     alone = max(work, largest / chip.port.bytes_per_cycle) / busy
     counts = [count for count in range(1, most + 1) if summed.size % count == 0]
     count = min(counts, key=lambda n: (ceil_div(summed.size // n, granule), n))
-    parted = max(alone / count, traffic_cycles(kernel, chip)) + launch_cycles(chip)
+    parted = max(alone / count, traffic_cycles(kernel, chip)) + costs.launch_cycles(chip)
     return count if parted < alone else 1
 
 
