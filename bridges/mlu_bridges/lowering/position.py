@@ -58,6 +58,9 @@ class Position:
         only_turn = count == 1 or _runs_at_most_once(loop, kernel)
         turn = (0 if only_turn else Variable(loop.name)) + loop.first
         number = turn * loop.cores + _rank_in_loop(loop, kernel)
+        if any(kernel.axis[name].stop is not None for name in loop.axes):
+            # From the end: a short tile arrives soonest, and at the end it would take a whole step.
+            number = count - 1 - number
         starts, extents = dict(self.starts), dict(self.extents)
         tiles_within = kernel.tiles(loop)
         for axis in (kernel.axis[name] for name in loop.axes):

@@ -11,7 +11,7 @@ from mlu_sim.isa.notation import Name
 PAST_LENGTH = "past_length"  # the label of an input, for masks that the chip computes
 _PAST, _EXTENT = Name("past"), Name("extent")
 _LEAST_GRANULE = 32
-_MOST_GRANULES = 128
+_MOST_GRANULES = 256
 
 
 class Unbounded(Exception):
