@@ -105,7 +105,9 @@ def iterations_kept(kernel: Kernel, arguments: Mapping[str, int], budget: Budget
     """By the `id` of each loop that is to be cut short."""
     known = {name: (value, value) for name, value in arguments.items()}
     root = _nest(None, kernel.body, 1, known | {CORE.name: (0, kernel.cores - 1)})
-    holds_tiles = (isinstance(own, Load) and own.held for own in instructions_in(kernel.body))
+    holds_tiles = (
+        isinstance(own, Load) and own.held is True for own in instructions_in(kernel.body)
+    )
     if root.steps * kernel.cores <= budget.whole or any(holds_tiles):
         return {}
     nests = root.all

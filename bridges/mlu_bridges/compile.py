@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlu_bridges.cross_layer.chunking import in_chunks
+from mlu_bridges.cross_layer.first_tiles import first_tiles
 from mlu_bridges.cross_layer.prefetching import prefetching
 from mlu_bridges.graph import Graph
 from mlu_bridges.kernel.launch import Launch
@@ -42,10 +43,11 @@ class Compiler:
         launches, lives = in_chunks(launches, placement.nodes, declared.memories, tiler, techniques)
         allocation = allocate(lives, tiler.chip)
         launches = addressed(launches, lives, allocation)
-        launches, prefetches = prefetching(launches, tiler, techniques)
-        body = lower(launches, tiler.chip, prefetches)
+        tiled, prefetches = prefetching(launches, tiler, techniques)
+        firsts = first_tiles(launches, tiled, tiler) if techniques.prefetching else []
+        body = lower(tiled, tiler.chip, prefetches, firsts)
         tiler.cache.save()
-        return Compiled(graph, launches, declared.program(self.chip, allocation, body))
+        return Compiled(graph, tiled, declared.program(self.chip, allocation, body))
 
     def _tiler_for(self, graph: Graph) -> Tiler:
         clusters = _clusters_in_use(self.chip, graph)

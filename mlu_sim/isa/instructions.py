@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias, get_args
 from mlu_sim.conversion import Function, as_formula
 from mlu_sim.dtypes import DType, Shape, sum_type
 from mlu_sim.formula import IDENTITY, Formula
+from mlu_sim.isa.index import Index
 from mlu_sim.isa.operands import SRAM, Box, Tile
 
 # Each core has the first four queues, and each cluster the last.
@@ -18,14 +19,14 @@ Reduction: TypeAlias = Literal["add", "mul", "min", "max"]
 class Load:
     """Copy a box into a tile. Positions outside the view become `fill`.
 
-    A `held` one does nothing. It says that earlier loads have brought the tile, in slices along
-    its first axis, and the verifier holds them to that.
+    Where `held` is not 0, it does nothing. It says that earlier loads have brought the tile, in
+    slices along its first axis, and the verifier holds them to that.
     """
 
     out: Tile
     source: Box
     fill: float = 0
-    held: bool = False
+    held: Index = False
 
 
 @dataclass(frozen=True)

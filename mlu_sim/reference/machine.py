@@ -61,7 +61,7 @@ class _Core:
 
     def execute(self, work: isa.Work) -> None:
         match work:
-            case isa.Load(held=True):
+            case isa.Load(held=held) if evaluate(held, self.variables):
                 pass
             case isa.Load(out, box, fill):
                 self._tile(out)[...] = self._padded(box, out, fill)

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.chip import Chip
@@ -35,8 +37,11 @@ class Demand:
 def demand_of(work: isa.Work, scope: Scope, chip: Chip, row_sharers: Callable[[], Ints]) -> Demand:
     """Few copies need `row_sharers`, which is slow."""
     match work:
-        case isa.Load(held=True):
-            return Demand(busy=0)
+        case isa.Load(held=held) if held:
+            is_real = scope.value(held) == 0
+            if not np.any(is_real):
+                return Demand(busy=0)
+            return _only_where(is_real, demand_of(replace(work, held=0), scope, chip, row_sharers))
         case isa.Load(tile, box) | isa.Gather(tile, box) | isa.Store(box, tile):
             scattered = work.indices if isinstance(work, isa.Gather) else None
             return _copy(tile, box, scattered, scope, chip, row_sharers)
@@ -61,6 +66,16 @@ def demand_of(work: isa.Work, scope: Scope, chip: Chip, row_sharers: Callable[[]
             loads = [(elements, work.formula.passes + 1), (_size(out, scope), finish)]
             return _vector(work, loads, scope, chip)
     return _product(work, scope, chip)
+
+
+def _only_where(is_real: Ints, copy: Demand) -> Demand:
+    return replace(
+        copy,
+        busy=copy.busy * is_real,
+        service=costs.Service(*(figure * is_real for figure in copy.service)),
+        wanted_bytes=copy.wanted_bytes * is_real,
+        local_bytes=copy.local_bytes * is_real,
+    )
 
 
 class RowPlace(NamedTuple):

@@ -34,6 +34,8 @@ def _indices(body: Sequence[Statement]) -> Iterator[Index]:
                 yield from (tile.offset, *tile.shape)
             if box := isa.box_of(statement):
                 yield from box.origin
+            if isinstance(statement, isa.Load):
+                yield statement.held
 
 
 def _blank_block(body: Sequence[Statement]) -> tuple[Statement, ...]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_sim import isa, limits
+from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.isa.operands import SRAM
 from mlu_sim.isa.program import Program
@@ -80,26 +81,31 @@ def _check_held(sites: Sequence[Site], program: Program, runs: Sequence[Trace]) 
     is_constant = any(constant.memory == tensor for constant in program.constants)
     expect(is_constant and isinstance(view.offset, int), "A held tile is part of one constant.")
     expect(memory != SRAM and view.shape, "A held tile has an axis, and lies in nram or wram.")
-    held = {piece for site in sites for piece in _slices(site)}
-    _check_apart(held, load.out.strides[0] * load.out.dtype.itemsize)
+    held = {piece for site in sites for piece in _slices(site, _is_held(site))}
+    if not held:
+        return 1
+    step = load.out.strides[0] * load.out.dtype.itemsize
+    _check_apart(held, step)
     wanted: defaultdict[_Column, set[int]] = defaultdict(set)
     for piece in held:
         wanted[piece.column].update(piece.positions)
     missing = {column: set(positions) for column, positions in wanted.items()}
-    hulls = [site.scope.hull(tile) for site in sites if (tile := isa.tile_written(site.work))]
-    region = Region(memory, min(own.start for own in hulls), max(own.end for own in hulls))
-    first_use = min(site.steps.min() for site in sites)
+    region = Region(memory, min(own.start(step) for own in held), max(own.end for own in held))
+    uses = np.concatenate([_steps(site)[_is_held(site)] for site in sites])
     for count, trace in enumerate(reversed(runs), 1):
         for site in trace.work:
             out = isa.tile_written(site.work)
-            if site in sites or not (out and site.scope.hull(out).overlaps(region)):
+            if not (out and site.scope.hull(out).overlaps(region)):
+                continue
+            writes = _steps(site)[~_is_held(site)]
+            if count == 1 and (writes > uses.max()).all():
                 continue
             brings_it = isinstance(site.work, isa.Load) and _source_of(site.work) == _source_of(
                 load
             )
-            in_time = count > 1 or site.steps.max() < first_use
+            in_time = count > 1 or writes.max() < uses.min()
             expect(brings_it and in_time, "A held tile is overwritten, or not all loaded.")
-            for column, positions, _ in _slices(site):
+            for column, positions, _ in _slices(site, slice(None)):
                 expect(wanted[column].issuperset(positions), "A load misplaces a held tile.")
                 missing[column].difference_update(positions)
         if not any(missing.values()):
@@ -114,7 +120,17 @@ def _check_apart(held: set[_Slice], step: int) -> None:
         expect(apart, "Two held tiles overlap.")
 
 
-def _slices(site: Site) -> Iterator[_Slice]:
+def _steps(site: Site) -> Array:
+    return np.asarray(site.scope.instances[0] + site.position)
+
+
+def _is_held(site: Site) -> Array:
+    """By instance."""
+    held = site.scope.value(site.work.held) if isinstance(site.work, isa.Load) else 0
+    return np.broadcast_to(held != 0, site.scope.instances[0].shape)
+
+
+def _slices(site: Site, instances: Array | slice) -> Iterator[_Slice]:
     load, scope = site.work, site.scope
     assert isinstance(load, isa.Load)
     first, *origin = scope.values(load.source.origin)
@@ -122,5 +138,5 @@ def _slices(site: Site) -> Iterator[_Slice]:
     start, end = scope.span(load.out)
     base = start - first * load.out.strides[0] * load.out.dtype.itemsize
     columns = np.broadcast_arrays(scope.instances[1], base, first, count, end, *origin, *extents)
-    for core, base, first, count, end, *rest in np.transpose(columns).tolist():
+    for core, base, first, count, end, *rest in np.transpose(columns)[instances].tolist():
         yield _Slice(_Column(core, base, tuple(rest)), range(first, first + count), end)

@@ -71,3 +71,44 @@ def test_the_verifier_holds_a_program_to_what_it_says_is_held(program, replaceme
     text = re.sub(SLICE, replacement, disassemble(program), count=1)
     with pytest.raises(Error, match=message):
         verify(assemble(text, constants))
+
+
+STREAMING = CHIP | {
+    "wram_bytes": 16384,
+    "vector.bytes_per_cycle": 1024,
+    "dram.bytes_per_cycle": 32,
+    "sram.latency": 2,
+}
+
+
+def normed_layers(width=144):
+    """A short kernel stands before each product."""
+    net = Net()
+    x = net.input(floats(12, width))
+    for layer in range(0, 12, 2):
+        x = net.Relu(net.MatMul(net.LpNormalization(x), floats(width, width, seed=layer)))
+        x = net.MatMul(net.LpNormalization(x), floats(width, width, seed=layer + 1))
+    return net
+
+
+@pytest.mark.parametrize("without", [["blocks"], []], ids=["written out", "in a block"])
+def test_a_first_tile_loads_past_a_short_kernel(without):
+    net = normed_layers()
+    program = program_of(net, overrides=STREAMING, without=without)
+    assert ("repeat block" in disassemble(program)) == (not without)
+    assert "held=1 - min(1, " in disassemble(program)
+    (expected,) = onnxruntime_outputs(net.model(), net.feeds)
+    assert_close(only(run_plainly(program, net.feeds)), expected)
+    timing = measure(verify(program))
+    assert timing.ends == PlainClock(program).run()
+    plain = measure(verify(program_of(net, overrides=STREAMING, without=[*without, "prefetching"])))
+    assert timing.cycles < plain.cycles
+    assert timing.least_bytes == plain.least_bytes
+
+
+def test_only_the_tile_that_was_loaded_may_be_held():
+    program = program_of(normed_layers(), overrides=STREAMING)
+    constants = {name: get() for name, get in program.data.items()}
+    text = disassemble(program).replace("held=1 - min(1, ", "held=2 - min(2, ")
+    with pytest.raises(Error, match="held tile"):
+        verify(assemble(text, constants))

@@ -233,7 +233,8 @@ WIDE = {"hidden_size": 512, "head_dim": 64, "num_attention_heads": 8, "num_hidde
 @pytest.mark.parametrize("window", [None, 700])
 @pytest.mark.parametrize(("context", "new"), [(300, 1), (702, 5), (5000, 1), (5000, 4), (900, 200)])
 def test_a_step_does_the_work_of_its_own_length(tmp_path, window, context, new):
-    model = lite_mlu.load(changed(tmp_path, "mistral", sliding_window=window, **WIDE))
+    folder = changed(tmp_path, "mistral", sliding_window=window, **WIDE)
+    model = lite_mlu.load(folder, without=["prefetching"])
     report = lite_mlu.estimate_step(model, context, new, batch=3)
     rows = [row for row in report.layers if row.name.endswith("self_attn")]
     pairs = sum(min(seen, window or seen) for seen in range(context - new + 1, context + 1))

@@ -36,10 +36,16 @@ def held_buffer(kernel: ir.Kernel) -> ir.Buffer | None:
 
 
 def lay_out(
-    kernel: ir.Kernel, before: Layout, chip: Chip, wram_end: int | None, held: Layout
+    kernel: ir.Kernel,
+    before: Layout,
+    others: Sequence[Layout],
+    chip: Chip,
+    wram_end: int | None,
+    held: Layout,
 ) -> Layout:
     """Constants go where the kernel `before` has nothing, if there is room, and the rest low.
 
+    If they can, they keep clear of the `others` too.
     The WRAM from `wram_end` on is kept for held tiles, and `held` places this kernel's own.
     """
     constants = _constant_buffers(kernel)
@@ -60,7 +66,8 @@ def lay_out(
         fixed = [name for name in names if name in constants]
         size = sum(sizes[name] for name in fixed)
         room = Region(memory, low, ends[memory])
-        stack(fixed, memory, _clear_start(room, size, list(before.values())))
+        starts = (_clear_start(room, size, own) for own in ([before, *others], [before]))
+        stack(fixed, memory, next((start for start in starts if start is not None), room.start))
     return regions
 
 
@@ -78,11 +85,12 @@ def _constant_buffers(kernel: ir.Kernel) -> Collection[Name]:
     return [own.name for own in kernel.buffers if own.name in found]
 
 
-def _clear_start(room: Region, size: int, taken: Sequence[Region]) -> int:
-    """Where in the room `size` bytes meet nothing that is taken, or else its start."""
+def _clear_start(room: Region, size: int, layouts: Sequence[Layout]) -> int | None:
+    """Where in the room `size` bytes meet nothing of the layouts."""
+    taken = [region for layout in layouts for region in layout.values()]
     below_others = (other.start - size for other in taken if other.memory == room.memory)
     for start in (room.end - size, room.start, *below_others):
         block = Region(room.memory, start, start + size)
         if room.start <= start and block.end <= room.end and not any(map(block.overlaps, taken)):
             return start
-    return room.start
+    return None

@@ -23,15 +23,18 @@ class Prefetch(NamedTuple):
         return range(min(self.slices) - 1, self.holder + 1)
 
 
-def with_prefetches(loader: Kernel, wanted: Sequence[tuple[Kernel, range]]) -> Kernel:
-    """For each holder, the loops round its held loads are run again, with real loads in them."""
-    parts = [(holder, tuple(_sliced(holder.body, positions))) for holder, positions in wanted]
-    parts.append((loader, loader.body))
-    cores = max(kernel.cores for kernel, _ in parts)
+def slices_of(holder: Kernel, positions: range) -> Kernel:
+    """The loops round its held loads, with real loads in them."""
+    return replace(holder, body=tuple(_sliced(holder.body, positions)))
+
+
+def with_prefetches(loader: Kernel, wanted: Sequence[Kernel]) -> Kernel:
+    parts = [*wanted, loader]
+    cores = max(kernel.cores for kernel in parts)
     names = [*["ahead"] * len(wanted), "own"]
     body = (
-        Loop(name, 1 if kernel.cores == cores else _once_if(kernel.cores - CORE), statements)
-        for name, (kernel, statements) in zip(names, parts, strict=True)
+        Loop(name, 1 if kernel.cores == cores else _once_if(kernel.cores - CORE), kernel.body)
+        for name, kernel in zip(names, parts, strict=True)
     )
     return replace(loader, cores=cores, body=tuple(body))
 
@@ -41,7 +44,7 @@ def _once_if(positive: Index) -> Index:
 
 
 def _is_held(instruction: Statement) -> bool:
-    return isinstance(instruction, isa.Load) and instruction.held
+    return isinstance(instruction, isa.Load) and instruction.held is True
 
 
 def _sliced(body: Sequence[Statement], positions: range) -> Iterator[Statement]:

@@ -2,38 +2,58 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.lowering.emit import emit
+from mlu_bridges.lowering.first_tile import FirstTile, first_load
 from mlu_bridges.lowering.layout import Layout, early_buffers, held_buffer, lay_out
-from mlu_bridges.lowering.prefetch import Prefetch, with_prefetches
+from mlu_bridges.lowering.prefetch import Prefetch, slices_of, with_prefetches
 from mlu_bridges.lowering.synchronize import synchronize
 from mlu_sim.chip import Chip
 from mlu_sim.isa.program import Kernel, Repeat
 
 
 def lower(
-    launches: Sequence[Launch], chip: Chip, prefetches: Sequence[Prefetch] = ()
+    launches: Sequence[Launch],
+    chip: Chip,
+    prefetches: Sequence[Prefetch] = (),
+    first_tiles: Sequence[FirstTile] = (),
 ) -> tuple[Kernel | Repeat, ...]:
     """Their kernels have been through `pipeline`."""
-    layouts = _layouts(launches, chip, prefetches)
+    predecessors = list(_predecessors(launches))
+    # By holder: the launches that run while its first tile arrives.
+    passed = {
+        own.holder: [*predecessors[own.loader], *range(own.loader, own.holder)]
+        for own in first_tiles
+    }
+    layouts = _layouts(launches, chip, prefetches, passed)
     kernels = []
-    for launch, layout, before in zip(launches, layouts, _predecessors(launches), strict=True):
+    for launch, layout, before in zip(launches, layouts, predecessors, strict=True):
         early = early_buffers(launch.kernel, layout, [layouts[number] for number in before])
         kernels.append(emit(replace(launch, kernel=synchronize(launch.kernel, early)), layout))
-    wanted: defaultdict[int, list[tuple[Kernel, range]]] = defaultdict(list)
+    wanted: defaultdict[int, list[Kernel]] = defaultdict(list)
+    for loader, holder, buffer in first_tiles:
+        others = [layouts[number] for number in passed[holder] if number != holder]
+        is_clear = buffer in early_buffers(launches[holder].kernel, layouts[holder], others)
+        moved = first_load(kernels[holder].body, layouts[holder][buffer])
+        if moved and is_clear and holder not in passed[holder]:
+            wanted[loader].append(replace(kernels[holder], body=moved.ahead))
+            kernels[holder] = replace(kernels[holder], body=moved.rest)
     for prefetch in prefetches:
         for loader, positions in prefetch.slices.items():
-            wanted[loader].append((kernels[prefetch.holder], positions))
-    for loader, slices in wanted.items():
-        kernels[loader] = with_prefetches(kernels[loader], slices)
+            wanted[loader].append(slices_of(kernels[prefetch.holder], positions))
+    for loader, parts in wanted.items():
+        kernels[loader] = with_prefetches(kernels[loader], parts)
     return tuple(_nested(list(zip(launches, kernels, strict=True)), depth=0))
 
 
 def _layouts(
-    launches: Sequence[Launch], chip: Chip, prefetches: Sequence[Prefetch]
+    launches: Sequence[Launch],
+    chip: Chip,
+    prefetches: Sequence[Prefetch],
+    passed: Mapping[int, Sequence[int]],
 ) -> list[Layout]:
     wram_ends: dict[int, int] = {}
     for prefetch in sorted(prefetches, key=lambda own: -own.region.start):
@@ -43,8 +63,11 @@ def _layouts(
     for turn, launch in enumerate(launches):
         buffer = held_buffer(launch.kernel) if turn in regions else None
         held = {buffer.name: regions[turn]} if buffer else {}
+        # The last kernel of a block runs while the first tile of the next turn arrives.
+        beside = [*passed.get(turn, ()), *(other for other in passed if turn in passed[other])]
+        others = [layouts[number] for number in beside if number < turn]
         before = layouts[-1] if layouts else {}
-        layouts.append(lay_out(launch.kernel, before, chip, wram_ends.get(turn), held))
+        layouts.append(lay_out(launch.kernel, before, others, chip, wram_ends.get(turn), held))
     return layouts
 
 
