@@ -49,27 +49,29 @@ def enlarged(graph: Builder, x: Node, periods: Mapping[int, Period]) -> Node:
             graph, Factor(x, np.full(1, scale, FLOAT32), zero), periods, filters, dtype
         )
     for axis, period in periods.items():
-        x = _between(graph, x, axis, period.weights * np.float32(scale), -zero * scale)
+        x = _between(graph, x, axis, period._replace(weights=period.weights * scale), -zero * scale)
         scale, zero = 1, 0  # the weights add up to 1, so the first step has dequantized
-    real = {
-        axis: range(period.skipped, period.skipped + shape[axis] * period.weights.shape[1])
-        for axis, period in periods.items()
-    }
-    return graph.slice(graph.cast(x, dtype), real)
+    return graph.cast(x, dtype)
 
 
-def _between(graph: Builder, x: Node, axis: int, weights: Array, shift: float) -> Node:
-    before, gaps, after = x.shape[:axis], x.shape[axis] - 1, x.shape[axis + 1 :]
-    spaced = graph.reshape(x, (*before, gaps + 1, 1, *after))
-    neighbours = (graph.slice(spaced, {axis: range(first, first + gaps)}) for first in (0, 1))
-    shares = (graph.const(along(row, axis + 1, spaced.rank)) for row in weights)
+def _between(graph: Builder, edged: Node, axis: int, period: Period, shift: float) -> Node:
+    """An input's first outputs lie between it and the one before, and the rest after it."""
+    before, length, after = edged.shape[:axis], edged.shape[axis] - 2, edged.shape[axis + 1 :]
+    spaced = graph.reshape(edged, (*before, length + 2, 1, *after))
 
     def mixed(left: Term, right: Term, left_share: Term, right_share: Term) -> Term:
         value = left * left_share + right * right_share
         return value + float(shift) if shift else value
 
-    outputs = graph.map(mixed, *neighbours, *shares, dtype=FLOAT32)
-    return graph.reshape(outputs, (*before, gaps * weights.shape[1], *after))
+    def outputs(first: int, weights: Array) -> Node:
+        neighbours = (graph.slice(spaced, {axis: range(n, n + length)}) for n in (first, first + 1))
+        shares = (graph.const(along(row, axis + 1, spaced.rank)) for row in weights)
+        return graph.map(mixed, *neighbours, *shares, dtype=FLOAT32)
+
+    later, earlier = np.split(period.weights, [period.skipped], 1)
+    parts = [outputs(first, own) for first, own in enumerate([earlier, later]) if own.size]
+    joined = graph.concat(parts, axis + 1)
+    return graph.reshape(joined, (*before, length * period.weights.shape[1], *after))
 
 
 def _suits_the_array(graph: Builder, codes: Node, periods: Mapping[int, Period]) -> bool:

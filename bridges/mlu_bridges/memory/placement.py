@@ -199,13 +199,27 @@ class _Placer:
                     self.views[name] = view
 
     def _behind_aliases(self, name: Name, view: View) -> tuple[Name, View]:
-        """The tensor of which this is a reshape, and its view if this one has `view`."""
-        while isinstance(alias := self.producers.get(name), ops.Reshape):
-            behind = _reshaped(view, self.graph.nodes[alias.x].shape)
-            if behind is None:
+        """The tensor of which this is a reshape or a transpose, and its view if this has `view`.
+
+        It looks behind a transpose only if the maker would still write whole runs.
+        """
+        found = name, view
+        is_turned = False
+        while isinstance(alias := self.producers.get(name), ops.Reshape | ops.Transpose):
+            x = self.graph.nodes[alias.x]
+            if isinstance(alias, ops.Transpose):
+                is_turned = True
+                strides = tuple(view.strides[alias.order.index(axis)] for axis in range(x.rank))
+                view = replace(view, shape=x.shape, strides=strides)
+            elif behind := _reshaped(view, x.shape):
+                view = behind
+            else:
                 break
-            name, view = alias.x, behind
-        return name, view
+            name = x.name
+            innermost = [axis for axis in x.layout if x.shape[axis] > 1][-1:]
+            if not is_turned or all(view.strides[axis] == 1 for axis in innermost):
+                found = name, view
+        return found
 
     def _alias(self, alias: ops.Alias, out: Node) -> View:
         view = self.views[alias.x]
