@@ -5,7 +5,16 @@ import pytest
 
 import lite_mlu
 from mlu_bridges.graph import Gather
-from support.graphs import Net, assert_close, check, floats, integers, only, onnxruntime_outputs
+from support.graphs import (
+    Net,
+    assert_close,
+    check,
+    floats,
+    integers,
+    only,
+    onnxruntime_outputs,
+    program_of,
+)
 
 
 def with_odd_values(x):
@@ -89,3 +98,57 @@ def test_cycles_go_to_the_layer_that_causes_them_and_not_to_a_conversion():
     x = net.Slice(net.Transpose(x), [0], [256])
     net.QuantizeLinear(net.Erf(x, name="cause"), 0.01)
     assert [layer.name for layer in check(net, tolerance=1).report.layers] == ["cause"]
+
+
+def kernels_of(net, **options):
+    return len(program_of(net, **options).kernels)
+
+
+@pytest.mark.parametrize("pads", [(0, 0, 1, 1), (2, 0, 0, 3)])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_padding_before_a_convolution_takes_no_kernel(pads, quantized):
+    net = Net()
+    x = net.Pad(net.input(floats(2, 4, 9, 8)), [0, 0, *pads[:2], 0, 0, *pads[2:]])
+    w = floats(6, 4, 3, 3)
+    if quantized:
+        x = net.DequantizeLinear(net.QuantizeLinear(x, 0.05, np.int8(9)), 0.05, np.int8(9))
+        w = net.DequantizeLinear(integers(np.int8, 6, 4, 3, 3), 0.01)
+    net.Conv(x, w, strides=[2, 2], pads=[1, 0, 0, 1])
+    check(net)
+    assert kernels_of(net) == 1 + quantized
+
+
+def test_padding_with_another_value_stays():
+    net = Net()
+    x = net.Pad(net.input(floats(1, 4, 9, 8)), [0, 0, 1, 1, 0, 0, 1, 1], 2.0)
+    net.Conv(x, floats(6, 4, 3, 3))
+    check(net)
+
+
+def test_a_map_behind_a_reshape_and_a_transpose_becomes_an_epilogue():
+    net = Net()
+    x = net.Conv(net.input(floats(2, 4, 6, 5)), floats(6, 4, 1, 1))
+    x = net.Transpose(net.Reshape(x, [2, 2, 3, 30]), perm=[0, 3, 1, 2])
+    net.Erf(net.Add(x, floats(3)))
+    check(net)
+    assert kernels_of(net) == 1
+
+
+def test_the_phases_of_a_transposed_convolution_each_add_the_bias():
+    net = Net()
+    x = net.ConvTranspose(
+        net.input(floats(1, 4, 6, 5)), floats(4, 3, 2, 2), floats(3), strides=[2, 2]
+    )
+    net.Relu(x)
+    check(net)
+    assert kernels_of(net) == 4
+
+
+def test_a_product_writes_into_a_concat_through_a_transpose():
+    net = Net()
+    x = net.input(floats(1, 30, 8))
+    tokens = net.Reshape(net.Transpose(net.MatMul(x, floats(8, 16)), perm=[0, 2, 1]), [1, 16, 6, 5])
+    image = net.Conv(net.input(floats(1, 4, 6, 5)), floats(32, 4, 1, 1))
+    net.Conv(net.Concat(image, tokens, axis=1), floats(4, 48, 1, 1))
+    check(net)
+    assert kernels_of(net) == 3

@@ -7,7 +7,7 @@ from mlu_bridges.graph.operators import Layout
 from mlu_sim.dtypes import Shape
 
 
-def _blocks(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+def runs_of_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """Runs of axes, old and new, that hold the same elements. Axes of size 1 are left out."""
     olds, news = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new))
     blocks = []
@@ -30,7 +30,7 @@ def _blocks(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
     """Strides that show the same memory in a new shape, if there are any."""
     result = [0] * len(new)
-    for left, right in _blocks(old, new):
+    for left, right in runs_of_axes(old, new):
         if any(strides[a] != strides[b] * old[b] for a, b in itertools.pairwise(left)):
             return None
         step = strides[left[-1]]
@@ -42,7 +42,7 @@ def reshaped_strides(old: Shape, strides: Shape, new: Shape) -> Shape | None:
 
 def layouts_for_reshape(old: Shape, layout: Sequence[int], new: Shape) -> tuple[Layout, Layout]:
     """The layout nearest to `layout` in which the reshape is free, and the one it then gives."""
-    blocks = sorted(_blocks(old, new), key=lambda block: max(map(layout.index, block[0])))
+    blocks = sorted(runs_of_axes(old, new), key=lambda block: max(map(layout.index, block[0])))
 
     def order(shape: Shape, side: int) -> Layout:
         ones = (axis for axis, size in enumerate(shape) if size == 1)

@@ -11,9 +11,11 @@ from mlu_bridges.passes.attention import fuse_attention
 from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.blocks import hoist_invariants
 from mlu_bridges.passes.depthwise import shift_depthwise
+from mlu_bridges.passes.epilogues import fuse_across_moves
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.narrowing import narrow_early
+from mlu_bridges.passes.padding import fold_pads
 from mlu_bridges.passes.panels import lay_in_panels
 from mlu_bridges.passes.repeats import merge_repeats
 from mlu_bridges.passes.scales import propagate_scales
@@ -40,8 +42,10 @@ def pipeline_for(chip: Chip, techniques: Techniques) -> list[Pass]:
     return [
         Pass("merge-repeats", merge_repeats),
         Pass("narrow-early", narrow_early),
+        Pass("fold-pads", fold_pads),
         Pass("fuse", fuse),
         *([attention] if techniques.attention else []),
+        Pass("fuse-across-moves", fuse_across_moves),
         Pass("shift-depthwise", partial(shift_depthwise, chip=chip)),
         Pass("find-axpy", find_axpy),
         Pass("assign-layouts", assign_layouts),

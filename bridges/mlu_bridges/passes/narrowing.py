@@ -14,6 +14,7 @@ from mlu_bridges.graph import (
     Map,
     Node,
     Operator,
+    Pad,
     Pool,
     Reshape,
     Slice,
@@ -60,6 +61,8 @@ def narrow_early(graph: Graph) -> Graph:
             names[name] = rewriter.tensor(rewriter.nodes[op.out].dtype, shape)
             early.append(replace(op, out=names[name], inputs=(scaled,)))
         moved = replace(mover.renamed(lambda name: names.get(name, name)), out=op.out)
+        if isinstance(moved, Pad) and isinstance(op.function, Conversion):
+            moved = replace(moved, value=op.function.out_zero)
         return [*early, moved] if sources else None
 
     return rewrite(graph, rule)
@@ -91,6 +94,10 @@ def _sources(graph: Rewriter, mover: Operator, op: Map, factors: Array) -> dict[
         ends = np.cumsum([graph.nodes[name].shape[mover.axis] for name in mover.inputs])
         parts = dict(zip(mover.inputs, np.split(factors, ends[:-1], mover.axis), strict=True))
         return parts if len(parts) == len(mover.inputs) else {}
+    if isinstance(mover, Pad):
+        before, after = (graph.nodes[name].shape for name in (mover.x, mover.out))
+        keeps_factors = all(before[axis] == after[axis] for axis in varying)
+        return {mover.x: factors} if keeps_factors and _pads_with_zero(mover, op) else {}
     if not isinstance(mover, Transpose | Reshape | Slice | Gather | Pool):
         return {}
     x, out = graph.nodes[mover.x], graph.nodes[op.out]
@@ -103,6 +110,15 @@ def _sources(graph: Rewriter, mover: Operator, op: Map, factors: Array) -> dict[
         allowed = varying <= {1} if isinstance(mover, Pool) else factors is _ONE
     gains = allowed and keeps_scale(mover, 1) and _is_computed(graph, mover.x)
     return {mover.x: factors} if gains else {}
+
+
+def _pads_with_zero(pad: Pad, op: Map) -> bool:
+    """Before the conversion, and so with its zero point after it."""
+    conversion = op.function
+    assert isinstance(conversion, Conversion)
+    is_plain = not (conversion.shift or conversion.in_zero)
+    keeps_zero = conversion.low is None and conversion.high is None
+    return pad.value == 0 and is_plain and keeps_zero
 
 
 def _is_computed(graph: Rewriter, name: Name) -> bool:

@@ -31,6 +31,13 @@ class Rewriter:
         self.nodes[name] = replace(self.nodes[name], kind="const", constant=Constant.of(array))
         return name
 
+    def variant_of(self, node: Node, constant: Constant) -> Name:
+        """A new node for other values, which change from turn to turn as those of `node` do."""
+        name = self.tensor(constant.dtype, constant.shape)
+        fresh = self.nodes[name]
+        self.nodes[name] = replace(fresh, kind="const", constant=constant, block=node.block)
+        return name
+
     def values(self, name: Name) -> Array:
         constant = self.nodes[name].constant
         assert constant
