@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from mlu_sim.dtypes import BFLOAT16, Array
+from mlu_sim.dtypes import Array, is_float
 from mlu_sim.errors import Error
 from mlu_sim.sources import check_not_a_source, note_source
 
@@ -91,10 +91,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Write an .npz file. It has no bfloat16, which is widened to float32."""
+    """Write an .npz file. The floats that NumPy lacks are widened to float32."""
     # np.savez takes names as keywords, so it cannot store a tensor called "file".
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            plain = array.astype(np.float32) if array.dtype == BFLOAT16 else array
+            is_foreign = is_float(array.dtype) and not issubclass(array.dtype.type, np.floating)
+            plain = array.astype(np.float32) if is_foreign else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, plain.astype(str) if plain.dtype == object else plain)

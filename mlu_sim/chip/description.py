@@ -2,16 +2,26 @@
 
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
 from mlu_sim import limits
 from mlu_sim.chip.dram_kinds import KINDS, KindName
 from mlu_sim.errors import Error, suggestion
 from mlu_sim.files import read_text, reading
+from mlu_sim.formats import Format, Use, formats_for
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 DEFAULT_CHIP = "mlu370"
@@ -38,20 +48,31 @@ class _Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Rates(_Table):
-    """Shares of rows x cols MACs per cycle. 0 means that the array lacks the format."""
+def _table_by_format(name: str, kind: Any, default: Callable[[Format], float]) -> Any:
+    fields: dict[str, Any] = {own.name: (kind, default(own)) for own in formats_for(Use.PRECISION)}
+    return create_model(name, __base__=_Table, __module__=__name__, **fields)
 
-    int8: Share = 0
-    int16: Share = 0
-    float16: Share = 0
-    bfloat16: Share = 0
-    float32: Share = 0
 
-    @model_validator(mode="after")
-    def _usable(self) -> Self:
-        if any(0 < rate < 1e-4 for _, rate in self):
-            raise ValueError("a rate is 0 or at least 0.0001")
-        return self
+def _usable_rate(rate: float) -> float:
+    if 0 < rate < 1e-4:
+        raise ValueError("a rate is 0 or at least 0.0001")
+    return rate
+
+
+def _usable_speedup(speedup: float) -> float:
+    if speedup and not 1 <= speedup <= 2:
+        raise ValueError("it is from 1 to 2, or 0 for a unit without a sparse mode")
+    return speedup
+
+
+# A share of rows x cols MACs per cycle. 0 means that the array lacks the format.
+_Rate = Annotated[Share, AfterValidator(_usable_rate)]
+if TYPE_CHECKING:
+    Rates: TypeAlias = _Table
+    MacEnergy: TypeAlias = _Table
+else:
+    Rates = _table_by_format("Rates", _Rate, lambda own: 0)
+    MacEnergy = _table_by_format("MacEnergy", Amount, lambda own: own.mac_picojoules)
 
 
 class Matrix(_Table):
@@ -61,7 +82,12 @@ class Matrix(_Table):
     overlap: bool = True
     epilogue_steps: Cycles = 16
     widened_per_cycle: Bandwidth = 64
+    sparse_speedup: Annotated[Share, AfterValidator(_usable_speedup)] = 0
     rate: Rates
+
+    @property
+    def states_widening(self) -> bool:
+        return "widened_per_cycle" in self.model_fields_set
 
 
 class Vector(_Table):
@@ -98,14 +124,6 @@ class Link(_Table):
     bytes_per_second: Annotated[float, _NUMBER, Field(ge=1, le=1e15)] = 13.7e9
     send_seconds: Seconds = 19e-6
     receive_seconds: Seconds = 14e-6
-
-
-class MacEnergy(_Table):
-    int8: Amount = 0.3
-    int16: Amount = 1.0
-    float16: Amount = 1.5
-    bfloat16: Amount = 1.2
-    float32: Amount = 4.6
 
 
 class Energy(_Table):
@@ -179,8 +197,9 @@ class Chip(_Table):
     def cores(self) -> int:
         return self.clusters * self.cores_per_cluster
 
-    def rate(self, number_format: str) -> float:
-        return float(getattr(self.matrix.rate, number_format))
+    def rate(self, number_format: Format | None) -> float:
+        """0 for one that it lacks."""
+        return float(getattr(self.matrix.rate, number_format.name, 0)) if number_format else 0
 
     @property
     def peak_macs_per_cycle(self) -> dict[str, float]:
@@ -218,6 +237,13 @@ class Chip(_Table):
         """Every value by its dotted key."""
         return _flatten(self.model_dump())
 
+    def stated_settings(self) -> dict[str, Any]:
+        """Those that make this chip again. A guessed rate of widening stays a guess."""
+        settings = self.settings()
+        if not self.matrix.states_widening:
+            del settings["matrix.widened_per_cycle"]
+        return settings
+
 
 def _keys(table: type[BaseModel], prefix: str = "") -> list[str]:
     keys = []
@@ -245,7 +271,7 @@ def load_chip(
 ) -> Chip:
     """A preset or a chip file, with some of its keys changed."""
     if isinstance(chip, Chip):
-        settings = chip.settings()
+        settings = chip.stated_settings()
         source = chip.name
     else:
         source = os.fspath(chip)

@@ -3,6 +3,7 @@
 from mlu_sim import isa
 from mlu_sim.execution.products.packing import Factor
 from mlu_sim.execution.products.sums import sum_calls
+from mlu_sim.execution.products.unpacking import Unpacker
 from mlu_sim.execution.tables.calls import NativeCall, Strided, is_one, loop_call
 from mlu_sim.execution.tables.forwarding import Forwarding, Standin
 from mlu_sim.execution.tables.memories import Memories, Workspace
@@ -50,8 +51,8 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Native
             if direct:
                 return calls
         case _:
-            x = factor(work.x, work.x_zero)
-            w = factor(work.w, work.w_zero)
+            unpacker = Unpacker(read, workspace)
+            x, w = unpacker.factors(work, factor(work.x, work.x_zero), factor(work.w, work.w_zero))
             kind = "add"
             in_place = work.partial is None or (
                 work.partial == work.out
@@ -62,6 +63,8 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Native
             is_apart = not any(map(scope.hull(work.out).overlaps, reads))
             room = out if in_place and is_apart and work.epilogue == IDENTITY else None
             calls, sums = sum_calls(work, out.shape, x, w, memories, workspace, room)
+            if unpacker.calls:  # each core unpacks other values to the same place
+                calls = [*unpacker.calls, *(call._replace(prepares=False) for call in calls)]
             if sums is out:
                 return calls
 

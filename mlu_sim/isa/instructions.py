@@ -101,12 +101,23 @@ class Reduce(Accumulating):
 
 @dataclass(frozen=True)
 class Product(Accumulating):
-    """Sums of (x - x_zero) * (w - w_zero) on the matrix unit."""
+    """Sums of (x - x_zero) * (w - w_zero) on the matrix unit.
+
+    In MXFP4, each 32 terms of an operand have one of its scales, and a byte of w holds two terms.
+    With `w_places`, w holds only two of each four terms, and these say which, in two bits each.
+    """
 
     x: Tile
     w: Tile
     x_zero: Tile | int = field(default=0, kw_only=True)
     w_zero: Tile | int = field(default=0, kw_only=True)
+    x_scales: Tile | None = field(default=None, kw_only=True)
+    w_scales: Tile | None = field(default=None, kw_only=True)
+    w_places: Tile | None = field(default=None, kw_only=True)
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.w_scales or self.w_places)
 
     @property
     def sum_type(self) -> DType:

@@ -82,7 +82,7 @@ def spell_instruction(instruction: isa.Instruction) -> str:
 
 def disassemble(program: Program) -> str:
     lines = [f"version {FORMAT_VERSION}"]
-    lines += [f"chip {spell(k)}, {spell(v)}" for k, v in program.chip.settings().items()]
+    lines += [f"chip {spell(k)}, {spell(v)}" for k, v in program.chip.stated_settings().items()]
     for word in _DECLARATIONS:
         for declared in getattr(program, f"{word}s"):
             name, *_ = vars(declared).values()

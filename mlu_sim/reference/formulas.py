@@ -3,10 +3,23 @@
 import math
 from collections.abc import Callable, Iterable
 
-import ml_dtypes
 import numpy as np
 
-from mlu_sim.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, Array, DType, is_float
+from mlu_sim.dtypes import (
+    BOOL,
+    E2M1,
+    E8M0,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    UINT8,
+    Array,
+    DType,
+    is_float,
+    largest_finite,
+)
 from mlu_sim.errors import Error
 from mlu_sim.formula import Formula, Ref, Step, literal_register, register_of, work_register
 
@@ -65,6 +78,10 @@ def widened(array: Array) -> Array:
 
 def cast(x: Array, dtype: DType) -> Array:
     """As in C. Beyond a register's range, a float gives its nearest end, and a NaN gives 0."""
+    if dtype == E8M0:  # it keeps only the exponent
+        return np.asarray(x.astype(FLOAT32).view(INT32) >> 23).astype(UINT8).view(E8M0)
+    if dtype == E2M1:  # which has no NaN
+        x = np.where(np.isnan(x), 0, x)
     if is_float(dtype):
         return x.astype(FLOAT32).astype(dtype)
     if is_float(x.dtype) and dtype != BOOL:
@@ -79,11 +96,11 @@ def saturate(x: Array, dtype: DType) -> Array:
     if not is_float(dtype):
         return _nearest_integer(np.rint(x) if is_float(x.dtype) else x, dtype)
     x = x.astype(FLOAT32)
-    top = float(ml_dtypes.finfo(dtype).max)
-    beyond = np.isfinite(x) & (np.abs(x) > top)
+    top = largest_finite(dtype)
+    beyond = (np.isfinite(x) | (dtype not in FLOATS)) & (np.abs(x) > top)
     if dtype == FLOAT16 and beyond.any():
         raise Error("A value overflows float16.")
-    return np.where(beyond, np.copysign(top, x), x).astype(dtype)
+    return cast(np.where(beyond, np.copysign(top, x), x), dtype)
 
 
 def _nearest_integer(whole: Array, dtype: DType) -> Array:

@@ -8,8 +8,9 @@ import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import UINT8, Array
+from mlu_sim.dtypes import E2M1, UINT8, Array
 from mlu_sim.errors import Error
+from mlu_sim.formats import MX_BLOCK, SPARSE_GROUP, SPARSE_KEPT
 from mlu_sim.formula import work_register
 from mlu_sim.isa.index import CORE, Index, evaluate
 from mlu_sim.isa.operands import NRAM, SRAM, WRAM, Box, Tile, View
@@ -112,7 +113,17 @@ class _Core:
         for tile, zero in ((work.x, work.x_zero), (work.w, work.w_zero)):
             offset = self._tile(zero) if isinstance(zero, Tile) else np.array(zero)
             factors.append(self._tile(tile).astype(work.sum_type) - offset.astype(work.sum_type))
-        return factors
+        x, w = factors
+        if work.w_scales:
+            w = _fields(self._tile(work.w), bits=4).view(E2M1).astype(work.sum_type)
+        if work.w_places:
+            w = _spread(w, _fields(self._tile(work.w_places), bits=2))
+        return [self._scaled(x, work.x_scales), self._scaled(w, work.w_scales)]
+
+    def _scaled(self, codes: Array, scales: Tile | None) -> Array:
+        if scales is None:
+            return codes
+        return np.asarray(codes * self._tile(scales).astype(codes.dtype).repeat(MX_BLOCK, -1))
 
     def _convolved(self, work: isa.Conv) -> Array:
         x, w = self._factors(work)
@@ -162,3 +173,16 @@ class _Core:
             sizes = {NRAM: chip.nram_bytes, WRAM: chip.wram_bytes, SRAM: chip.sram_bytes}
             self.local[tile.memory, owner] = np.full(sizes[tile.memory], _UNWRITTEN, UINT8)
         return self._elements(self.local[tile.memory, owner], tile)
+
+
+def _fields(packed: Array, bits: int) -> Array:
+    """Each byte along the last axis becomes several, its lowest bits first."""
+    fields = packed[..., None] >> np.arange(0, 8, bits, dtype=UINT8) & (1 << bits) - 1
+    return np.asarray(fields.reshape(*packed.shape[:-1], -1))
+
+
+def _spread(kept: Array, places: Array) -> Array:
+    """Each two terms go to their places among four. Two with the same place add up."""
+    is_there = places[..., None] == np.arange(SPARSE_GROUP)
+    by_place = np.where(is_there, kept[..., None], 0).reshape(-1, SPARSE_KEPT, SPARSE_GROUP)
+    return np.asarray(by_place.sum(1, dtype=kept.dtype).reshape(*kept.shape[:-1], -1))

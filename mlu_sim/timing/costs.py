@@ -12,6 +12,7 @@ import numpy as np
 from mlu_sim.chip import Chip
 from mlu_sim.chip.description import LANE_BYTES
 from mlu_sim.chip.dram_kinds import KINDS, DramKind
+from mlu_sim.formats import Format
 from mlu_sim.formula import PRIMITIVES, Formula
 from mlu_sim.isa.index import Ints, ceil_div, larger, round_up, smaller
 from mlu_sim.isa.operands import GSRAM
@@ -28,10 +29,15 @@ class Gemm(NamedTuple):
     k: Ints
     groups: Ints = 1
     count: Ints = 1
+    is_sparse: bool = False  # the array gets only two of each four weights
 
     @property
     def outputs(self) -> Ints:
         return self.count * self.groups * self.m * self.n
+
+    @property
+    def macs(self) -> Ints:
+        return self.outputs * (self.k // 2 if self.is_sparse else self.k)
 
 
 def cycles_at(amount: Ints, per_cycle: float) -> Ints:
@@ -39,10 +45,15 @@ def cycles_at(amount: Ints, per_cycle: float) -> Ints:
     return np.ceil(cycles).astype(np.int64) if isinstance(cycles, np.ndarray) else math.ceil(cycles)
 
 
+def _depth(chip: Chip, gemm: Gemm) -> Ints:
+    """The sum, in terms of a dense one that takes as long."""
+    return cycles_at(gemm.k, chip.matrix.sparse_speedup) if gemm.is_sparse else gemm.k
+
+
 def _passes(chip: Chip, gemm: Gemm) -> Ints:
     """How often the array is filled anew."""
     matrix = chip.matrix
-    m, n, k, groups, count = gemm
+    m, n, k, groups, count = gemm.m, gemm.n, _depth(chip, gemm), gemm.groups, gemm.count
     if matrix.dataflow == "os":
         return count * groups * ceil_div(m, matrix.rows) * ceil_div(n, matrix.cols)
     # Small groups share a pass, as blocks on the array's diagonal.
@@ -51,16 +62,16 @@ def _passes(chip: Chip, gemm: Gemm) -> Ints:
 
 
 def _streamed(chip: Chip, gemm: Gemm) -> Ints:
-    return gemm.m if chip.matrix.dataflow == "ws" else gemm.k
+    return gemm.m if chip.matrix.dataflow == "ws" else _depth(chip, gemm)
 
 
 def array_share(chip: Chip, gemm: Gemm) -> float:
     """Of the array's cells, the share that a product gives work. Its sizes are plain numbers."""
     cells = _passes(chip, gemm) * chip.matrix.rows * chip.matrix.cols
-    return float(gemm.outputs * gemm.k / (cells * _streamed(chip, gemm)))
+    return float(gemm.outputs * _depth(chip, gemm) / (cells * _streamed(chip, gemm)))
 
 
-def matrix_cycles(chip: Chip, number_format: str, gemm: Gemm) -> Ints:
+def matrix_cycles(chip: Chip, number_format: Format, gemm: Gemm) -> Ints:
     matrix, passes = chip.matrix, _passes(chip, gemm)
     streaming = cycles_at(_streamed(chip, gemm), chip.rate(number_format))
     preload = matrix.rows if matrix.dataflow == "ws" else 0

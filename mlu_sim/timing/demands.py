@@ -9,7 +9,7 @@ import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import matrix_format
+from mlu_sim.formats import Format, product_format
 from mlu_sim.isa.index import Index, Ints, larger, smaller
 from mlu_sim.isa.operands import DRAM, GSRAM, SRAM, WRAM, Box, Tile
 from mlu_sim.timing import costs
@@ -30,8 +30,9 @@ class Demand:
     matrix_cycles: Ints = 0
     vector_cycles: Ints = 0
     vector_steps: Ints = 0
+    widening_cycles: Ints = 0  # which are among the vector unit's
     macs: Ints = 0
-    number_format: str | None = None
+    number_format: Format | None = None
 
 
 def demand_of(work: isa.Work, scope: Scope, chip: Chip, row_sharers: Callable[[], Ints]) -> Demand:
@@ -57,7 +58,13 @@ def demand_of(work: isa.Work, scope: Scope, chip: Chip, row_sharers: Callable[[]
             cycles = costs.cycles_at(elements, chip.matrix.widened_per_cycle)
             local = _operand_bytes(work, scope)
             busy = chip.issue_cycles + cycles
-            return Demand(busy, local_bytes=local, vector_cycles=cycles, vector_steps=elements)
+            return Demand(
+                busy,
+                local_bytes=local,
+                vector_cycles=cycles,
+                vector_steps=elements,
+                widening_cycles=cycles,
+            )
         case isa.Map(out):
             return _vector(work, [(_size(out, scope), max(work.formula.passes, 1))], scope, chip)
         case isa.Reduce(out, inputs):
@@ -158,12 +165,14 @@ def _vector(
 
 def _product(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Demand:
     out, w = scope.values(work.out.shape), scope.values(work.w.shape)
+    depth = scope.value(work.x.shape[-1])
     if isinstance(work, isa.Conv):
-        gemm = costs.Gemm(math.prod(out[:-2]), out[-1], math.prod(w[2:]), groups=out[-2])
+        gemm = costs.Gemm(math.prod(out[:-2]), out[-1], math.prod(w[2:-1]) * depth, groups=out[-2])
     else:  # where one filter serves a whole leading axis, that axis is more rows
         filters = math.prod(w[:-2])
-        gemm = costs.Gemm(math.prod(out[:-1]) // filters, out[-1], w[-1], count=filters)
-    number_format = matrix_format(work.x.dtype, work.w.dtype)
+        gemm = costs.Gemm(math.prod(out[:-1]) // filters, out[-1], depth, count=filters)
+    gemm = gemm._replace(is_sparse=work.w_places is not None)
+    number_format = product_format(work.x.dtype, work.w.dtype)
     assert number_format is not None
     matrix = costs.matrix_cycles(chip, number_format, gemm)
     vector = costs.vector_cycles(chip, gemm.outputs, costs.spilled_passes(chip, work.epilogue))
@@ -173,6 +182,6 @@ def _product(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Demand:
         matrix_cycles=matrix,
         vector_cycles=vector,
         vector_steps=gemm.outputs * work.epilogue.passes,
-        macs=gemm.outputs * gemm.k,
+        macs=gemm.macs,
         number_format=number_format,
     )

@@ -19,8 +19,9 @@ from mlu_sim.trace import Site, Trace, covered
 class Usage:
     """What one run of a kernel takes of the chip."""
 
-    matrix_cycles: int = 0  # of the busiest core, as is the next
+    matrix_cycles: int = 0  # of the busiest core, as are the next two
     vector_cycles: int = 0
+    widening_cycles: int = 0
     macs: Counter[str] = field(default_factory=Counter)
     vector_steps: int = 0
     dram_bytes: int = 0
@@ -75,7 +76,7 @@ class Prices:
     @cached_property
     def usage(self) -> Usage:
         usage = Usage()
-        matrix, vector = np.zeros((2, self.trace.kernel.cores), np.int64)
+        matrix, vector, widening = np.zeros((3, self.trace.kernel.cores), np.int64)
         for site, demand in self._demands.items():
             total = partial(self._total, site)
             usage.local_bytes += total(demand.local_bytes)
@@ -88,10 +89,12 @@ class Prices:
                 cores, weights = site.scope.instances[1], site.scope.instance_weights
                 np.add.at(matrix, cores, demand.matrix_cycles * weights)
                 np.add.at(vector, cores, demand.vector_cycles * weights)
+                np.add.at(widening, cores, demand.widening_cycles * weights)
                 usage.vector_steps += total(demand.vector_steps)
             if demand.number_format:
-                usage.macs[demand.number_format] += total(demand.macs)
+                usage.macs[demand.number_format.name] += total(demand.macs)
         usage.matrix_cycles, usage.vector_cycles = int(matrix.max()), int(vector.max())
+        usage.widening_cycles = int(widening.max())
         return usage
 
     @cached_property

@@ -13,7 +13,8 @@ import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import Array, matrix_format
+from mlu_sim.dtypes import Array
+from mlu_sim.formats import product_format
 from mlu_sim.isa.index import evaluate
 from mlu_sim.timing.prices import Prices, Usage, performers
 from mlu_sim.timing.streams import Player, cell_times
@@ -172,9 +173,9 @@ def _formats_summed(trace: Trace) -> list[str]:
     """That of the first sum of products on the vector unit, if the matrix unit has it too."""
     sums = (site.work for site in trace.work if isinstance(site.work, isa.Reduce))
     formats = (
-        matrix_format(*(x.dtype for x in own.inputs)) for own in sums if len(own.inputs) == 2
+        product_format(*(x.dtype for x in own.inputs)) for own in sums if len(own.inputs) == 2
     )
-    return [name for name in formats if name and trace.chip.rate(name)][:1]
+    return [own.name for own in formats if own and trace.chip.rate(own)][:1]
 
 
 def measure(verified: Verified, chip: Chip | None = None, like: Timing | None = None) -> Timing:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mlu_sim import isa, limits
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import BOOL, INT32, INT64, is_float, matrix_format, value_range
+from mlu_sim.dtypes import BOOL, E8M0, INT32, INT64, UINT8, is_float, value_range
 from mlu_sim.errors import Error, suggestion
+from mlu_sim.formats import MX_BLOCK, MXFP4, TERMS_IN_A_BYTE_OF_PLACES, product_format
 from mlu_sim.formula import NARROWING, PRIMITIVES, Formula
 from mlu_sim.isa.index import Index, Ints
 from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, WRAM, Box, Tile, window_span
@@ -76,9 +78,9 @@ def _check_product(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Non
     out, x, w = work.out, work.x, work.w
     _check_memory([x], NRAM)
     _check_memory([w], WRAM)
-    number_format = matrix_format(x.dtype, w.dtype)
-    if number_format is None or not chip.rate(number_format):
+    if not chip.rate(product_format(x.dtype, w.dtype)):
         raise Error(f"The matrix unit of {chip.name} cannot multiply {x.dtype} by {w.dtype}.")
+    w = _unpacked(work, scope, chip)
     for operand, zero in ((x, work.x_zero), (w, work.w_zero)):
         expect(zero == 0 or not is_float(operand.dtype), "Only integers have a zero point.")
         if isinstance(zero, Tile):
@@ -103,6 +105,32 @@ def _check_product(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Non
     pixels = [window_span(*window) for window in windows]
     _check_same(x.shape, (out.shape[0], *pixels, w.shape[0], w.shape[-1]), scope)
     _check_same(out.shape[-2:], w.shape[:2], scope)
+
+
+def _unpacked(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Tile:
+    """The filter, with the shape that it stands for."""
+    x, w = work.x, work.w
+    has_scales = product_format(x.dtype, w.dtype) is MXFP4
+    given = bool(work.x_scales), bool(work.w_scales)
+    expect(given == (has_scales, has_scales), "Both operands have scales in MXFP4, and only there.")
+    if not work.is_packed:
+        return w
+    expect(x.shape and w.shape, "The operands have axes.")
+    expect(work.w_zero == 0, "A packed filter has no zero point.")
+    terms = w.shape[-1] * (2 if has_scales else 1) * (2 if work.w_places else 1)
+    w = replace(w, shape=(*w.shape[:-1], terms))
+    for part, operand, memory, dtype, share in (
+        (work.x_scales, x, NRAM, E8M0, MX_BLOCK),
+        (work.w_scales, w, WRAM, E8M0, MX_BLOCK),
+        (work.w_places, w, WRAM, UINT8, TERMS_IN_A_BYTE_OF_PLACES),
+    ):
+        if part:
+            _check_memory([part], memory)
+            expect(part.dtype == dtype and part.shape, f"Scales are {E8M0}, and places uint8.")
+            _check_same((*part.shape[:-1], part.shape[-1] * share), operand.shape, scope)
+    if work.w_places and not chip.matrix.sparse_speedup:
+        raise Error(f"The matrix unit of {chip.name} has no mode for 2:4 weights.")
+    return w
 
 
 def _check_effort(extents: Sequence[Index], scope: Scope) -> None:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from mlu_sim.chip import load_chip
+from mlu_sim.formats import FORMATS
 from mlu_sim.isa.text import assemble
 from mlu_sim.reference.clock import PlainClock
 from mlu_sim.timing import measure
@@ -56,13 +57,15 @@ def test_a_pass_takes_as_long_as_in_a_real_array(dataflow, m, k):
     product, cycles = systolic_array(x, w, 5, 4, dataflow)
     chip = load_chip("systolic", {"matrix.rows": 5, "matrix.cols": 4, "matrix.dataflow": dataflow})
     np.testing.assert_array_equal(product, x @ w)
-    assert matrix_cycles(chip, "int8", Gemm(m, 3, k)) == cycles
+    assert matrix_cycles(chip, FORMATS["int8"], Gemm(m, 3, k)) == cycles
 
 
 def test_narrow_groups_use_little_of_the_array():
     chip = load_chip()
     dense, depthwise = Gemm(10_000, 256, 9 * 256), Gemm(10_000, 1, 9, groups=256)
-    shares = [g.outputs * g.k / matrix_cycles(chip, "int8", g) / 4096 for g in (dense, depthwise)]
+    shares = [
+        g.outputs * g.k / matrix_cycles(chip, FORMATS["int8"], g) / 4096 for g in (dense, depthwise)
+    ]
     assert shares[0] > 0.99 and shares[1] < 0.02
 
 

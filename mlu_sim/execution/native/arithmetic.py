@@ -3,23 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 from llvmlite import ir
 
 from mlu_sim.dtypes import (
-    BFLOAT16,
     BOOL,
     FLOAT16,
     FLOAT32,
     FLOAT64,
+    FLOATS,
     INT32,
     INT64,
     DType,
     is_float,
+    largest_finite,
     value_range,
 )
-from mlu_sim.execution.native import functions, halves
+from mlu_sim.execution.native import functions
 from mlu_sim.execution.native.code import (
     DOUBLE,
     FLOAT,
@@ -35,6 +35,7 @@ from mlu_sim.execution.native.code import (
     splat,
     vector,
 )
+from mlu_sim.execution.native.small_floats import NARROWINGS, WIDENINGS
 from mlu_sim.formula import Formula, Ref, Step, register_of, work_register
 
 REGISTERS = {BOOL: I1, INT32: I32, INT64: I64, FLOAT32: FLOAT, FLOAT64: DOUBLE}
@@ -48,8 +49,6 @@ _FUNCTIONS = {
     "erf": functions.erf,
     "erfc": functions.erfc,
 }
-_WIDENINGS = {FLOAT16: halves.from_float16, BFLOAT16: halves.from_bfloat16}
-_NARROWINGS = {FLOAT16: halves.to_float16, BFLOAT16: halves.to_bfloat16}
 _RELATIONS: dict[str, Literal["==", "<", "<="]] = {"eq": "==", "lt": "<", "le": "<="}
 _ON_FLOATS = {
     "add": Code.fadd,
@@ -85,8 +84,8 @@ class Arithmetic:
         code = self.code
         if dtype == BOOL:
             return code.compare(raw, "!=", 0)
-        if dtype in _WIDENINGS:
-            return _WIDENINGS[dtype](code, raw)
+        if dtype in WIDENINGS:
+            return WIDENINGS[dtype](code, raw)
         extend = {"f": code.fpext, "i": code.sext, "u": code.zext}[dtype.kind]
         return extend(raw, REGISTERS[register_of(dtype)])
 
@@ -98,7 +97,7 @@ class Arithmetic:
             return code.zext(self.promote(value, BOOL), element)
         if is_float(dtype):
             value = self.promote(value, register_of(dtype))
-            return _NARROWINGS[dtype](code, value) if dtype in _NARROWINGS else value
+            return NARROWINGS[dtype](code, value) if dtype in NARROWINGS else value
         if is_real(value):
             value = self._truncate(value, register_of(dtype))
         if element_of(value).width >= element.width:
@@ -181,9 +180,11 @@ class Arithmetic:
             return self.promote(value, dtype)
         if is_float(dtype):
             value = self.promote(value, FLOAT32)
-            top = float(ml_dtypes.finfo(dtype).max)
+            top = largest_finite(dtype)
             size = code.intrinsic("fabs", value)
-            beyond = code.and_(code.compare(size, ">", top), code.compare(size, "<", np.inf))
+            beyond = code.compare(size, ">", top)
+            if dtype in FLOATS:  # these keep an infinity
+                beyond = code.and_(beyond, code.compare(size, "<", np.inf))
             if dtype == FLOAT16:
                 self._overflow(beyond)
             edge = code.intrinsic("copysign", splat(FLOAT, top), value)

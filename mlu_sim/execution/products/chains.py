@@ -68,7 +68,7 @@ def chains_in(sites: Sequence[Site], forwarding: Forwarding) -> Chains | None:
 def _is_link(site: Site, forwarding: Forwarding) -> bool:
     """A product of tensors that the kernel does not change, whose sums go on as they are."""
     work = site.work
-    if not isinstance(work, isa.MatMul | isa.Conv):
+    if not isinstance(work, isa.MatMul | isa.Conv) or work.is_packed:
         return False
     operands = (work.x, work.w, work.x_zero, work.w_zero, *work.extras)
     sources = [forwarding.source(site, tile) for tile in operands if isinstance(tile, Tile)]
