@@ -13,10 +13,11 @@ from mlu_bridges import graph as ops
 from mlu_bridges.graph import Layout, Node, Operator, row_major
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.graph.diagonals import Diagonals
-from mlu_bridges.narrow import Packed, packed
 from mlu_bridges.precision import Precision
 from mlu_bridges.refusals import Refusal, require, valid
 from mlu_bridges.techniques import Techniques
+from mlu_bridges.weights import moves
+from mlu_bridges.weights.packing import Packed, packed
 from mlu_bridges.window import Window
 from mlu_sim import limits
 from mlu_sim.chip import Chip
@@ -53,7 +54,11 @@ class Builder:
         self.operators: dict[Name, Operator] = {}  # by their results, in order
         self.layer, self.layer_type = "", ""  # the user's operator that is being converted
         self.block: int | None = None  # that whose body is being converted
+        self.notes: list[str] = []  # where that operator departs from what the options ask
         self._constants: dict[tuple[Constant, Layout, int | None], Node] = {}
+
+    def note(self, sentence: str) -> None:
+        self.notes.append(sentence)
 
     def tensor(self, dtype: DType, shape: Sequence[int], may_be_fused: bool = False) -> Node:
         """One that may be fused away has no limit on its size yet."""
@@ -207,31 +212,51 @@ class Builder:
 
     def gather(self, x: Node, indices: Node, axis: int) -> Node:
         shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-        narrow = x.constant.narrow if x.constant and (axis, x.rank) == (0, 2) else None
-        if narrow and indices.size and (table := packed(narrow)):
-            return self._rows_of(table, x, indices)
+        narrow = x.constant.narrow if x.constant and indices.size else None
+        if narrow and is_known(indices) and (picked := self._picked(x, indices, axis)):
+            return self.reshape(picked, shape)
+        if narrow and axis < x.rank - 1 and (table := packed(narrow)):
+            return self._rows_of(table, x, indices, axis)
         return self.add(ops.Gather, x.dtype, shape, x, indices, axis)
 
-    def _rows_of(self, table: Packed, x: Node, indices: Node) -> Node:
+    def _picked(self, x: Node, indices: Node, axis: int) -> Node | None:
+        assert x.constant and indices.constant
+        places = indices.constant.array().ravel()
+        valid(
+            ((-x.shape[axis] <= places) & (places < x.shape[axis])).all(),
+            "An index is out of range.",
+        )
+        if x.constant.quantized:
+            return self.take(x, places, axis)
+        picked = moves.taken(x.constant, places, axis)
+        return self.const(picked) if picked else None
+
+    def _rows_of(self, table: Packed, x: Node, indices: Node, axis: int) -> Node:
         """Only the rows that are gathered are widened."""
-        parts = [self.const(part) for part in table.parts]
-        parts = [
-            self.gather(part, indices, 0)
-            if part.shape[0] == x.shape[0]
-            else self.reshape(part, part.shape[1:])
-            for part in parts
-        ]
+        assert table.widen
+
+        def rows_of(part: Node) -> Node:
+            if part.shape[axis] == x.shape[axis]:
+                return self.gather(part, indices, axis)
+            return self.reshape(
+                part, (*part.shape[:axis], *[1] * indices.rank, *part.shape[axis + 1 :])
+            )
+
+        parts = [rows_of(self.const(part)) for part in table.parts]
         rows = self.apply(table.widen, parts, x.dtype)
-        rows = self.reshape(rows, (*indices.shape, rows.size // indices.size))
-        return self.slice(rows, {indices.rank: range(x.shape[1])})
+        outer = rows.shape[: -table.depth_axes]
+        rows = self.reshape(rows, (*outer, rows.size // math.prod(outer)))
+        return self.slice(rows, {len(outer): range(x.shape[-1])})
 
     def take(self, x: Node, indices: Array, axis: int) -> Node:
         """A gather with known indices, which leaves a constant constant."""
         if x.constant is None:
             return self.gather(x, self.const(indices), axis)
         shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-        step = "take", Constant.of(indices), axis
-        return self.const(x.constant.rearranged(step, shape, lambda a: a.take(indices, axis)))
+        picked = moves.taken(x.constant, indices.ravel(), axis)
+        return self.reshape(
+            self.const(picked or moves.take(x.constant, indices.ravel(), axis)), shape
+        )
 
     def gather_along(self, x: Node, indices: Node, axis: int) -> Node:
         others = [i for i in range(x.rank) if i != axis]
@@ -271,7 +296,7 @@ class Builder:
         if shape == x.shape:
             return x
         if x.constant:
-            return self.const(x.constant.reshaped(shape))
+            return self.const(moves.reshaped(x.constant, shape))
         return self.add(ops.Reshape, x.dtype, shape, x)
 
     def slice(self, x: Node, ranges: dict[int, range]) -> Node:
@@ -279,6 +304,8 @@ class Builder:
         picks = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
         if picks == [range(size) for size in x.shape]:
             return x
+        if x.constant and (narrow := moves.sliced(x.constant, picks)):
+            return self.const(narrow)
         starts = tuple(pick.start for pick in picks)
         steps = tuple(pick.step if len(pick) > 1 else 1 for pick in picks)
         cuts = tuple(

@@ -74,7 +74,7 @@ class Outline:
         made = [op.out for op in operators]
         read = dict.fromkeys(name for op in operators for name in op.reads)
         minor = {n for op in operators if isinstance(op, Accumulating) for n in op.extras}
-        minor |= {n for op in operators if isinstance(op, Product) for n in op.w_extras}
+        minor |= {n for op in operators if isinstance(op, Product) for n in op.w_parts[1:]}
         by_role = {
             "input": [name for name in read if name not in made and not nodes[name].constant],
             "weights": [name for name in read if nodes[name].constant and name not in minor],

@@ -1,21 +1,32 @@
-"""The format in which each layer multiplies."""
+"""The formats that the user has asked for. None stands for the model's own."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
 
-Format: TypeAlias = Literal["model", "float32", "float16", "bfloat16", "int16", "int8"]
-Weights: TypeAlias = Literal["model", "int8", "int4"]
-INTEGER_FORMATS = ("int8", "int16")
-FLOAT_FORMATS = ("float32", "float16", "bfloat16")
+from mlu_sim.formats import Format
 
 
 @dataclass(frozen=True)
 class Precision:
-    default: Format = "model"
-    layers: Mapping[str, Format] = field(default_factory=dict)
+    default: Format | None = None
+    layers: Mapping[str, Format | None] = field(default_factory=dict)
     per_channel: bool = True
-    weights: Weights = "model"  # of the products that are in floats
+    weights: Format | None = None
+    is_sparse: bool = False  # whether weights are pruned to 2:4
+    per_token: bool = False  # whether integers, too, find their scales at run time
 
-    def of(self, layer: str) -> Format:
+    def of(self, layer: str) -> Format | None:
         return self.layers.get(layer, self.default)
+
+    def finds_scales(self, wanted: Format) -> bool:
+        """At run time."""
+        return wanted.has_scales and (self.per_token or not wanted.is_integer)
+
+    def calibrated(self, layer: str) -> Format | None:
+        """Its format, if that takes its scales from a table."""
+        wanted = self.of(layer)
+        return wanted if wanted and wanted.is_integer and not self.per_token else None
+
+    def scaled_at_run_time(self, layer: str) -> Format | None:
+        wanted = self.of(layer)
+        return wanted if wanted and self.finds_scales(wanted) else None

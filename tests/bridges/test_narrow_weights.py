@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 import lite_mlu
-from support.graphs import Net, assert_close, check, contrib, floats, integers, only
+from support.graphs import Net, assert_close, check, contrib, floats, integers, only, program_of
 
 K, N = 256, 192
 
@@ -74,7 +74,8 @@ def test_a_convolution(group, taps):
 
 
 @pytest.mark.parametrize(
-    ("bits", "length", "zeros"), [(4, 96, False), (4, 80, True), (8, 64, True)]
+    ("bits", "length", "zeros"),
+    [(4, 96, False), (4, 80, True), (8, 64, True), (2, 96, False), (2, 150, True)],
 )
 def test_onnxruntimes_operators(bits, length, zeros):
     net = Net()
@@ -113,3 +114,68 @@ def test_widening_takes_the_time_that_the_chip_states():
     chip = {"clusters": 1, "cores_per_cluster": 1, "matrix.widened_per_cycle": 0.5}
     report = lite_mlu.load(net.model(), overrides=chip, weights="int8").estimate({"x": (1, K)})
     assert report.layers[0].vector_cycles == 2 * K * N
+
+
+def in_blocks(net, *shape, axis, block=32):
+    sizes = [-(-size // block) if own == axis else size for own, size in enumerate(shape)]
+    codes = nibbles(ml_dtypes.int4, *shape)
+    return net.DequantizeLinear(codes, floats(*sizes), axis=axis, block_size=block)
+
+
+def cast(net, codes):
+    return net.Cast(codes, to=TensorProto.FLOAT)
+
+
+MOVED = {
+    "blocks joined": lambda n: n.Transpose(n.Reshape(in_blocks(n, N, 8, 32, axis=2), [N, K])),
+    "heads joined": lambda n: n.Transpose(n.Reshape(in_blocks(n, 6, 32, K, axis=2), [N, K])),
+    "split and joined": lambda n: n.Reshape(
+        n.Reshape(in_blocks(n, K, N, axis=0), [4, 64, N]), [K, N]
+    ),
+    "one of a stack": lambda n: n.Gather(in_blocks(n, 3, K, N, axis=1), np.array(-2)),
+    "columns picked": lambda n: n.Gather(in_blocks(n, K, 300, axis=0), np.arange(N)[::-1], axis=1),
+    "whole blocks cut": lambda n: n.Slice(in_blocks(n, K + 64, N, axis=0), [32], [32 + K]),
+    "blocks across the sum": lambda n: in_blocks(n, K, N, axis=1, block=N),
+    "cast and scaled": lambda n: n.Mul(floats(N), cast(n, nibbles(ml_dtypes.int4, K, N))),
+    "cast, shifted and scaled": lambda n: n.Reshape(
+        n.Mul(n.Sub(cast(n, nibbles(ml_dtypes.uint4, 4, 64, N)), floats(4, 1, N)), floats(4, 1, N)),
+        [K, N],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MOVED)
+def test_they_stay_narrow_while_the_model_moves_them(name):
+    net = Net()
+    net.MatMul(net.input(floats(1, K)), MOVED[name](net))
+    assert bits_a_weight(check(net).report) < 6.5
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_reshape_of_blocks_keeps_their_values(seed):
+    rng, net = np.random.default_rng(seed), Net()
+    shapes = [(6, 8, 4), (48, 4), (2, 96), (12, 16), (3, 2, 32), (2, 3, 4, 8), (4, 48)]
+    before, after = (shapes[n] for n in rng.choice(len(shapes), 2, replace=False))
+    w = in_blocks(net, *before, axis=int(rng.integers(len(before))), block=int(rng.integers(2, 9)))
+    w = net.Slice(net.Reshape(w, after), [seed % 3 // 2 * 2], [99], [-1])
+    net.MatMul(net.input(floats(2, after[-2])), w)
+    check(net)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_only_what_is_gathered_is_widened(axis):
+    net = Net()
+    net.Gather(in_blocks(net, 40, 40, 96, axis=2), net.input(np.array([[3], [-1]])), axis=axis)
+    assert check(net).report.to_dict()["dram_bytes"] < 2 * 40 * 96 * 8
+
+
+@pytest.mark.parametrize(("channels", "group", "taps"), [(64, 1, 1), (64, 2, 3), (9, 3, 3)])
+@pytest.mark.parametrize("block", [0, 16])
+def test_a_convolution_in_four_bits(channels, group, taps, block):
+    net, shape = Net(), (48, channels // group, taps, taps)
+    by_filter = net.DequantizeLinear(nibbles(ml_dtypes.int4, *shape), floats(48), axis=0)
+    w = in_blocks(net, *shape, axis=1, block=block) if block else by_filter
+    net.Conv(net.input(floats(1, channels, 3, 3)), w, group=group, pads=[1, 0, 0, 1])
+    check(net)
+    stored = sum(buffer.bytes for buffer in program_of(net).constants)
+    assert channels == 9 or 8 * stored / np.prod(shape) < 6.1

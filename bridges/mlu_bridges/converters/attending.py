@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from mlu_bridges import graph as ops
 from mlu_bridges import products
 from mlu_bridges.attention_room import has_room
-from mlu_bridges.bind import bind, check_format
+from mlu_bridges.bind import are_coded, as_floats, float_type
 from mlu_bridges.builder import Builder
 from mlu_bridges.converters.norm import softmax_along
 from mlu_bridges.graph import Node
 from mlu_bridges.graph.bands import Band
 from mlu_bridges.refusals import valid
-from mlu_sim.dtypes import FLOAT32, Shape, is_float
+from mlu_sim.dtypes import FLOAT32, FLOATS, Shape
+from mlu_sim.formats import format_of
 from mlu_sim.formula import Formula, Term, apply
 from mlu_sim.isa.index import Index
 
@@ -107,12 +108,13 @@ def attend(graph: Builder, q: Node, k: Node, v: Node, scores: Scores) -> Node:
 def _fused(graph: Builder, q: Node, k: Node, v: Node, scores: Scores) -> Node | None:
     if not (graph.techniques.attention and q.size and k.size and v.size):
         return None
-    factors = *bind(graph, q, k, k.rank - 2), bind(graph, q, v, v.rank - 2)[1]
-    queries, keys, values = (factor.node for factor in factors)
-    are_floats = is_float(keys.dtype) and is_float(values.dtype)
-    if not (are_floats and has_room(graph.chip, keys, values, len(scores.masks))):
+    if not q.dtype == k.dtype == v.dtype in FLOATS or are_coded(graph, q, k):
         return None
-    check_format(graph, queries, keys)
+    if not graph.chip.rate(format_of(float_type(graph, q.dtype))):
+        return None
+    queries, keys, values = (factor.node for factor in as_floats(graph, q, k, v))
+    if not has_room(graph.chip, keys, values, len(scores.masks)):
+        return None
     return graph.add(
         ops.Attention,
         v.dtype,

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from mlu_bridges import products
-from mlu_bridges.bind import bind, check_zero_point, integer_factor
+from mlu_bridges.bind import bind
 from mlu_bridges.builder import Builder
+from mlu_bridges.factors import check_zero_point, integer_factor
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, bridge, constraint, valid
 from mlu_bridges.window import Window

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_bridges import products
-from mlu_bridges.bind import Factor, bind
+from mlu_bridges.bind import bind
 from mlu_bridges.builder import Builder
 from mlu_bridges.converters.conv import operands_of
+from mlu_bridges.factors import Factor
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, bridge, valid
 from mlu_bridges.window import Window, split_padding, steps_of

@@ -7,8 +7,9 @@ from mlu_bridges.builder import Builder, scalar
 from mlu_bridges.converters.integers import whole_power
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, bridge, require, valid
+from mlu_bridges.weights import scaling
 from mlu_sim.conversion import Axpy
-from mlu_sim.dtypes import BOOL, FLOAT32, INT64, is_float
+from mlu_sim.dtypes import BOOL, E8M0, FLOAT8S, FLOATS, INT64, is_float
 from mlu_sim.formula import Operand, Term, apply, register_of
 
 _STEPS = {
@@ -19,6 +20,7 @@ _STEPS = {
     **{name: name.lower() for name in ("Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Sin", "Cos")},
     **{name: name.lower() for name in ("Floor", "Ceil", "Round")},
 }
+_ON_WEIGHTS = {"Sub": scaling.shifted, "Mul": scaling.scaled}
 _TESTS: dict[str, Callable[..., Term]] = {
     "Equal": lambda a, b: apply("eq", a, b),
     "Less": lambda a, b: apply("lt", a, b),
@@ -43,6 +45,13 @@ def unary(graph: Builder, op: Op) -> Node:
 @bridge("Add", "Sub", "Mul", "Div", "Min", "Max", "And", "Or", "Xor")
 def arithmetic(graph: Builder, op: Op) -> Node:
     _same_type(op.given)
+    constants = [node.constant for node in op.given if node.constant]
+    if (
+        op.type in _ON_WEIGHTS
+        and len(constants) == 2
+        and (weights := _ON_WEIGHTS[op.type](*constants))
+    ):
+        return graph.const(weights)
     step = functools.partial(apply, _STEPS[op.type])
     return functools.reduce(lambda a, b: graph.map(step, a, b), op.given)
 
@@ -115,24 +124,18 @@ def power(graph: Builder, op: Op) -> Node:
     return graph.map(lambda x, y: _power_of_an_integer(x, y).cast(op[0].dtype), op[0], op[1])
 
 
-_FOR_FLOAT8 = "saturate", "round_mode"  # which the chip does not store
-
-
-@bridge("Cast")
+@bridge("Cast", "CastLike")
 def cast(graph: Builder, op: Op) -> Node:
-    op.ignore(*_FOR_FLOAT8)
     x = op[0]
-    dtype = op.get("to")
-    if x.constant and x.constant.quantized and dtype == FLOAT32:
-        stored = x.constant.quantized
-        return graph.const(stored.codes.dequantized(stored.scale, stored.zero, dtype))
+    dtype = op.get("to") if op.type == "Cast" else op[1].dtype
+    saturates = op.get("saturate", 1) and dtype in FLOAT8S
+    op.ignore("round_mode")  # it is for that type alone
+    require(dtype != E8M0, "The result must not be float8e8m0.", "Here it is.")
+    if x.constant and dtype in FLOATS and (weights := scaling.as_floats(x.constant, dtype)):
+        return graph.const(weights)
+    if saturates and x.dtype != dtype:
+        return graph.map(lambda value: value.saturate(dtype), x, dtype=dtype)
     return graph.cast(x, dtype)
-
-
-@bridge("CastLike")
-def cast_like(graph: Builder, op: Op) -> Node:
-    op.ignore(*_FOR_FLOAT8)
-    return graph.cast(op[0], op[1].dtype)
 
 
 @bridge("lite.Axpy")

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_bridges.bind import Factor
 from mlu_bridges.builder import Builder, along
+from mlu_bridges.factors import Factor
 from mlu_bridges.graph import Conv, Node, channels_last
 from mlu_sim.dtypes import FLOAT32, INT8, INT32, Array, DType
+from mlu_sim.formats import FORMATS
 from mlu_sim.formula import Term
 from mlu_sim.timing import costs
 
@@ -78,11 +79,13 @@ def _suits_the_array(graph: Builder, codes: Node, periods: Mapping[int, Period])
     """Whether a small depthwise filter for each phase beats the vector unit."""
     chip = graph.chip
     is_an_image = codes.rank == 4 and set(periods) == {2, 3}
-    if not (is_an_image and codes.dtype.itemsize == 1 and chip.rate("int8")):
+    if not (is_an_image and codes.dtype.itemsize == 1 and chip.rate(FORMATS["int8"])):
         return False
     channels = codes.shape[1]
     gemm = costs.Gemm(codes.size // channels, 1, 4, groups=channels)
-    on_the_array = costs.matrix_cycles(chip, "int8", gemm) / chip.cores + costs.launch_cycles(chip)
+    on_the_array = costs.matrix_cycles(
+        chip, FORMATS["int8"], gemm
+    ) / chip.cores + costs.launch_cycles(chip)
     return bool(2 * on_the_array < costs.vector_cycles(chip, codes.size, _PASSES) / chip.cores)
 
 
@@ -119,7 +122,7 @@ def _by_phases(
             dilations=(1, 1),
             pads=(0, 0),
             x_zero=edged.zero,
-            counts_macs=False,
+            useful_terms=0,
         )
         values = graph.affine(sums, scale, np.zeros(1, FLOAT32), dtype)
         return graph.reshape(values, (batch, channels, height, 1, width, 1))

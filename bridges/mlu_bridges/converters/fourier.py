@@ -42,5 +42,5 @@ def stft(graph: Builder, op: Op) -> Node:
     factors = np.stack([waves, 1j * waves][:parts], -1)
     table = np.stack([factors.real, factors.imag], 1).reshape(2 * bins, length * parts)
     rows = graph.reshape(frames, (batch, count, length * parts))
-    sums = products.real_matmul(graph, rows, graph.const(table.astype(x.dtype)))
+    sums = products.float_matmul(graph, rows, graph.const(table.astype(x.dtype)))
     return graph.reshape(graph.cast(sums, x.dtype), (batch, count, bins, 2))

@@ -1,4 +1,4 @@
-"""onnxruntime's operators on weights of 4 or 8 bits, with a scale for each block."""
+"""onnxruntime's operators on weights of 2, 4 or 8 bits, with a scale for each block."""
 
 import math
 
@@ -9,16 +9,17 @@ from mlu_bridges.bind import bind
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
 from mlu_bridges.graph.constants import Constant, Narrow
-from mlu_bridges.narrow import NIBBLES, UINT4
 from mlu_bridges.registry import Op, attribute, axis_of, bridge, constant, constraint, valid
-from mlu_sim.dtypes import UINT8, Array, Shape
+from mlu_bridges.weights.packing import SUB_BYTE
+from mlu_sim.dtypes import UINT2, UINT4, UINT8, Array, Shape, is_float
 from mlu_sim.isa.index import ceil_div
 
-_WHOLE_BYTES = attribute("bits", "The codes must have 4 or 8 bits.", lambda bits: bits in (4, 8))
+_CODES = {2: UINT2, 4: UINT4, 8: UINT8}
+_WHOLE_BYTES = attribute("bits", "The codes must have 2, 4 or 8 bits.", _CODES.__contains__)
 
 
 def _unpacked(node: Node, bits: int, shape: Shape) -> Constant:
-    """From bytes whose low nibble comes first. Each row along the last axis may end in padding."""
+    """From bytes whose lowest bits come first. Each row along the last axis may end in padding."""
     assert node.constant
     rows, length = math.prod(shape[:-1]), shape[-1]
     per_byte = 8 // bits if node.dtype == UINT8 else 1
@@ -27,11 +28,12 @@ def _unpacked(node: Node, bits: int, shape: Shape) -> Constant:
 
     def unpack(array: Array) -> Array:
         array = array.reshape(rows, -1)
-        if per_byte == 2:
-            array = np.stack([array & 15, array >> 4], -1).reshape(rows, -1).astype(UINT4)
+        if per_byte > 1:
+            fields = [array >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+            array = np.stack(fields, -1).reshape(rows, -1).astype(dtype)
         return array[:, :length].reshape(shape)
 
-    dtype = UINT4 if per_byte == 2 else node.dtype
+    dtype = _CODES[bits] if per_byte > 1 else node.dtype
     return node.constant.derived(("unpacked", bits, shape), dtype, shape, unpack)
 
 
@@ -42,14 +44,14 @@ def _weights(
     valid(block >= 1, "The block size is not positive.")
     by_block = (*shape[:block_axis], ceil_div(shape[block_axis], block), *shape[block_axis + 1 :])
     middle = 1 << bits - 1 if codes.dtype == UINT8 else 0
-    in_pairs = (codes.dtype, bits, 2 * codes.size) == (UINT8, 4, math.prod(by_block) * block)
+    is_packed = codes.dtype == UINT8 and 8 * codes.size == bits * math.prod(by_block) * block
     return Narrow(
         _unpacked(codes, bits, shape),
         _unpacked(scale, bits, by_block),
         _unpacked(zero, bits, by_block) if zero else middle,
         block_axis=block_axis,
         block=block,
-        pairs=codes.constant if in_pairs else None,
+        in_bytes=codes.constant if is_packed and bits < 8 else None,
     ).widened(scale.dtype)
 
 
@@ -81,7 +83,8 @@ def matmul_n_bits(graph: Builder, op: Op) -> Node:
 
 @constraint("The codes must be integers.")
 def _integer_table(op: Op) -> str | None:
-    return None if op[0].dtype in (UINT8, *NIBBLES) else f"they are {op[0].dtype}"
+    is_integer = op[0].dtype in (UINT8, *SUB_BYTE) and not is_float(op[0].dtype)
+    return None if is_integer else f"they are {op[0].dtype}"
 
 
 @bridge(

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from mlu_bridges import products
-from mlu_bridges.bind import check_zero_point, integer_factor
 from mlu_bridges.builder import Builder, is_known, scalar
+from mlu_bridges.factors import check_zero_point, integer_factor
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import (
     Op,

@@ -20,7 +20,7 @@ from mlu_sim.formula import Operand, Term, apply
 from mlu_sim.isa.operands import dense_strides
 
 
-@bridge("Concat")
+@bridge("Concat", "lite.Concat")
 def concat(graph: Builder, op: Op) -> Node:
     return graph.concat(op.given, axis_of(op.get("axis"), op[0].rank))
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mlu_bridges import activations
 from mlu_bridges.builder import Builder, scalar
 from mlu_bridges.graph import Node
 from mlu_bridges.graph.constants import Narrow
-from mlu_bridges.narrow import FLOAT8S, NIBBLES
-from mlu_bridges.registry import Op, axis_of, bridge, constraint, valid
+from mlu_bridges.registry import Op, axis_of, bridge, constraint, require, valid
+from mlu_bridges.weights.packing import SUB_BYTE
 from mlu_sim.conversion import Conversion
-from mlu_sim.dtypes import FLOAT32, FLOATS, INT32, INTEGERS, UINT8, DType, is_float
+from mlu_sim.dtypes import FLOAT32, FLOAT_CODES, FLOATS, INT32, INTEGERS, UINT8, DType, is_float
 from mlu_sim.formula import Operand, Term, apply
 from mlu_sim.isa.index import ceil_div
 
@@ -37,12 +38,16 @@ def _parameters(graph: Builder, op: Op, codes: DType) -> list[Node]:
     return lined
 
 
-def _encoded(graph: Builder, x: Node, scale: Node, zero: Node, precision: DType) -> Node:
+def _encoded(
+    graph: Builder, x: Node, scale: Node, zero: Node, precision: DType, saturates: bool = True
+) -> Node:
     """The operands and the result of the division are rounded to `precision`."""
 
     def encode(x: Term, scale: Operand, offset: Operand) -> Term:
         steps = x.cast(precision) / scale
         steps = steps if precision == FLOAT32 else steps.cast(precision)
+        if is_float(zero.dtype):  # ONNX allows no other zero point than 0 there
+            return steps.saturate(zero.dtype) if saturates else steps.cast(zero.dtype)
         return (apply("round", steps) + offset).saturate(zero.dtype)
 
     scale = scale if precision == FLOAT32 else graph.cast(scale, precision)
@@ -59,7 +64,7 @@ def _type_of_codes(op: Op) -> DType:
 
 def _type_of_division(op: Op) -> DType:
     """Before opset 23, ONNX leaves it open, and onnxruntime takes float32."""
-    usual = op[1].dtype if op.version >= 23 and is_float(op[1].dtype) else FLOAT32
+    usual = op[1].dtype if op.version >= 23 and op[1].dtype in FLOATS else FLOAT32
     precision: DType = op.get("precision", usual)
     return precision
 
@@ -73,9 +78,11 @@ def _is_weight(op: Op) -> bool:
     return op.type == "DequantizeLinear" and all(node.constant for node in op.given)
 
 
-@constraint("The codes must be integers of 8 bits or more, or weights of 4 bits or in float8.")
-def _integer_codes(op: Op) -> str | None:
-    allowed = (*INTEGERS, *NIBBLES, *FLOAT8S) if _is_weight(op) else INTEGERS
+@constraint(
+    "The codes must be integers of 8 bits or more, e4m3fn, e5m2 or e2m1, or else be weights."
+)
+def _stored_codes(op: Op) -> str | None:
+    allowed = (*INTEGERS, *FLOAT_CODES, *(SUB_BYTE if _is_weight(op) else ()))
     return None if _type_of_codes(op) in allowed else f"they are {_type_of_codes(op)}"
 
 
@@ -93,7 +100,7 @@ def _narrow_weight(op: Op) -> Narrow:
         parameters.append(node.constant.reshaped(tuple(shape)))
     assert x.constant
     scale, *zero = parameters
-    zero = [] if x.dtype in FLOAT8S else zero  # ONNX allows only 0 there
+    zero = [] if is_float(x.dtype) else zero  # ONNX allows only 0 there
     return Narrow(
         x.constant,
         scale,
@@ -103,22 +110,26 @@ def _narrow_weight(op: Op) -> Narrow:
     )
 
 
-@bridge("QuantizeLinear", needs=[_integer_codes, _divides_on_the_chip])
+@bridge("QuantizeLinear", needs=[_stored_codes, _divides_on_the_chip])
 def quantize(graph: Builder, op: Op) -> Node:
-    op.ignore("saturate")  # it is for float8
+    saturates = bool(op.get("saturate", 1))  # it is for float8
     precision = _type_of_division(op)
     dtype = _type_of_codes(op)
     scale, zero = _parameters(graph, op, dtype)
     step, offset = scalar(scale), scalar(zero)
-    if step is None or offset is None or not op[0].dtype == precision == FLOAT32:
-        return _encoded(graph, op[0], scale, zero, precision)
+    is_plain = op[0].dtype == precision == FLOAT32 and (saturates or not is_float(dtype))
+    if step is None or offset is None or not is_plain:
+        return _encoded(graph, op[0], scale, zero, precision, saturates)
     return graph.apply(Conversion(step, out_zero=int(offset), divide=True), [op[0]], dtype)
 
 
-@bridge("DequantizeLinear", needs=[_integer_codes])
+@bridge("DequantizeLinear", needs=[_stored_codes])
 def dequantize(graph: Builder, op: Op) -> Node:
     x = op[0]
     dtype = op.get("output_dtype", op[1].dtype)
+    require(
+        dtype in FLOATS, "The result must be float32, float16 or bfloat16.", f"Here it is {dtype}."
+    )
     if _is_weight(op) and (op.get("block_size") or x.dtype not in INTEGERS):
         return graph.const(_narrow_weight(op).widened(dtype))
     scale, zero = _parameters(graph, op, x.dtype)
@@ -162,3 +173,17 @@ def convert(graph: Builder, op: Op) -> Node:
 def store(graph: Builder, op: Op) -> Node:
     """The same value, held in a narrower float format."""
     return graph.dequantize(graph.apply(Conversion(), [op[0]], op.get("to")), 1.0, 0, op[0].dtype)
+
+
+@bridge("lite.RoundRows")
+def round_rows(graph: Builder, op: Op) -> Sequence[Node]:
+    """The codes of a cache, and a scale for each row."""
+    element = op.get("to")
+    return activations.by_rows(
+        graph, op[0], [op[0].rank - 1], element, element, op.get("scale_type")
+    )
+
+
+@bridge("lite.WidenRows")
+def widen_rows(graph: Builder, op: Op) -> Node:
+    return graph.map(Term.__mul__, op[0], op[1], dtype=op.get("to"))

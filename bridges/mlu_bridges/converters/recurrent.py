@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_bridges import products
-from mlu_bridges.bind import Factor, integer_factor
+from mlu_bridges.bind import float_type
 from mlu_bridges.builder import Builder
 from mlu_bridges.converters.activation import ACTIVATIONS
 from mlu_bridges.converters.quantize import quantized_by_its_range
+from mlu_bridges.factors import Factor, integer_factor
 from mlu_bridges.graph import Node
 from mlu_bridges.loops import scan
 from mlu_bridges.registry import Op, bridge, constraint, valid
-from mlu_sim.dtypes import FLOAT32, STORED
+from mlu_sim.dtypes import FLOAT32
 from mlu_sim.formula import IDENTITY, Term, apply
 
 _QUANTIZED = "com.microsoft.DynamicQuantizeLSTM"
@@ -65,8 +66,7 @@ class _Layer:
             op.get("direction"), [False]
         )
         valid(len(self.backwards) == self.directions, "R does not have a part for each direction.")
-        wanted = graph.precision.of(graph.layer)
-        number_format = STORED[wanted] if "float" in wanted else self.x.dtype
+        number_format = float_type(graph, self.x.dtype)
         # A copy is an activation, which stays on the chip; a constant would be loaded in each step.
         stored = self._as_filter(op[2])
         self.resident = graph.apply(
@@ -127,9 +127,7 @@ class _Layer:
             return self._quantized_product(h, w, scale_position=10)
         if gates:
             w = graph.slice(w, {1: range(gates.start * self.width, gates.stop * self.width)})
-        return products.matmul(
-            graph, *(Factor(own, np.ones(())) for own in (graph.cast(h, w.dtype), w))
-        )
+        return products.matmul(graph, *(Factor(own) for own in (graph.cast(h, w.dtype), w)))
 
     def _quantized_product(self, x: Node, w: Node, scale_position: int) -> Node:
         graph = self.graph

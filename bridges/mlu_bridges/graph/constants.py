@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlu_sim.dtypes import FLOAT32, Array, DType, Shape
+from mlu_sim.dtypes import FLOAT32, Array, DType, Shape, nearest
 
 # Equal recipes give the same object for as long as any build uses it. That is how builds for
 # different shapes share their bound weights, and how two builds are seen to be the same.
@@ -33,8 +33,8 @@ class Quantized:
 class Narrow:
     """(codes - zero) * scale, for weights that are stored in fewer bits than they are used in.
 
-    The scale and the zero point have the rank of the codes. Along `block_axis` they have an entry
-    for each `block` codes, and along the others they broadcast.
+    The parameters have the rank of the codes. Along `block_axis` they have an entry for each
+    `block` codes or just one, and along the others they broadcast.
     """
 
     codes: Constant
@@ -42,21 +42,44 @@ class Narrow:
     zero: Constant | int = 0
     block_axis: int | None = None
     block: int = 1
-    # If the model has them so: codes of 4 bits in whole blocks, the low half of each byte first.
-    pairs: Constant | None = None
+    # If the model has them so: the codes in whole blocks, the lowest bits of each byte first.
+    in_bytes: Constant | None = None
+    # If they become codes of another type: the value is divided by `step`, and rounded to that.
+    step: Constant | None = None
+    recoded: DType | None = None
+
+    @property
+    def parameters(self) -> dict[str, Constant]:
+        """By field, in the order in which they apply."""
+        fields = {"zero": self.zero, "scale": self.scale, "step": self.step}
+        return {name: own for name, own in fields.items() if isinstance(own, Constant)}
+
+    def rearranged(
+        self, codes: Constant, move: Callable[[Constant], Constant], **changes: Any
+    ) -> Narrow:
+        """With other codes, which each parameter follows by `move`."""
+        moved: dict[str, Any] = {name: move(own) for name, own in self.parameters.items()}
+        return replace(self, codes=codes, in_bytes=None, **moved | changes)
+
+    def by_code(self, values: Array) -> Array:
+        """Those of a parameter, so that they broadcast to the codes."""
+        if self.block_axis is None or values.shape[self.block_axis] == 1:
+            return values
+        blocks = np.arange(self.codes.shape[self.block_axis]) // self.block
+        return values.take(blocks, self.block_axis)
 
     def widened(self, dtype: DType) -> Constant:
-        def by_code(parameter: Constant) -> Array:
-            values = parameter.array().astype(FLOAT32)
-            if self.block_axis is None:
-                return values
-            blocks = np.arange(self.codes.shape[self.block_axis]) // self.block
-            return values.take(blocks, self.block_axis)
+        def spread(parameter: Constant | float) -> Array | float:
+            if isinstance(parameter, Constant):
+                return self.by_code(parameter.array().astype(FLOAT32))
+            return parameter
 
         def compute(codes: Array) -> Array:
             values = codes.astype(FLOAT32)
-            values -= by_code(self.zero) if isinstance(self.zero, Constant) else self.zero
-            values *= by_code(self.scale) if self.scale else 1
+            values -= spread(self.zero)
+            values *= spread(self.scale or 1)
+            if self.step and self.recoded:
+                values = nearest(values / spread(self.step), self.recoded)
             return values.astype(dtype, copy=False)
 
         source = (self.codes, compute)
@@ -72,13 +95,9 @@ class Narrow:
         return replace(self, **members)
 
     def transposed(self, order: Shape) -> Narrow:
-        return Narrow(
-            self.codes.transposed(order),
-            self.scale and self.scale.transposed(order),
-            self.zero.transposed(order) if isinstance(self.zero, Constant) else self.zero,
-            None if self.block_axis is None else order.index(self.block_axis),
-            self.block,
-        )
+        block_axis = None if self.block_axis is None else order.index(self.block_axis)
+        codes = self.codes.transposed(order)
+        return self.rearranged(codes, lambda own: own.transposed(order), block_axis=block_axis)
 
 
 class _View(NamedTuple):
@@ -252,6 +271,25 @@ class Constant:
         return Constant.made(
             recipe, lambda: Constant(dtype, self.shape, (self, compute), quantized)
         )
+
+
+def combined(
+    step: Hashable, dtype: DType, shape: Shape, compute: Callable[..., Array], *sources: Constant
+) -> Constant:
+    """What `compute` makes of the values of several constants, in each turn if they have any."""
+    if stack := next((source for source in sources if source.turns), None):
+
+        def in_turn(turn: int) -> Constant:
+            members = (source.in_turn(turn) for source in sources)
+            return combined(step, dtype, shape, compute, *members)
+
+        return stack.by_turn((step, *sources), in_turn)
+    first, *others = sources
+
+    def with_others(array: Array) -> Array:
+        return compute(array, *(other.array() for other in others))
+
+    return first.derived((step, *others), dtype, shape, with_others)
 
 
 def _read_only(array: Array) -> Array:

@@ -87,7 +87,8 @@ class Graph:
         if isinstance(operator, Product) and operator.most_terms:
             return INT64
         if isinstance(operator, Product):
-            return sum_type(self.nodes[operator.x].dtype, self.nodes[operator.w].dtype)
+            w = operator.wide_type or self.nodes[operator.w].dtype
+            return sum_type(self.nodes[operator.x].dtype, w)
         if isinstance(operator, Reduce):
             return operator.formula.result_register([self.nodes[n].dtype for n in operator.inputs])
         assert isinstance(operator, Pool)

@@ -167,18 +167,36 @@ class Product(Accumulating):
     w_zero: Name | int = field(default=0, kw_only=True)
     # Where int32 could overflow: the most terms to sum at once. The pieces are added in int64.
     most_terms: int | None = field(default=None, kw_only=True)
-    # Where w is stored narrow: the filter is widen(w, *w_extras), in the type of x.
+    # Where w is stored narrow: the filter is widen(w, *w_extras), in the `wide_type`.
     widen: Formula | None = field(default=None, kw_only=True)
+    wide_type: DType | None = field(default=None, kw_only=True)
     w_extras: tuple[Name, ...] = field(default=(), kw_only=True)
-    counts_macs: bool = field(default=True, kw_only=True)  # not if the model has no product here
+    # How many axes of a packed w make up the channels: that of its blocks, and its last ones.
+    depth_axes: int = field(default=1, kw_only=True)
+    # As in the instruction. Each has an axis for the blocks, and those of w have its rank.
+    x_scales: Name | None = field(default=None, kw_only=True)
+    w_scales: Name | None = field(default=None, kw_only=True)
+    w_places: Name | None = field(default=None, kw_only=True)
+    # Of each sum, how many terms count as the model's, if not all do.
+    useful_terms: int | None = field(default=None, kw_only=True)
+
+    @property
+    def w_parts(self) -> tuple[Name, ...]:
+        return (self.w, *self.w_extras, *filter(None, (self.w_scales, self.w_places)))
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.widen) or self.depth_axes > 1
+
+    @property
+    def terms_in_a_code(self) -> int:
+        """How many terms of the sum an element of the filter stands for."""
+        return (2 if self.w_scales else 1) * (2 if self.w_places else 1)
 
 
 @dataclass(frozen=True)
 class MatMul(Product):
     """x[..., M, K] by w[..., N, K]. With a filter as `w` this is an fc."""
-
-    depth_axes: int = field(default=1, kw_only=True)  # how many axes of a narrow w make up K
-    padding: int = field(default=0, kw_only=True)  # of K, to fill the last block
 
 
 @dataclass(frozen=True)
@@ -205,6 +223,9 @@ class Attention(Operator):
     With `rounding`, the operands are integers with the `zeros` of q, k, the weights and v. Then
     the weights themselves meet v, as rounding(`gain` exp(s) / the sum), so rows are taken whole.
 
+    A cache in fewer bits is widened to the type of q: the keys are k_widen(k, *k_scales), and the
+    values likewise.
+
     The last fields only say what need not be computed, since `scores` hides it. Query i gives no
     weight to a key after i + `lookahead`, before i - `lookbehind`, or from `keys` on.
     """
@@ -219,6 +240,10 @@ class Attention(Operator):
     rounding: Formula | None = None
     gain: float = 1
     zeros: tuple[int, ...] = (0, 0, 0, 0)
+    k_widen: Formula | None = None
+    k_scales: tuple[Name, ...] = ()
+    v_widen: Formula | None = None
+    v_scales: tuple[Name, ...] = ()
     lookahead: Index | None = None
     lookbehind: int | None = None
     keys: Index | None = None

@@ -10,7 +10,8 @@ from mlu_bridges.graph.bands import Band
 from mlu_bridges.graph.ir import Graph
 from mlu_bridges.graph.operators import Node, Operator
 from mlu_sim.conversion import Axpy, Conversion
-from mlu_sim.dtypes import BOOL, INT32, INT64, INTEGERS, STORED, Shape, is_float, matrix_format
+from mlu_sim.dtypes import BOOL, INT32, INT64, INTEGERS, STORED, Shape, is_float
+from mlu_sim.formats import product_format
 from mlu_sim.isa.notation import Name
 
 # Each clause is whether something holds, and a sentence that says what. Later ones rely on earlier.
@@ -138,9 +139,11 @@ def _factors(op: ir.Product, out: Node, graph: Graph) -> Clauses:
     x, w = graph.nodes[op.x], graph.nodes[op.w]
     if op.widen:
         yield op.widen.arity == 1 + len(op.w_extras), "Widening must take w and its extras."
-        yield is_float(x.dtype) and op.w_zero == 0, "Only floats may be widened into."
-        w = replace(w, dtype=x.dtype)
-    yield matrix_format(x.dtype, w.dtype), "The matrix unit must have a format for the operands."
+        yield op.wide_type, "Widening must have a type."
+        w = replace(w, dtype=op.wide_type or w.dtype)
+    yield not op.is_packed or op.w_zero == 0, "A packed filter must have no zero point."
+    yield bool(op.x_scales) == bool(op.w_scales), "Both operands must have scales, or neither."
+    yield product_format(x.dtype, w.dtype), "The matrix unit must have a format for the operands."
     for operand, zero in ((x, op.x_zero), (w, op.w_zero)):
         yield zero == 0 or not is_float(operand.dtype), "Only integers may have a zero point."
         if isinstance(zero, Name):
@@ -155,7 +158,7 @@ def _factors(op: ir.Product, out: Node, graph: Graph) -> Clauses:
 def _matmul(op: ir.MatMul, out: Node, graph: Graph) -> Clauses:
     x = graph.nodes[op.x].shape
     w = _joint_shape([graph.nodes[name].shape for name in (op.w, *op.w_extras)])
-    w = (*w[: -op.depth_axes], math.prod(w[-op.depth_axes :]))
+    w = (*w[: -op.depth_axes], math.prod(w[-op.depth_axes :]) * op.terms_in_a_code)
     yield min(len(x), len(w)) >= 2 and x[-1] == w[-1], "The operands must be [M, K] and [N, K]."
     batch = _joint_shape([x[:-2], w[:-2]])
     yield _stretches(x[:-2], batch) and _stretches(w[:-2], batch), "The batches must broadcast."
@@ -165,11 +168,13 @@ def _matmul(op: ir.MatMul, out: Node, graph: Graph) -> Clauses:
 
 @_rule(ir.Conv)
 def _conv(op: ir.Conv, out: Node, graph: Graph) -> Clauses:
-    x, w = graph.nodes[op.x], graph.nodes[op.w]
-    yield from _window(op, x, out, w.shape[2:])
-    groups, rest = divmod(x.shape[1], w.shape[1])
-    yield not rest and w.shape[0] % groups == 0, "The channels and the filters must form groups."
-    yield out.shape[1] == w.shape[0], "The result must have a channel for each filter."
+    x = graph.nodes[op.x]
+    w = _joint_shape([graph.nodes[name].shape for name in (op.w, *op.w_extras)])
+    taps, within = w[2 : len(w) - op.depth_axes + 1], w[len(w) - op.depth_axes + 1 :]
+    yield from _window(op, x, out, taps)
+    groups, rest = divmod(x.shape[1], w[1] * math.prod(within) * op.terms_in_a_code)
+    yield not rest and w[0] % groups == 0, "The channels and the filters must form groups."
+    yield out.shape[1] == w[0], "The result must have a channel for each filter."
     yield from _factors(op, out, graph)
 
 
@@ -187,7 +192,11 @@ def _depthwise(op: ir.Depthwise, out: Node, graph: Graph) -> Clauses:
 def _attention(op: ir.Attention, out: Node, graph: Graph) -> Clauses:
     q, k, v = (graph.nodes[name] for name in (op.q, op.k, op.v))
     yield q.rank == k.rank == v.rank == out.rank >= 2, "The operands must have one rank."
-    are_floats = {is_float(own.dtype) for own in (q, k, v)}
+    for codes, widen, scales in ((k, op.k_widen, op.k_scales), (v, op.v_widen, op.v_scales)):
+        yield (widen.arity if widen else 1) == 1 + len(scales), "Widening must take the scales."
+        yield _fit(graph, scales, codes.shape), "The scales must broadcast to their codes."
+    plain = (own for own, widen in ((q, None), (k, op.k_widen), (v, op.v_widen)) if not widen)
+    are_floats = {is_float(own.dtype) for own in plain}
     yield are_floats == {op.rounding is None}, "The operands must be floats, or have a rounding."
     *batch, queries, width = out.shape
     keys, depth = k.shape[-2:]

@@ -199,11 +199,24 @@ class Product(Accumulating):
     x_zero: Name | int = field(default=0, kw_only=True)
     w_zero: Name | int = field(default=0, kw_only=True)
     most_terms: int | None = field(default=None, kw_only=True)  # at once; pieces add up in int64
+    # As in the instruction. Within a position of the depth, each operand has axes of its own.
+    x_scales: Name | None = field(default=None, kw_only=True)
+    w_scales: Name | None = field(default=None, kw_only=True)
+    w_places: Name | None = field(default=None, kw_only=True)
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.w_scales or self.w_places)
+
+    @property
+    def filter_parts(self) -> tuple[Name, ...]:
+        """What the array reads from WRAM."""
+        return (self.w, *filter(None, (self.w_scales, self.w_places)))
 
     @property
     def operands(self) -> tuple[Name, ...]:
-        zeros = (zero for zero in (self.x_zero, self.w_zero) if isinstance(zero, Name))
-        return (self.w, self.x, *zeros)
+        others = (own for own in (self.x_zero, self.w_zero, self.x_scales) if isinstance(own, Name))
+        return (*self.filter_parts, self.x, *others)
 
 
 @dataclass(frozen=True)
@@ -281,9 +294,10 @@ class Kernel:
     @cached_property
     def factors(self) -> frozenset[Name]:
         """The operands of its products, and what is widened into one."""
-        filters = {product.w for product in self.products}
+        filters = {name for product in self.products for name in product.filter_parts}
         widened = (stage.reads for stage in self.stages if stage.out in filters)
-        return frozenset(filters.union((product.x for product in self.products), *widened))
+        rows = (name for own in self.products for name in (own.x, own.x_scales) if name)
+        return frozenset(filters.union(rows, *widened))
 
     @cached_property
     def written(self) -> frozenset[Name]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from mlu_bridges.graph.spec import Clauses
 from mlu_bridges.kernel import ir
-from mlu_sim.dtypes import INT32, INT64, matrix_format
+from mlu_sim.dtypes import INT32, INT64
+from mlu_sim.formats import product_format
 from mlu_sim.formula import Formula
 from mlu_sim.isa.index import variables_of
 from mlu_sim.isa.notation import Name
@@ -104,7 +105,7 @@ def _stage(stage: ir.Stage, kernel: ir.Kernel) -> Clauses:
 
 def _product(stage: ir.Product, kernel: ir.Kernel) -> Clauses:
     out, x, w = (kernel.operand[name] for name in (stage.out, stage.x, stage.w))
-    yield matrix_format(x.dtype, w.dtype), "The matrix unit must have a format for the operands."
+    yield product_format(x.dtype, w.dtype), "The matrix unit must have a format for the operands."
     yield {stage.columns, stage.depth} <= kernel.axis.keys(), "Its axes must be declared."
     yield not kernel.follows(stage.x, [stage.columns]), "x must not follow the columns."
     yield stage.depth not in out.axes, "The result must not follow the depth."

@@ -47,7 +47,7 @@ def route_of(
     """The buffers that its tiles pass through. A cluster's cores differ along the `shared` axes."""
     if any(isinstance(s, ir.Gather) and s.source == tensor.name for s in kernel.stages):
         return []
-    is_filter = any(product.w == tensor.name for product in kernel.products)
+    is_filter = any(tensor.name in product.filter_parts for product in kernel.products)
     name, dtype, dims = tensor.name, tensor.dtype, tensor.dims
     own = ir.Buffer(Name(f"{name}_tile"), dtype, dims, "wram" if is_filter else "nram")
     if shared is None or tensor.held or name not in kernel.factors or kernel.follows(name, shared):

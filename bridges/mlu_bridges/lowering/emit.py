@@ -18,6 +18,16 @@ from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import Box, Tile, View, dense_strides
 
 
+class _Factors(TypedDict):
+    x: Tile
+    w: Tile
+    x_zero: Tile | int
+    w_zero: Tile | int
+    x_scales: Tile | None
+    w_scales: Tile | None
+    w_places: Tile | None
+
+
 class _Ending(TypedDict):
     partial: Tile | None
     epilogue: Formula
@@ -94,40 +104,53 @@ class _Emitter:
         # The instruction's last axis of rows is one that shares its filter.
         shares = rows and rows[-1] not in self.kernel.operand[stage.w].axes
         batch, row = (rows[:-1], rows[-1]) if shares else (rows, None)
-        kept = self.kernel.operand[stage.out].axes
-        depth = [name for name in self.kernel.axes_of(stage.x, stage.w) if name not in kept]
-        depth = depth or [stage.depth]
-        x_axes = [*batch, row, *depth]
-        w_axes = [*batch, stage.columns, *depth]
         out_axes = [*batch, row, stage.columns]
         return isa.MatMul(
             self._along(stage.out, out_axes, at),
-            _joined(self._along(stage.x, x_axes, at), len(depth)),
-            _joined(self._along(stage.w, w_axes, at), len(depth)),
-            x_zero=self._zero(stage.x_zero, x_axes, at),
-            w_zero=self._zero(stage.w_zero, w_axes, at),
+            **self._factors(stage, [*batch, row], [*batch, stage.columns], at),
             **self._ending(stage, out_axes, at),
         )
 
     def _conv(self, stage: ir.Conv, at: Position) -> isa.Conv:
         dims = {dim.axis: dim for dim in self.kernel.operand[stage.x].dims}
         windows = [dims[name] for name in stage.pixels]
-        x_axes = [stage.batch, *stage.pixels, stage.groups, stage.depth]
-        w_axes = [stage.groups, stage.columns, *(window.tap for window in windows), stage.depth]
+        x_axes = [stage.batch, *stage.pixels, stage.groups]
+        w_axes = [stage.groups, stage.columns, *(window.tap for window in windows)]
         out_axes = [stage.batch, *stage.pixels, stage.groups, stage.columns]
         return isa.Conv(
             self._along(stage.out, out_axes, at),
-            self._along(stage.x, x_axes, at, unfolded=False),
-            self._along(stage.w, w_axes, at),
             strides=tuple(window.stride for window in windows),
             dilations=tuple(window.dilation for window in windows),
-            x_zero=self._zero(stage.x_zero, x_axes, at),
-            w_zero=self._zero(stage.w_zero, w_axes, at),
+            **self._factors(stage, x_axes, w_axes, at),
             **self._ending(stage, out_axes, at),
         )
 
-    def _zero(self, zero: Name | int, axes: Sequence[Name | None], at: Position) -> Tile | int:
-        return self._along(zero, axes, at) if isinstance(zero, Name) else zero
+    def _factors(
+        self,
+        stage: ir.Product,
+        x_axes: Sequence[Name | None],
+        w_axes: Sequence[Name | None],
+        at: Position,
+    ) -> _Factors:
+        """Each has these axes, and then all its others as one."""
+
+        def tile(name: Name, axes: Sequence[Name | None]) -> Tile:
+            depth = [own for own in self.kernel.axes_of(name) if own not in (*x_axes, *w_axes)]
+            depth = depth or [stage.depth]
+            return _joined(self._along(name, [*axes, *depth], at, unfolded=False), len(depth))
+
+        def zero(given: Name | int, axes: Sequence[Name | None]) -> Tile | int:
+            return tile(given, axes) if isinstance(given, Name) else given
+
+        return {
+            "x": tile(stage.x, x_axes),
+            "w": tile(stage.w, w_axes),
+            "x_zero": zero(stage.x_zero, x_axes),
+            "w_zero": zero(stage.w_zero, w_axes),
+            "x_scales": tile(stage.x_scales, x_axes) if stage.x_scales else None,
+            "w_scales": tile(stage.w_scales, w_axes) if stage.w_scales else None,
+            "w_places": tile(stage.w_places, w_axes) if stage.w_places else None,
+        }
 
     def _ending(self, stage: ir.Accumulating, axes: Sequence[Name | None], at: Position) -> _Ending:
         return {

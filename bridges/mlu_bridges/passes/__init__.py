@@ -8,6 +8,7 @@ from mlu_bridges.graph import Graph
 from mlu_bridges.graph.spec import fault_in
 from mlu_bridges.passes.affine import fold_affine
 from mlu_bridges.passes.attention import fuse_attention
+from mlu_bridges.passes.attention.caches import read_narrow_caches
 from mlu_bridges.passes.axpy import find_axpy
 from mlu_bridges.passes.blocks import hoist_invariants
 from mlu_bridges.passes.depthwise import shift_depthwise
@@ -45,6 +46,7 @@ def pipeline_for(chip: Chip, techniques: Techniques) -> list[Pass]:
         Pass("fold-pads", fold_pads),
         Pass("fuse", fuse),
         *([attention] if techniques.attention else []),
+        Pass("read-narrow-caches", partial(read_narrow_caches, chip=chip)),
         Pass("fuse-across-moves", fuse_across_moves),
         Pass("shift-depthwise", partial(shift_depthwise, chip=chip)),
         Pass("find-axpy", find_axpy),

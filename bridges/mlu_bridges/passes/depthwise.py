@@ -12,7 +12,8 @@ import numpy as np
 from mlu_bridges.graph import Conv, Depthwise, Graph, Node, Operator
 from mlu_bridges.passes.rewriting import Rewriter, rewrite
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import Array, is_float, matrix_format
+from mlu_sim.dtypes import Array, is_float
+from mlu_sim.formats import product_format
 from mlu_sim.isa.operands import window_span
 from mlu_sim.timing import costs
 
@@ -40,12 +41,13 @@ def _can_shift(op: Conv, graph: Rewriter) -> bool:
     is_depthwise = w.shape[:2] == (x.shape[1], 1) and x.shape[1] > 1
     one_zero = isinstance(op.w_zero, int) and isinstance(op.x_zero, int)
     plain = op.dilations[-1] == 1 and op.most_terms is None and w.constant is not None
+    plain &= not op.is_packed and op.useful_terms is None
     return is_depthwise and one_zero and plain and not is_float(x.dtype)
 
 
 def _cycles(op: Conv, shifts: int, graph: Rewriter, chip: Chip) -> float:
     x, w, out = (graph.nodes[name] for name in (op.x, op.w, op.out))
-    number_format = matrix_format(x.dtype, w.dtype)
+    number_format = product_format(x.dtype, w.dtype)
     assert number_format
     batch, channels, *pixels, width = out.shape
     rows = batch * math.prod(pixels)

@@ -15,7 +15,7 @@ from mlu_sim.isa.operands import DRAM
 from mlu_sim.timing.costs import kind_of
 
 _SHALLOW = 8  # blocks of the array; a tile is seldom deeper, unless it takes the whole sum
-_MOST_IN_A_BYTE = 2
+_MOST_IN_A_BYTE = 4
 _SPARE = 4  # times its least tile, for what goes with it
 
 
@@ -33,7 +33,7 @@ def lay_in_panels(graph: Graph, chip: Chip) -> Graph:
             rows = nodes[op.out].size // columns
             is_halved = width % 2 == 0 and leaves_cores_idle(rows, columns, chip)
             panel = width // 2 if is_halved else width
-            for part in (nodes[name] for name in (op.w, *op.w_extras)):
+            for part in (nodes[name] for name in op.w_parts):
                 if part.shape[0] == columns and part.size > columns:
                     layout = (*range(1, part.rank), 0)
                     nodes[part.name] = replace(part, layout=layout, panel=panel)

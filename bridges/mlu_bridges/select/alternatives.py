@@ -7,8 +7,9 @@ from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.dims import Dim
 from mlu_bridges.kernel.launch import Address, Launch
 from mlu_bridges.memory.placement import Placement
+from mlu_bridges.tiling.candidates import blocks_of_results, depth_granule
 from mlu_bridges.tiling.stage_costs import format_of, gemm_of, macs_of, stage_cycles
-from mlu_bridges.tiling.tile import type_of_sums
+from mlu_bridges.tiling.tile import SIDES, type_of_sums
 from mlu_sim.chip import Chip
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa.index import ceil_div
@@ -32,7 +33,7 @@ def on_the_vector_unit(launch: Launch, chip: Chip) -> Launch | None:
     """None unless that could be faster. It is never beyond the array's peak."""
     kernel = launch.kernel
     stage, *others = kernel.stages
-    if others or not isinstance(stage, ir.Product) or stage.most_terms:
+    if others or not isinstance(stage, ir.Product) or stage.most_terms or stage.is_packed:
         return None
     if costs.array_share(chip, gemm_of(stage, kernel, kernel.tile)) > _MOSTLY_EMPTY:
         return None
@@ -54,12 +55,13 @@ def on_the_vector_unit(launch: Launch, chip: Chip) -> Launch | None:
         stage_cycles(stage, kernel, kernel.tile, chip),
     )
     macs = macs_of(kernel)
-    at_peak = macs * chip.cores / chip.peak_macs_per_cycle[format_of(stage, kernel)]
+    at_peak = macs * chip.cores / chip.peak_macs_per_cycle[format_of(stage, kernel).name]
     matters = theirs / chip.cores > max(_LEAST_GAIN, traffic_cycles(kernel, chip))
     same_sums = type_of_sums(reduce, vector) == type_of_sums(stage, kernel)
     if not (matters and same_sums and at_peak <= ours < _WORTH_A_SEARCH * theirs):
         return None
-    return replace(launch, kernel=vector, useful_macs=launch.useful_macs or macs)
+    useful = macs if launch.useful_macs is None else launch.useful_macs
+    return replace(launch, kernel=vector, useful_macs=useful)
 
 
 def in_parts(launch: Launch, placement: Placement, chip: Chip) -> list[Launch] | None:
@@ -108,14 +110,12 @@ def in_parts(launch: Launch, placement: Placement, chip: Chip) -> list[Launch] |
 
 def _parts(kernel: ir.Kernel, summed: ir.Axis, chip: Chip) -> int:
     """As many as give each core one, or 1 if that could not pay for another kernel."""
-    results = {
-        role: math.prod(a.size for a in kernel.axes_with(role)) for role in ("rows", "columns")
-    }
-    busy = ceil_div(results["rows"], chip.matrix.rows) * ceil_div(
-        results["columns"], chip.matrix.cols
+    rows, columns = (math.prod(axis.size for axis in kernel.axes_with(side)) for side in SIDES)
+    busy = blocks_of_results(rows, columns, chip)
+    last = kernel.stages[-1]
+    granule = (
+        depth_granule(last, kernel, chip) if isinstance(last, ir.Product) else chip.matrix.rows
     )
-    block = math.prod(axis.size for axis in kernel.axes_with("whole"))
-    granule = ceil_div(chip.matrix.rows, block)
     most = min(chip.cores // busy, summed.size // (2 * granule))
     if most < 2:
         return 1

@@ -12,7 +12,7 @@ from mlu_bridges import graph as ops
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.placement import Placement
-from mlu_bridges.memory.views import arranged, memory_order
+from mlu_bridges.memory.views import memory_order
 from mlu_bridges.select.alternatives import PARTS
 from mlu_bridges.select.draft import Draft
 from mlu_sim.chip import Chip
@@ -67,6 +67,7 @@ class _Operands(NamedTuple):
     k: Name
     v: Name
     masks: tuple[Name, ...]
+    widening: list[ir.Stage]  # which makes k and v of a narrow cache
 
 
 class _Sums(NamedTuple):
@@ -123,21 +124,31 @@ class _Attention:
         s = draft.axis("s", self.keys, role)
         d = draft.axis("d", self.depth, "whole")
 
-        def filter_(name: str, node: Name, *matrix: Name) -> Name:
-            order = memory_order(views[node])
-            dims = [[*batch, *matrix][axis] for axis in order]
-            return draft.tensor(name, arranged(views[node], order), dims)
+        widening: list[ir.Stage] = []
+
+        def filter_(name: str, parts: Sequence[Name], widen: Formula | None, *matrix: Name) -> Name:
+            dims = [*batch, *matrix]
+            codes = draft.as_in_memory(name, views[parts[0]], dims)
+            if widen is None:
+                return codes
+            numbered = enumerate(parts[1:])
+            scales = [draft.as_in_memory(f"{name}_scale{i}", views[n], dims) for i, n in numbered]
+            followed = draft.axes_of([codes])
+            order = [dims[axis] for axis in memory_order(views[parts[0]]) if dims[axis] in followed]
+            wide = draft.buffer(f"wide_{name}", views[op.q].dtype, order, memory="wram")
+            widening.append(ir.Map(wide, (codes, *scales), widen))
+            return wide
 
         q = draft.tensor("q", views[op.q], [*batch, m, d])
-        k = filter_("k", op.k, s, d)
-        v = filter_("v", op.v, axes.value, s)
+        k = filter_("k", [op.k, *op.k_scales], op.k_widen, s, d)
+        v = filter_("v", [op.v, *op.v_scales], op.v_widen, axes.value, s)
         masks = (draft.tensor(f"mask{i}", views[n], [*batch, m, s]) for i, n in enumerate(op.masks))
-        return _Operands(s, d, q, k, v, tuple(masks))
+        return _Operands(s, d, q, k, v, tuple(masks), widening)
 
     def _whole_rows(self, draft: Draft, axes: _Axes) -> tuple[list[ir.Stage], _Sums]:
         """The weights are rounded to integers, which takes the total of their row."""
         op, rows, e = self.op, [*axes.batch, axes.query], axes.value
-        s, d, q, k, v, masks = self._operands(draft, axes, "whole")
+        s, d, q, k, v, masks, _ = self._operands(draft, axes, "whole")
         rounding = op.rounding
         codes = rounding and rounding.steps[-1].dtype
         assert rounding and codes
@@ -169,12 +180,12 @@ class _Attention:
     def _running_softmax(self, draft: Draft, axes: _Axes) -> tuple[list[ir.Stage], _Sums]:
         op, views = self.op, self.views
         part, batch, m, e = axes
-        s, d, q, k, v, masks = self._operands(draft, axes, "sum")
+        s, d, q, k, v, masks, widening = self._operands(draft, axes, "sum")
         keys = draft.axes[s]
         draft.axes[s] = self._in_parts(keys) if part else _visited(keys, op, Variable(m))
         rows = [*part, *batch, m]
         scores = draft.buffer("scores", FLOAT32, [*rows, s])
-        powers = draft.buffer("powers", views[op.v].dtype, [*rows, s])
+        powers = draft.buffer("powers", views[op.q if op.v_widen else op.v].dtype, [*rows, s])
         new_peak = draft.buffer("new_peak", FLOAT32, rows)
         shrink = draft.buffer("shrink", FLOAT32, rows)
         peak = draft.buffer("peak", FLOAT32, rows, carried=True)
@@ -184,6 +195,7 @@ class _Attention:
             ir.Map(peak, (), _LOWEST),
             ir.Map(total, (), _ZERO),
             ir.Map(mixed, (), _ZERO),
+            *widening,
             ir.MatMul(scores, q, k, columns=s, depth=d, epilogue=op.scores, extras=masks),
             ir.Reduce(new_peak, (scores,), "max", partial=peak),
             ir.Map(shrink, (peak, new_peak), _POWER),

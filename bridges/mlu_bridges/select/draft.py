@@ -8,6 +8,7 @@ from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.dims import Dim
 from mlu_bridges.kernel.launch import Address, Launch
 from mlu_bridges.memory.placement import Placement
+from mlu_bridges.memory.views import arranged, memory_order
 from mlu_sim.dtypes import DType
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import View
@@ -50,6 +51,13 @@ class Draft:
         self._tensors.append(tensor)
         self._addresses[tensor.name] = Address(view.memory, view.offset)
         return tensor.name
+
+    def as_in_memory(
+        self, name: str, view: View, dims: Sequence[Dim | Name | None], fill: float = 0
+    ) -> Name:
+        """A tensor for the array, which takes it either way round, so copies need not transpose."""
+        order = memory_order(view)
+        return self.tensor(name, arranged(view, order), [dims[axis] for axis in order], fill)
 
     def buffer(
         self,

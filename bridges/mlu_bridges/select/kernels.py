@@ -48,9 +48,7 @@ def kernels_of(placement: Placement, tiler: Tiler) -> Iterator[Launch]:
                 launches = _together_or_apart(run, placement, readers, tiler)
             case op:
                 launches = _fastest(_ways_of(op, placement, tiler.chip), placement, tiler)
-        if isinstance(op := work[position], ops.Product) and not op.counts_macs:
-            launches = [replace(launch, useful_macs=0) for launch in launches]
-        block = placement.blocks.get(op.out)
+        block = placement.blocks.get(work[position].out)
         for launch in launches:
             yield _in_block(replace(launch, repeats=repeats), block, placement)
         position += max(len(run), 1)

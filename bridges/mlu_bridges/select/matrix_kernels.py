@@ -13,8 +13,9 @@ from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.dims import Dim
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.placement import Placement
-from mlu_bridges.memory.views import arranged, memory_order, ranked, split, split_last
+from mlu_bridges.memory.views import arranged, ranked, split, split_last
 from mlu_bridges.select.draft import Draft, windows
+from mlu_sim.dtypes import Shape
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import View
 
@@ -26,9 +27,12 @@ class _Side(NamedTuple):
 
     main: View
     others: list[View]
+    scales: View | None = None
+    places: View | None = None
 
     def changed(self, change: Callable[[View], View]) -> "_Side":
-        return _Side(change(self.main), list(map(change, self.others)))
+        packing = (view and change(view) for view in (self.scales, self.places))
+        return _Side(change(self.main), list(map(change, self.others)), *packing)
 
 
 class _Sides(NamedTuple):
@@ -37,33 +41,59 @@ class _Sides(NamedTuple):
     out: _Side
 
 
-def _depth_axes(op: ops.Product) -> int:
-    return op.depth_axes if isinstance(op, ops.MatMul) else 1
+class _Depth(NamedTuple):
+    """The axes along which each operand follows the channels of the sum. All share the first."""
+
+    x: list[Name]
+    w: list[Name]
+    places: list[Name | None]
 
 
 def _sides(op: ops.Product, placement: Placement) -> _Sides:
-    out_rank = len(placement.views[op.out].shape)
+    views = placement.views
+    out_rank = len(views[op.out].shape)
 
     def side(*names: Name | int, more_axes: int = 0) -> _Side:
         rank = out_rank + more_axes
-        main, *others = (ranked(placement.views[n], rank) for n in names if isinstance(n, Name))
+        main, *others = (ranked(views[name], rank) for name in names if isinstance(name, Name))
         return _Side(main, others)
 
+    def optional(name: Name | None, more_axes: int = 0) -> View | None:
+        return side(name, more_axes=more_axes).main if name else None
+
+    more = op.depth_axes - 1
+    x, w = side(op.x, op.x_zero), side(op.w, op.w_zero, *op.w_extras, more_axes=more)
     return _Sides(
-        side(op.x, op.x_zero),
-        side(op.w, op.w_zero, *op.w_extras, more_axes=_depth_axes(op) - 1),
+        x._replace(scales=optional(op.x_scales)),
+        w._replace(scales=optional(op.w_scales, more), places=optional(op.w_places, more)),
         side(op.out, *op.extras),
     )
+
+
+def _depth_sizes(op: ops.Product, w: _Side) -> Shape:
+    return np.broadcast_shapes(*(view.shape for view in (w.main, *w.others)))[-op.depth_axes :]
+
+
+def _with_depth(op: ops.Product, sides: _Sides, draft: Draft) -> tuple[_Sides, _Depth]:
+    """A packed filter has blocks, so the last axis of x is split likewise."""
+    blocks, *within = _depth_sizes(op, sides.w)
+    k = draft.axis("k", blocks, "sum")
+    if not within:
+        return sides, _Depth([k], [k], [])
+    terms = math.prod(within) * op.terms_in_a_code
+    x_axes = [k, draft.axis("term", terms, "whole")]
+    w_axes = [k, *draft.numbered_axes("j", within, "whole")]
+    places = sides.w.places
+    place_axes = [k, draft.axis("place", places.shape[-2], "whole"), None] if places else []
+    x = sides.x._replace(main=split_last(sides.x.main, (blocks, terms)))
+    return sides._replace(x=x), _Depth(x_axes, w_axes, place_axes)
 
 
 def matmul_kernel(op: ops.MatMul, placement: Placement) -> Launch:
     x, w, out = _sides(op, placement)
     batch = range(len(out.main.shape) - 2)
     w = w.changed(partial(arranged, axes=[*batch, None, *range(-op.depth_axes - 1, 0)]))
-    launch = _matmul(op, _Sides(x, w, out), Draft(placement))
-    if not op.padding:
-        return launch
-    return replace(launch, useful_macs=math.prod(out.main.shape) * (x.main.shape[-1] - op.padding))
+    return _matmul(op, _Sides(x, w, out), Draft(placement))
 
 
 def _matmul(op: ops.Product, sides: _Sides, draft: Draft) -> Launch:
@@ -71,25 +101,23 @@ def _matmul(op: ops.Product, sides: _Sides, draft: Draft) -> Launch:
     *row_sizes, width = sides.out.main.shape
     rows = draft.numbered_axes("m", row_sizes, "rows")
     columns = draft.axis("n", width, "columns")
-    shapes = (view.shape for view in (sides.w.main, *sides.w.others))
-    blocks, *within = np.broadcast_shapes(*shapes)[-_depth_axes(op) :]
-    depth = [draft.axis("k", blocks, "sum"), *draft.numbered_axes("j", within, "whole")]
-    sides = sides._replace(x=sides.x.changed(partial(split_last, sizes=(blocks, *within))))
-    stage = partial(ir.MatMul, columns=columns, depth=depth[0])
-    return _launch(
-        op, sides, draft, stage, [*rows, *depth], [*rows, columns, *depth], [*rows, columns]
-    )
+    sides, depth = _with_depth(op, sides, draft)
+    stage = partial(ir.MatMul, columns=columns, depth=depth.x[0])
+    return _launch(op, sides, draft, stage, depth, rows, [*rows, columns], [*rows, columns])
 
 
 def conv_kernel(op: ops.Conv, placement: Placement) -> Launch:
     rank = len(op.strides) + 2
     draft = Draft(placement)
-    channels_last = partial(arranged, axes=ops.channels_last(rank))
-    x, w, out = (side.changed(channels_last) for side in _sides(op, placement))
-    _, *tap_sizes, channels = w.main.shape
+    x, w, out = _sides(op, placement)
+    x, out = (side.changed(partial(arranged, axes=ops.channels_last(rank))) for side in (x, out))
+    within = range(rank, rank + op.depth_axes - 1)
+    w = w.changed(partial(arranged, axes=[*ops.channels_last(rank), *within]))
+    channels = math.prod(_depth_sizes(op, w)) * op.terms_in_a_code
     group_count = x.main.shape[-1] // channels
-    if group_count == 1 and set(tap_sizes) == {1} and (pixels := _sampled(op, x.main, out.main)):
-        w = w.changed(partial(arranged, axes=[*[None] * (rank - 1), 0, -1]))
+    is_pointwise = group_count == 1 and set(w.main.shape[1 : rank - 1]) == {1}
+    if is_pointwise and (pixels := _sampled(op, x.main, out.main)):
+        w = w.changed(partial(arranged, axes=[*[None] * (rank - 1), 0, rank - 1, *within]))
         return _matmul(op, _Sides(x._replace(main=pixels), w, out), draft)
     x, out = (side.changed(partial(split, axis=rank - 1, groups=group_count)) for side in (x, out))
     w = w.changed(partial(split, axis=0, groups=group_count))
@@ -135,22 +163,28 @@ def _abreast(view: View, outputs: range, count: int) -> View:
 def _conv(op: ops.Conv, sides: _Sides, draft: Draft) -> Launch:
     """From x[batch, *pixels, G, C], w[G, N, *taps, C] and out[batch, *pixels, G, N]."""
     out = sides.out
-    _, _, *tap_sizes, channels = sides.w.main.shape
+    tap_sizes = sides.w.main.shape[2 : -op.depth_axes]
     batch = draft.axis("b", out.main.shape[0], "rows")
     places = draft.numbered_axes("p", out.main.shape[1:-2], "rows")
     groups = draft.axis("g", out.main.shape[-2], "columns")
     filters = draft.axis("n", out.main.shape[-1], "columns")
     taps = draft.numbered_axes("t", tap_sizes, "sum")
-    depth = draft.axis("k", channels, "sum")
+    sides, depth = _with_depth(op, sides, draft)
     return _launch(
         op,
         sides,
         draft,
         partial(
-            ir.Conv, columns=filters, depth=depth, batch=batch, pixels=tuple(places), groups=groups
+            ir.Conv,
+            columns=filters,
+            depth=depth.x[0],
+            batch=batch,
+            pixels=tuple(places),
+            groups=groups,
         ),
-        x_dims=[batch, *windows(op, places, taps), groups, depth],
-        w_dims=[groups, filters, *taps, depth],
+        depth,
+        x_dims=[batch, *windows(op, places, taps), groups],
+        w_dims=[groups, filters, *taps],
         out_dims=[batch, *places, groups, filters],
     )
 
@@ -170,10 +204,13 @@ def _launch(
     sides: _Sides,
     draft: Draft,
     stage: Callable[..., ir.Product],
+    depth: _Depth,
     x_dims: Dims,
     w_dims: Dims,
     out_dims: Dims,
 ) -> Launch:
+    """The dims of the factors are those before their `depth`."""
+
     def zero(name: str, given: Name | int, side: _Side, dims: Dims) -> Name | int:
         if not isinstance(given, Name):
             return given
@@ -181,30 +218,33 @@ def _launch(
             name, side.others[0], [d if isinstance(d, Name) else None for d in dims]
         )
 
-    def as_in_memory(name: str, view: View, dims: Dims, fill: float = 0) -> Name:
-        """The array takes its operands either way round, so copies need not transpose them."""
-        order = memory_order(view)
-        return draft.tensor(name, arranged(view, order), [dims[axis] for axis in order], fill)
+    def optional(name: str, view: View | None, dims: Dims) -> Name | None:
+        return draft.as_in_memory(name, view, dims) if view else None
 
-    w = as_in_memory("w", sides.w.main, w_dims)
+    whole_x, whole_w = [*x_dims, *depth.x], [*w_dims, *depth.w]
+    w = draft.as_in_memory("w", sides.w.main, whole_w)
     stages: list[ir.Stage] = []
-    if op.widen:
-        codes = [w, *(as_in_memory(f"w{i}", own, w_dims) for i, own in enumerate(sides.w.others))]
+    if op.widen and op.wide_type:
+        extras = (draft.as_in_memory(f"w{i}", own, whole_w) for i, own in enumerate(sides.w.others))
+        codes = [w, *extras]
         axes = sorted(draft.axes_of(codes), key=lambda axis: draft.axes[axis].role == "columns")
-        w = draft.buffer("wide", sides.x.main.dtype, axes, memory="wram")
+        w = draft.buffer("wide", op.wide_type, axes, memory="wram")
         stages.append(ir.Map(w, tuple(codes), op.widen))
-    x = as_in_memory("x", sides.x.main, x_dims, 0 if isinstance(op.x_zero, Name) else op.x_zero)
-    x_zero = zero("x_zero", op.x_zero, sides.x, x_dims)
-    w_zero = zero("w_zero", op.w_zero, sides.w, w_dims)
-    extras = [draft.tensor(f"e{i}", view, out_dims) for i, view in enumerate(sides.out.others)]
-    product = stage(
-        as_in_memory("y", sides.out.main, out_dims),
-        x,
-        w,
-        x_zero=x_zero,
-        w_zero=w_zero,
-        epilogue=op.epilogue,
-        extras=tuple(extras),
-        most_terms=op.most_terms,
-    )
-    return draft.launch([*stages, product], op.layer, op.ops)
+    fill = 0 if isinstance(op.x_zero, Name) else op.x_zero
+    x = draft.as_in_memory("x", sides.x.main, whole_x, fill)
+    operands = {
+        "x_zero": zero("x_zero", op.x_zero, sides.x, whole_x),
+        "w_zero": zero("w_zero", op.w_zero, sides.w, whole_w),
+        "x_scales": optional("x_scales", sides.x.scales, [*x_dims, depth.x[0]]),
+        "w_scales": optional("w_scales", sides.w.scales, whole_w),
+        "w_places": optional("w_places", sides.w.places, [*w_dims, *depth.places]),
+        "extras": tuple(
+            draft.tensor(f"e{i}", own, out_dims) for i, own in enumerate(sides.out.others)
+        ),
+    }
+    y = draft.as_in_memory("y", sides.out.main, out_dims)
+    product = stage(y, x, w, epilogue=op.epilogue, most_terms=op.most_terms, **operands)
+    launch = draft.launch([*stages, product], op.layer, op.ops)
+    if op.useful_terms is None:
+        return launch
+    return replace(launch, useful_macs=math.prod(sides.out.main.shape) * op.useful_terms)

@@ -33,17 +33,23 @@ def granules(kernel: ir.Kernel, chip: Chip) -> dict[Name, int]:
     found: dict[Name, int] = {}
     for stage in kernel.stages:
         if isinstance(stage, ir.Product):
-            summed = kernel.operand[stage.w].axes - kernel.operand[stage.out].axes - {stage.depth}
-            block = math.prod(own.size for own in kernel.axes_with("whole") if own.name in summed)
             found |= {
                 stage.columns: chip.matrix.cols,
-                stage.depth: ceil_div(chip.matrix.rows, block),
+                stage.depth: depth_granule(stage, kernel, chip),
             }
         if isinstance(stage, ir.Conv) and kernel.axis[stage.depth].size == 1:
             found[stage.groups] = _VECTOR_GRANULE
     taps = {dim.tap for tensor in kernel.tensors for dim in tensor.dims}
     innermost = [axis.name for axis in kernel.axes if axis.name not in taps and axis.size > 1][-1:]
     return found or dict.fromkeys(innermost, _VECTOR_GRANULE)
+
+
+def depth_granule(stage: ir.Product, kernel: ir.Kernel, chip: Chip) -> int:
+    """How many positions along its depth fill the array."""
+    summed = kernel.operand[stage.x].axes - kernel.operand[stage.out].axes - {stage.depth}
+    block = math.prod(own.size for own in kernel.axes_with("whole") if own.name in summed)
+    terms = chip.matrix.rows * (chip.matrix.sparse_speedup if stage.w_places else 1)
+    return int(ceil_div(int(terms), block))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,10 +124,13 @@ def _half_columns(axes: Sequence[ir.Axis], kernel: ir.Kernel, chip: Chip) -> lis
     return [halved] if is_worth_it else []
 
 
+def blocks_of_results(rows: int, columns: int, chip: Chip) -> int:
+    """How many of the array's size a product has."""
+    return int(ceil_div(rows, chip.matrix.rows) * ceil_div(columns, chip.matrix.cols))
+
+
 def leaves_cores_idle(rows: int, columns: int, chip: Chip) -> bool:
-    """Whether a product has fewer results of the array's size than there are cores."""
-    results = ceil_div(rows, chip.matrix.rows) * ceil_div(columns, chip.matrix.cols)
-    return bool(results < chip.cores)
+    return blocks_of_results(rows, columns, chip) < chip.cores
 
 
 class Footprint:

@@ -8,7 +8,7 @@ import numpy as np
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.templates import formula_of
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import matrix_format
+from mlu_sim.formats import Format, product_format
 from mlu_sim.isa.index import Ints
 from mlu_sim.isa.notation import Name
 from mlu_sim.timing import costs
@@ -36,9 +36,11 @@ def gemm_of(stage: ir.Product, kernel: ir.Kernel, tile: Mapping[Name, Ints]) -> 
         return math.prod(tile[name] for name in axes)
 
     out = kernel.operand[stage.out].axes
-    w = kernel.operand[stage.w].axes
+    x, w = kernel.operand[stage.x].axes, kernel.operand[stage.w].axes
     filters = size(out & w - {stage.columns})
-    gemm = costs.Gemm(m=size(out - w), n=tile[stage.columns], k=size(w - out))
+    gemm = costs.Gemm(
+        m=size(out - w), n=tile[stage.columns], k=size(x - out), is_sparse=bool(stage.w_places)
+    )
     return (
         gemm._replace(groups=filters)
         if isinstance(stage, ir.Conv)
@@ -46,8 +48,8 @@ def gemm_of(stage: ir.Product, kernel: ir.Kernel, tile: Mapping[Name, Ints]) -> 
     )
 
 
-def format_of(stage: ir.Product, kernel: ir.Kernel) -> str:
-    number_format = matrix_format(kernel.operand[stage.x].dtype, kernel.operand[stage.w].dtype)
+def format_of(stage: ir.Product, kernel: ir.Kernel) -> Format:
+    number_format = product_format(kernel.operand[stage.x].dtype, kernel.operand[stage.w].dtype)
     assert number_format
     return number_format
 
@@ -63,4 +65,4 @@ def _product_cycles(
 def macs_of(kernel: ir.Kernel) -> int:
     """Of a kernel that is not tiled yet."""
     gemms = (gemm_of(stage, kernel, kernel.tile) for stage in kernel.products)
-    return sum(gemm.outputs * gemm.k for gemm in gemms)
+    return sum(gemm.macs for gemm in gemms)

@@ -8,7 +8,7 @@ from mlu_bridges.graph import Map, MatMul, Operator, Reduce, Reshape
 from mlu_bridges.passes.attention.batches import Framed
 from mlu_bridges.passes.attention.rounding import Rounding, rounding_in
 from mlu_bridges.passes.rewriting import Rewriter
-from mlu_sim.dtypes import is_float
+from mlu_sim.dtypes import FLOAT_CODES, is_float
 from mlu_sim.formula import Formula, Ref, Step, Term, apply
 from mlu_sim.isa.notation import Name
 
@@ -43,8 +43,14 @@ def pattern_ending_in(mix: MatMul, graph: Rewriter) -> Pattern | None:
     before = _from_product(softmax.peak.inputs[0], graph, _LONGEST_CHAIN) if softmax else None
     if not (softmax and before and isinstance(match := before[0], MatMul)):
         return None
-    if match.widen or mix.widen or graph.nodes[mix.x].shape[:-1] != graph.nodes[mix.out].shape[:-1]:
+    if (
+        match.is_packed
+        or mix.is_packed
+        or graph.nodes[mix.x].shape[:-1] != graph.nodes[mix.out].shape[:-1]
+    ):
         return None
+    if any(graph.nodes[op.x].dtype in FLOAT_CODES for op in (match, mix)):
+        return None  # a running softmax would round other weights than the model does
     operators = [*before, *softmax, *after, mix]
     scores, masks = _scores(match, before[1:], graph)
     are_floats = {is_float(graph.nodes[op.x].dtype) for op in (match, mix)}

@@ -1,0 +1,1 @@
+"""Weights in fewer bits: how they are rounded, moved about and packed."""
