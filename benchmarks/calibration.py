@@ -1,11 +1,9 @@
 """What quantization costs in accuracy, on data that calibration has not seen.
 
 uv run --group models python benchmarks/calibration.py errors MODEL CALIBRATION.npz TEST.npz
-uv run --group models python benchmarks/calibration.py perplexity SMOLLM2.onnx
 uv run --group models python benchmarks/calibration.py time RESNET50.onnx
 """
 
-import pydoc_data.topics
 import sys
 import tempfile
 import time
@@ -13,22 +11,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
-import scipy.special
-from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 from run import in_a_new_process, session
 from token_loop import peak_megabytes
-from tokenizers import Tokenizer
 
 import lite_mlu
 from lite_mlu.data.feeds import random_feeds
 from lite_mlu.data.files import read_feeds
 from lite_mlu.quantization.comparison import distance
 from lite_mlu.quantization.histogram import METHODS
-
-PASSAGE = 256  # tokens
 
 
 class _Once(quantization.CalibrationDataReader):
@@ -88,36 +80,6 @@ def errors(path: Path, calibration: Path, test: Path) -> None:
         print(f"onnxruntime's quantizer, the best of four ways: {min(map(error, theirs)):.2%}")
 
 
-def perplexity(path: Path) -> None:
-    """On Python's own help text: 16 passages to calibrate, and 8 from its other half to test."""
-    words = Tokenizer.from_file(
-        hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
-    ).compile()
-    ids = np.array(words.encode(" ".join(" ".join(pydoc_data.topics.topics.values()).split())).ids)
-    halves = np.array_split(ids[: len(ids) // PASSAGE * PASSAGE].reshape(-1, 1, PASSAGE), 2)
-    seen, unseen = (half[:: len(half) // n][:n] for half, n in zip(halves, (16, 8), strict=True))
-    caches = [spec for spec in lite_mlu.load(path).inputs if spec.name.startswith("past")]
-
-    def feeds(tokens: Any) -> dict[str, Any]:
-        empty = {spec.name: np.zeros((1, spec.shape[1], 0, spec.shape[3])) for spec in caches}
-        places = {"attention_mask": np.ones_like(tokens), "position_ids": np.arange(PASSAGE)[None]}
-        return {"input_ids": tokens, **places, **empty}
-
-    ways = {
-        "float32": {},
-        "int8 weights": {"weights": "int8"},
-        "int4 weights": {"weights": "int4"},
-        "int4 weights, calibrated": {"weights": "int4", "calibration": map(feeds, seen)},
-    }
-    for way, options in ways.items():
-        model = lite_mlu.load(path, **options)
-        surprises = []
-        for tokens in unseen:
-            odds = scipy.special.log_softmax(model.run(feeds(tokens)).outputs["logits"][0], -1)
-            surprises.append(-odds[np.arange(PASSAGE - 1), tokens[0, 1:]].mean())
-        print(f"{way}: {np.exp(np.mean(surprises)):.2f}", flush=True)
-
-
 def _calibrate(path: Path, images: int) -> tuple[float, float]:
     inputs = lite_mlu.load(path).inputs
     batches = (random_feeds(inputs, {inputs[0].name: (1, 3, 224, 224)}) for _ in range(images))
@@ -133,5 +95,5 @@ def times(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    sections = {"errors": errors, "perplexity": perplexity, "time": times}
+    sections = {"errors": errors, "time": times}
     sections[sys.argv[1]](*map(Path, sys.argv[2:]))

@@ -52,6 +52,9 @@ def load(
     grouping: bool | None = None,
     without: Iterable[str] | None = None,
     weights: str | None = None,
+    cache: str | None = None,
+    sparsity: str | None = None,
+    per_token: bool | None = None,
     narrow_activations: bool | None = None,
     example_inputs: object = None,
 ) -> Model:
@@ -79,17 +82,18 @@ def load(
         "grouping": grouping,
         "without": (without,) if isinstance(without, str) else without,
         "weights": weights,
+        "cache": cache,
+        "sparsity": sparsity,
+        "per_token": per_token,
     }
     options = saved.changed(**{key: value for key, value in chosen.items() if value is not None})
-    if precision or weights:
-        options.check_formats()
     loaded = from_network(network, options, shapes)
     if calibration is not None:
         if isinstance(calibration, str | os.PathLike):
             calibration = stream_feeds(Path(calibration), loaded.network.inputs, calibration_images)
         table = calibrate(loaded, calibration, calibration_method or DEFAULT_METHOD)
         loaded = loaded.with_options(**table._asdict())
-        if loaded.options.lacks_scales:  # it has no product to round
+        if loaded.lacks_scales:  # it has no product to round
             loaded = loaded.with_options(precision="model", layer_precision={})
     return loaded
 

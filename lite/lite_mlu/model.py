@@ -23,6 +23,7 @@ from lite_mlu.network import Input, Network, SourceOp
 from lite_mlu.network.decoder import MASK, Decoder
 from lite_mlu.network.image_input import with_image_input
 from lite_mlu.network.ir import in_use
+from lite_mlu.network.narrow_cache import with_narrow_cache
 from lite_mlu.network.options import Options
 from lite_mlu.planning.export import as_onnx
 from lite_mlu.planning.known import Known
@@ -32,9 +33,9 @@ from lite_mlu.planning.precision.rounding import Recipe
 from lite_mlu.planning.steps import Step
 from lite_mlu.planning.walk.walker import Strategy
 from lite_mlu.reports.report import HostOp, Report
-from mlu_bridges.precision import FLOAT_FORMATS, INTEGER_FORMATS
-from mlu_sim.dtypes import STORED, Array, Shape
+from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
+from mlu_sim.formats import FORMATS
 
 _DEFAULT_PROMPT = 16  # tokens
 
@@ -53,17 +54,20 @@ class Model:
     ) -> None:
         self.original, self.options = network, options
         self.default_shapes = dict(default_shapes or {})
-        recipe = Recipe.of(options)
-        if network.in_floats and options.precision in FLOAT_FORMATS:
+        precision = options.for_bridges(is_decoder=Decoder.of(network) is not None)
+        recipe, wanted = Recipe.of(options, precision), precision.default
+        if network.in_floats and wanted and not wanted.has_scales:
             recipe = replace(recipe, storage=None)  # its activations are in that format anyway
-            network = replace(network.in_floats(STORED[options.precision]), source=network.source)
+            network = replace(network.in_floats(wanted.element), source=network.source)
+        if cache := FORMATS.get(options.cache):
+            network = with_narrow_cache(network, cache)
         self.network = (
             with_image_input(network, options.image_input) if options.image_input else network
         )
         self.default_shapes = self.default_shapes or self._short_prompt
         self.strategy = Strategy(
             options.chip,
-            options.for_bridges(),
+            precision,
             partial(reason_to_hold, options.host_rules),
             options.min_subgraph_size,
             techniques=options.techniques,
@@ -197,15 +201,25 @@ class Model:
         write_archive(Path(path), self.original, self.options, defaults)
 
     def _export(self, path: Path, shapes: Mapping[str, Shape]) -> None:
-        if self.options.precision not in INTEGER_FORMATS or self.options.weights != "model":
-            raise Error("An .onnx file takes --precision int8 or int16 alone. Name a .lmlu file.")
+        precision = self.strategy.precision
+        has_others = precision.weights or precision.is_sparse
+        has_others = has_others or any(map(precision.finds_scales, self.options.formats))
+        if has_others or not (precision.default and precision.default.is_integer):
+            raise Error(
+                "An .onnx file takes --precision int8 or int16 alone, with calibration. "
+                "Name a .lmlu file."
+            )
         write_onnx(path, as_onnx(self.network, self._known(shapes), self.strategy))
 
     def _known(self, shapes: Mapping[str, Shape]) -> dict[str, Known]:
         return {i.name: (i.dtype, shapes[i.name]) for i in in_use(self.network.inputs, shapes)}
 
+    @property
+    def lacks_scales(self) -> bool:
+        return self.strategy.recipe.guesses
+
     def check_calibrated(self) -> None:
-        if self.options.lacks_scales:
+        if self.lacks_scales:
             raise Error(NEEDS_CALIBRATION)
 
     def save_scales(self, path: str | os.PathLike[str]) -> None:
@@ -250,7 +264,9 @@ class Model:
         timings = [build.timing(plans[0].arguments).repeated(n) for build, n in runs.items()]
         users = {kind: name for plan in plans for kind, name in plan.users_converters.items()}
         outlines = [build.outline for build in runs]
-        return Report(self.options.chip, timings, host_ops, self.describe(shapes), users, outlines)
+        notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
+        context = self.describe(shapes)
+        return Report(self.options.chip, timings, host_ops, context, users, outlines, notes)
 
     def host_twin(self, **changes: Any) -> Planner:
         """Runs the same network wholly on the host, as a reference."""

@@ -83,7 +83,7 @@ def rewritten(path, **changes):
             ),
             "CRC",
         ),
-        (lambda path: rewritten(path, version=3), "version 3.*newer"),
+        (lambda path: rewritten(path, version=4), "version 4.*newer"),
         (lambda path: rewritten(path, files=["../model.onnx"]), "damaged manifest"),
         (lambda path: rewritten(path, options={}), "damaged manifest"),
     ],
@@ -93,3 +93,12 @@ def test_damaged_and_newer_files_are_refused(damage, message, tmp_path):
     damage(path)
     with pytest.raises(lite_mlu.Error, match=f"m.lmlu.*{message}"):
         lite_mlu.load(path)
+
+
+def test_weights_that_an_integer_precision_once_ignored_stay_ignored(tmp_path):
+    path = tmp_path / "m.lmlu"
+    released = lite_mlu.load(ROOT / "tests" / "data" / "version2.lmlu")
+    released.with_options(weights="int4").save(path)
+    assert lite_mlu.load(path).options.weights == "int4"
+    rewritten(path, version=2)
+    assert_same(lite_mlu.load(path), released, DIGITS)

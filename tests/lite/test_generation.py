@@ -336,12 +336,3 @@ def test_a_point_that_does_not_fit_is_not_on_the_front(tmp_path):
     rows = lite_mlu.sweep(model, {"context": [2048], "batch": [1, 64]}, jobs=1).rows
     assert [(row.figures["fits"], row.pareto) for row in rows] == [(True, True), (False, False)]
     assert rows[1].figures["seconds_per_item"] < rows[0].figures["seconds_per_item"]
-
-
-@pytest.mark.parametrize(("precision", "weights"), [("int8", "int4"), ("int16", "int8")])
-def test_weights_that_an_integer_precision_would_drop_are_refused(tmp_path, precision, weights):
-    with pytest.raises(lite_mlu.Error, match=f"{weights} weights cannot meet {precision}"):
-        lite_mlu.load(changed(tmp_path), precision=precision, weights=weights)
-    model = lite_mlu.load(tmp_path, weights=weights)
-    (row,) = lite_mlu.sweep(model, {"precision": [precision], "context": [8]}, jobs=1).rows
-    assert "cannot meet" in row.error

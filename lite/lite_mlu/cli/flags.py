@@ -13,6 +13,10 @@ import typer
 from mlu_bridges.techniques import Technique
 
 T = TypeVar("T")
+# As in the table of formats, which is not imported here since NumPy would slow `--help` down.
+_Precision = Literal["model", "float32", "float16", "bfloat16", "int16", "int8", "float8", "mxfp4"]
+_Weights = Literal["model", "int8", "float8", "mxfp4", "int4"]
+_Cache = Literal["model", "int8", "float8"]
 
 
 def _option(panel: str) -> Callable[..., Any]:
@@ -42,7 +46,7 @@ class ChipFlags:
 @dataclass(frozen=True)
 class CompileFlags:
     precision: Annotated[
-        Literal["model", "float32", "float16", "bfloat16", "int16", "int8"] | None,
+        _Precision | None,
         _precision("--precision", None, "The format of the products; by default the model's own."),
     ] = None
     calibration: Annotated[
@@ -60,8 +64,18 @@ class CompileFlags:
         Path | None, _precision("--save-scales", "FILE", "Write the scale table.")
     ] = None
     weights: Annotated[
-        Literal["model", "int8", "int4"] | None,
-        _precision("--weights", None, "Store the weights of float products in fewer bits."),
+        _Weights | None, _precision("--weights", None, "Store the weights in fewer bits.")
+    ] = None
+    cache: Annotated[
+        _Cache | None, _precision("--cache", None, "The format of a decoder's cache.")
+    ] = None
+    sparsity: Annotated[
+        Literal["model", "2:4"] | None,
+        _precision("--sparsity", None, "Keep only the two largest of each four weights."),
+    ] = None
+    per_token: Annotated[
+        bool | None,
+        _precision("--per-token/--no-per-token", None, "Integers find their scales at run time."),
     ] = None
     per_tensor: Annotated[
         bool, _precision("--per-tensor", None, "One scale for each filter, not for each channel.")

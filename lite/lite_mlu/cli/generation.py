@@ -26,7 +26,7 @@ def write_on(job: Job, prompt: str, most: int, tokenizer_file: Path | None) -> t
         raise Error("The prompt has no tokens.")
     text_of = tokenizer.continuing(ids)
     count = 0
-    for (token,) in stream_tokens(job.model, np.array([ids]), most):
+    for (token,), _ in stream_tokens(job.model, np.array([ids]), most):
         piece = text_of(int(token))
         sys.stdout.write(_printable(piece if count else prompt + piece))
         sys.stdout.flush()

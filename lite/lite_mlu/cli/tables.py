@@ -82,8 +82,8 @@ def show_outputs(outputs: Mapping[str, Any]) -> None:
 def show_report(report: Report) -> None:
     data = report.to_dict()
     layers = report.layers
-    if report.caveat:
-        _say(f"{report.caveat}\n")
+    for sentence in filter(None, [report.caveat, *report.notes]):
+        _say(f"{sentence}\n")
     longest = sorted(layers, key=lambda layer: -layer.cycles)[:_LAYERS_SHOWN]
     if layers:
         table(
@@ -133,8 +133,9 @@ def show_report(report: Report) -> None:
 
 
 def show_generation(report: GenerationReport, prompt_tokens: int) -> None:
-    for caveat in dict.fromkeys(filter(None, [report.prompt.caveat, report.step.caveat])):
-        _say(caveat)
+    caveats = report.prompt.caveat, report.step.caveat
+    for sentence in dict.fromkeys(filter(None, [*caveats, *report.notes])):
+        _say(sentence)
     prompt, step = report.prompt, report.step
     first = f"{scaled(report.first_token_seconds, 's')} for {_count(prompt_tokens, 'token')}"
     _say(f"First token  {first}, at {prompt.utilization:.0%} of the peak of {prompt.chip.name}")
@@ -247,8 +248,8 @@ def show_sweep(sweep: Sweep) -> None:
     def standing(row: Row) -> str:
         return "does not fit" if row.figures["fits"] is False else "*" * row.pareto
 
-    if sweep.caveat:
-        _say(f"{sweep.caveat}\n")
+    for sentence in filter(None, [sweep.caveat, *sweep.notes]):
+        _say(f"{sentence}\n")
     table(
         [
             *sweep.rows[0].settings,

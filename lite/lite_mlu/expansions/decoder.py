@@ -1,10 +1,12 @@
-"""A decoder's attention as separate products, for the host and for an integer precision."""
+"""A decoder's own operators in standard ones, for the host and for an integer precision."""
 
 import numpy as np
 
 from lite_mlu.expansions.emitter import Call, Emitter, Value, expands
+from lite_mlu.network.decoder import JOIN_CODES, ROUND_ROWS, WIDEN_ROWS
+from mlu_bridges.activations import LEAST_STEP
 from mlu_bridges.refusals import valid
-from mlu_sim.dtypes import BOOL, FLOAT32
+from mlu_sim.dtypes import BOOL, FLOAT32, is_float, largest_finite
 
 
 @expands("lite.Attention")
@@ -30,3 +32,25 @@ def attention(g: Emitter, op: Call) -> Value:
     mixed = g("MatMul", g("Softmax", scores, axis=-1), g("Unsqueeze", v, [2]))
     by_token = g("Transpose", g("Reshape", g("CastLike", mixed, op[2]), q.shape), perm=[0, 2, 1, 3])
     return g("Reshape", by_token, [batch, queries, heads * width])
+
+
+@expands(ROUND_ROWS)
+def round_rows(g: Emitter, op: Call) -> list[Value]:
+    x, element = g("Cast", op[0], to=FLOAT32), op.get("to")
+    top = largest_finite(element)
+    steps = g("Max", g("Div", g("ReduceMax", g("Abs", x), [-1]), top), LEAST_STEP)
+    scales = g("Cast", steps, to=op.get("scale_type"))
+    codes = g("Clip", g("Div", x, g("Cast", scales, to=FLOAT32)), -top, top)
+    return [g("Cast", codes if is_float(element) else g("Round", codes), to=element), scales]
+
+
+@expands(JOIN_CODES)
+def join_codes(g: Emitter, op: Call) -> Value:
+    parts = (g("Cast", part, to=FLOAT32) for part in (op[0], op[1]))
+    return g("Cast", g("Concat", *parts, axis=op.get("axis")), to=op[0].dtype)
+
+
+@expands(WIDEN_ROWS)
+def widen_rows(g: Emitter, op: Call) -> Value:
+    codes, scales = (g("Cast", op[position], to=FLOAT32) for position in range(2))
+    return g("Cast", g("Mul", codes, scales), to=op.get("to"))

@@ -26,7 +26,7 @@ from mlu_sim.files import DAMAGED_ARCHIVE, reading, replacing
 
 SUFFIX = ".lmlu"
 NAIVE_BUFFER = ".nb"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MANIFEST = "manifest.json"
 _MANIFEST_BYTES = 1 << 28
 
@@ -59,7 +59,9 @@ def write_archive(
         "options": options,
         "shapes": shapes,
     }
-    manifest = _Manifest.model_validate(described).model_dump_json(indent=1).encode()
+    guessed = set() if options.chip.matrix.states_widening else {"widened_per_cycle"}
+    guess: dict[str, Any] = {"options": {"chip": {"matrix": guessed}}}
+    manifest = _Manifest.model_validate(described).model_dump_json(indent=1, exclude=guess).encode()
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in {_MANIFEST: manifest, **files}.items():
             archive.writestr(zipfile.ZipInfo(name), data)  # with a fixed date, so that it repeats
@@ -102,13 +104,15 @@ def read_archive(
 
 
 def _manifest(content: dict[str, Any], path: Path) -> _Manifest:
-    if content["version"] == 1:  # which narrowed only the products
-        content["options"] = {"narrow_activations": False} | content["options"]
-    elif content["version"] != FORMAT_VERSION:
+    if content["version"] not in (1, 2, FORMAT_VERSION):
         raise Error(
             f"{path} has format version {content['version']}, and this lite-mlu reads up to "
             f"version {FORMAT_VERSION}. A newer lite-mlu wrote it: upgrade to open it."
         )
+    if content["version"] == 1:  # which narrowed only the products
+        content["options"] = {"narrow_activations": False} | content["options"]
+    if content["version"] < 3 and dict(content["options"]).get("precision") in ("int8", "int16"):
+        content["options"]["weights"] = "model"  # another format for them had no effect then
     try:
         return _Manifest.model_validate(content)
     except ValidationError as invalid:

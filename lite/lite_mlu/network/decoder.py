@@ -11,6 +11,8 @@ from mlu_sim.dtypes import Shape
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 PAST, PRESENT = "past_key_values.", "present."
 DECODER_ATTENTION = "lite.Attention"  # the operator that the families emit
+ROUND_ROWS, WIDEN_ROWS = "lite.RoundRows", "lite.WidenRows"  # to a narrow cache and back
+JOIN_CODES = "lite.Concat"  # ONNX's own does not take float8
 TOKEN_AXIS = 2  # of an entry of the cache: [batch, head, token, width]
 
 

@@ -1,16 +1,42 @@
 """The choices that a user makes when loading a model."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    ValidationError,
+    field_validator,
+)
 
-from mlu_bridges.precision import INTEGER_FORMATS, Format, Precision, Weights
+from mlu_bridges.precision import Precision
 from mlu_bridges.techniques import Technique, Techniques
 from mlu_sim.chip import Chip, describe_invalid
 from mlu_sim.errors import Error, suggestion
+from mlu_sim.formats import FORMATS, Format, Use, formats_for
 
+MODELS_OWN = "model"  # in the place of a format's name
 _GROUPING: tuple[Technique, ...] = ("attention", "groups", "staging", "prefetching")
+
+
+def choices_for(use: Use) -> tuple[str, ...]:
+    return (MODELS_OWN, *(own.name for own in formats_for(use)))
+
+
+def _one_for(use: Use) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in choices_for(use):
+            raise ValueError(f"it is one of {', '.join(choices_for(use))}")
+        return name
+
+    return AfterValidator(check)
+
+
+_PrecisionName = Annotated[str, _one_for(Use.PRECISION)]
 
 
 class _Record(BaseModel):
@@ -83,8 +109,8 @@ class Options(_Record):
     """Everything besides the model and its shapes that a figure depends on."""
 
     chip: Chip
-    precision: Format = "model"
-    layer_precision: Mapping[str, Format] = {}
+    precision: _PrecisionName = MODELS_OWN
+    layer_precision: Mapping[str, _PrecisionName] = {}
     per_channel: bool = True
     scales: tuple[ScaleEntry, ...] = ()
     roundings: tuple[WeightEntry, ...] = ()
@@ -95,11 +121,16 @@ class Options(_Record):
     image_input: ImageInput | None = None
     grouping: bool = True
     without: tuple[Technique, ...] = ()
-    weights: Weights = "model"
+    weights: Annotated[str, _one_for(Use.WEIGHTS)] = MODELS_OWN
+    cache: Annotated[str, _one_for(Use.CACHE)] = MODELS_OWN
+    sparsity: Literal["model", "2:4"] = "model"
+    per_token: bool | None = None  # None: only for a decoder that has no scale table
 
     @property
     def formats(self) -> set[Format]:
-        return {self.precision, *self.layer_precision.values()}
+        """Those in which products are asked for."""
+        names = {self.precision, *self.layer_precision.values()}
+        return {FORMATS[name] for name in names - {MODELS_OWN}}
 
     @property
     def techniques(self) -> Techniques:
@@ -107,27 +138,21 @@ class Options(_Record):
         return Techniques(**dict.fromkeys(left_out, False))
 
     @property
-    def lacks_scales(self) -> bool:
-        return not (self.scales or self.formats.isdisjoint(INTEGER_FORMATS))
-
-    @property
     def calibration(self) -> Calibration:
         return Calibration(self.scales, self.roundings, self.wide_layers)
 
-    def check_formats(self) -> None:
-        """An integer precision rounds the weights itself, so they cannot have another format."""
-        if self.precision in INTEGER_FORMATS and self.weights not in ("model", self.precision):
-            raise Error(
-                f"{self.weights} weights cannot meet {self.precision} activations. "
-                "Leave out the weights, or take a float precision."
-            )
-
-    def for_bridges(self) -> Precision:
-        wider: tuple[Format, ...] = ("int16", "float16", "float32")
-        offered = [name for name in wider if self.chip.rate(name) and self.precision == "int8"]
-        layers = {layer: name for layer in self.wide_layers for name in offered[:1]}
+    def for_bridges(self, is_decoder: bool) -> Precision:
+        wider = (FORMATS[name] for name in ("int16", "float16", "float32"))
+        offered = [own for own in wider if self.chip.rate(own) and self.precision == "int8"]
+        layers = {layer: own for layer in self.wide_layers for own in offered[:1]}
+        named = {layer: FORMATS.get(name) for layer, name in self.layer_precision.items()}
         return Precision(
-            self.precision, {**layers, **self.layer_precision}, self.per_channel, self.weights
+            FORMATS.get(self.precision),
+            {**layers, **named},
+            self.per_channel,
+            FORMATS.get(self.weights),
+            is_sparse=self.sparsity == "2:4",
+            per_token=is_decoder and not self.scales if self.per_token is None else self.per_token,
         )
 
     def changed(self, **changes: Any) -> "Options":

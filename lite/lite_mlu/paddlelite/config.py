@@ -19,6 +19,7 @@ from lite_mlu.paddlelite.places import (
 )
 from mlu_sim.chip import DEFAULT_CHIP, Chip, load_chip
 from mlu_sim.errors import Error
+from mlu_sim.formats import FORMATS
 
 
 class Config:
@@ -132,7 +133,9 @@ class Config:
         rules = self._partition_rules or read_host_rules(self._partition_path)
         options = saved.changed(
             chip=chip,
-            precision="float16" if self._half and chip.rate("float16") else saved.precision,
+            precision="float16"
+            if self._half and chip.rate(FORMATS["float16"])
+            else saved.precision,
             host_rules=rules or saved.host_rules,
             image_input=image or saved.image_input,
         )

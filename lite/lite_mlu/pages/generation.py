@@ -64,7 +64,7 @@ def generation_page(
     report: GenerationReport, others: Sequence[Pace] = (), origin: Origin | None = None
 ) -> str:
     step, chip = report.step, report.step.chip
-    data = step.to_dict() | {"caveat": step.caveat or report.prompt.caveat}
+    data = step.to_dict() | {"caveat": step.caveat or report.prompt.caveat, "notes": report.notes}
     context = last_context(report.prompt_tokens, report.new_tokens)
     asked = f"{report.prompt_tokens:,} tokens, then {report.new_tokens:,} new ones"
     points = list(others)

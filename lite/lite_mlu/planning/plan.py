@@ -139,6 +139,7 @@ class Plan:
     filters: Mapping[Site, Filter] = field(default_factory=dict)
     watched: Mapping[Site, Sequence[Slot]] = field(default_factory=dict)
     padded: Mapping[str, Padded] = field(default_factory=dict)  # of the results
+    notes: Sequence[str] = ()  # where it departs from the formats that were asked for
     arguments: Mapping[str, int] = field(default_factory=dict)  # for its programs' parameters
 
     @property

@@ -126,7 +126,8 @@ def _plan(
     slots |= {name: label for label, name in outputs.items() if name in by_turn}
     taps = {site: list(map(slot, values)) for site, values in watched.items()}
     steps = list(map(step, parts))
-    return Plan(steps, slots, _remainder(walk), walk.users_converters, walk.filters, taps, padded)
+    plan = Plan(steps, slots, _remainder(walk), walk.users_converters, walk.filters, taps, padded)
+    return replace(plan, notes=tuple(dict.fromkeys(walk.notes)))
 
 
 def _layers(part: Subgraph, blocks: Sequence[ops.Block]) -> list[str]:

@@ -20,6 +20,7 @@ from lite_mlu.quantization.weights import int4_entry, int8_entry
 from mlu_bridges.builder import along
 from mlu_sim.dtypes import FLOAT32, Array, is_float
 from mlu_sim.errors import Error
+from mlu_sim.formats import FORMATS
 from mlu_sim.isa.notation import lookup
 
 DEFAULT_METHOD = "mse"
@@ -72,7 +73,9 @@ class _Activation:
 class _Survey:
     def __init__(self, model: Model, replay: Replay) -> None:
         self.activations: list[_Activation] = []
-        self.only_weights = model.options.weights == "int4" and "int8" not in model.options.formats
+        options = model.options
+        takes_ranges = FORMATS["int8"] in options.formats and not options.per_token
+        self.only_weights = options.weights == "int4" and not takes_ranges
         self._replay = replay
         self._met: set[Site] = set()
         self._stored = stored_in(model, replay[0])
@@ -147,4 +150,5 @@ def calibrate(
             activation.count(x)
         scales = (entry for own in survey.activations for entry in own.entries(choose))
         table = Calibration(tuple(scales), tuple(filter(None, roundings)))
-        return spared(model, table, replay) if model.options.precision == "int8" else table
+        is_int8 = model.options.precision == "int8" and not model.options.per_token
+        return spared(model, table, replay) if is_int8 else table

@@ -155,7 +155,9 @@ def _saturated(
     model: Model, op: SourceOp, watched: Mapping[Site, Array], filters: Mapping[Site, Filter]
 ) -> float:
     clipped = watched.get(Site(op.name, SATURATED))
-    entry = model.strategy.recipe.scales.get((op.name, "x", model.strategy.precision.of(op.name)))
+    entry = model.strategy.recipe.scales.get(
+        (op.name, "x", str(model.strategy.precision.of(op.name)))
+    )
     x = watched.get(Site(op.name, "x"))
     if clipped is None and entry and x is not None:
         filter_ = filters.get(Site(op.name, "w"))

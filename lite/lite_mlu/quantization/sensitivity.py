@@ -10,12 +10,13 @@ from lite_mlu.model import Model
 from lite_mlu.network.options import Calibration
 from lite_mlu.planning.plan import HostStep
 from lite_mlu.planning.planner import Planner
-from lite_mlu.planning.precision.rounding import RESULT, Recipe
+from lite_mlu.planning.precision.rounding import RESULT
 from lite_mlu.quantization.comparison import distance
 from lite_mlu.quantization.replay import Feeds, Replay, in_steps
 from lite_mlu.quantization.simulation import on_the_host, stored_in
 from mlu_bridges.precision import Precision
 from mlu_sim.dtypes import Array, is_float
+from mlu_sim.formats import FORMATS
 
 _GOOD_ERROR = 0.04  # relative L2, of the worst output
 _WIDE_SHARE = 0.098  # of the MACs; at other shapes it will differ a little
@@ -43,7 +44,7 @@ def _sample(model: Model, replay: Replay) -> list[Feeds]:
 class _Judge:
     def __init__(self, model: Model, table: Calibration, sample: Sequence[Feeds]) -> None:
         self._model, self._sample = model, sample
-        self._recipe = Recipe.of(model.options.changed(**table._asdict()))
+        self._recipe = model.with_options(**table._asdict()).strategy.recipe
         self._wanted = self._outputs(reference := model.host_twin())
         self.stored = stored_in(model, sample[0]) if self._recipe.storage else {}
         self.macs = Counter[str]()
@@ -61,7 +62,8 @@ class _Judge:
     def __call__(self, products: Iterable[str] = (), results: Iterable[str] = ()) -> float:
         """The squared error if only these are rounded."""
         precision = Precision(
-            layers=dict.fromkeys(products, "int8"), per_channel=self._model.options.per_channel
+            layers=dict.fromkeys(products, FORMATS["int8"]),
+            per_channel=self._model.options.per_channel,
         )
         recipe = replace(self._recipe, stored={layer: self.stored[layer] for layer in results})
         got = self._outputs(on_the_host(self._model, precision, recipe))

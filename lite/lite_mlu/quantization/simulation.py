@@ -12,12 +12,13 @@ from lite_mlu.planning.walk.walker import Strategy
 from mlu_bridges.precision import Precision
 from mlu_sim.chip import DEFAULT_CHIP, load_chip
 from mlu_sim.dtypes import Array
+from mlu_sim.formats import FORMATS
 
 
 def stored_in(model: Model, feeds: Mapping[str, Array]) -> dict[str, int | None]:
     """The results that could stay in int8, on any chip."""
     known: dict[str, Known] = {name: (array.dtype, array.shape) for name, array in feeds.items()}
-    strategy = Strategy(load_chip(DEFAULT_CHIP), Precision("int8"))
+    strategy = Strategy(load_chip(DEFAULT_CHIP), Precision(FORMATS["int8"]))
     return stored_results(model.network, known, model.network.outputs, strategy)
 
 

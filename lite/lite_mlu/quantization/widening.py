@@ -11,12 +11,14 @@ from lite_mlu.data.feeds import conform
 from lite_mlu.model import Model
 from lite_mlu.quantization.comparison import distance
 from lite_mlu.reports.report import Report
-from mlu_bridges.precision import Format
 from mlu_sim.dtypes import Array, is_float
 from mlu_sim.errors import Error
+from mlu_sim.formats import FORMATS
 
 # From each format, those to try next. `model` is the model's own float type.
-_WIDER: dict[str, tuple[Format, ...]] = {
+_WIDER: dict[str, tuple[str, ...]] = {
+    "mxfp4": ("float8", "bfloat16", "float16", "model"),
+    "float8": ("bfloat16", "float16", "model"),
     "int8": ("int16", "float16", "model"),
     "int16": ("model",),
     "bfloat16": ("float16", "model"),
@@ -26,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 
 class Trial(NamedTuple):
-    layers: Mapping[str, Format]
+    layers: Mapping[str, str]
     error: float  # relative L2, of the worst output
     report: Report  # of the first batch
 
@@ -38,7 +40,7 @@ class Trial(NamedTuple):
 @dataclass(frozen=True)
 class Widening:
     model: Model
-    widened: dict[str, Format]
+    widened: dict[str, str]
     before: Trial
     after: Trial
 
@@ -57,7 +59,7 @@ class _Judge:
         }
         self.wanted = {k: v for k, v in wanted.items() if is_float(v.dtype)} or wanted
 
-    def __call__(self, layers: Mapping[str, Format]) -> Trial:
+    def __call__(self, layers: Mapping[str, str]) -> Trial:
         model = self.model.with_options(layer_precision=layers)
         results = [model.run(feeds) for feeds in self.batches]
         error = max(
@@ -78,12 +80,15 @@ def widen(model: Model, batches: Iterable[Mapping[str, Any]], max_error: float) 
     judge = _Judge(model, batches)
     options = model.options
     best = before = judge(options.layer_precision)
-    narrow = [layer.name for layer in before.report.layers if layer.format == options.precision]
+    # A format that the chip lacks is rounded to all the same, but multiplied in floats.
+    is_native = options.chip.rate(FORMATS.get(options.precision))
+    products = [layer for layer in before.report.layers if layer.macs]
+    narrow = [own.name for own in products if own.format == options.precision or not is_native]
     free = [name for name in narrow if name not in options.layer_precision]
     usable = [
         f
         for f in _WIDER.get(options.precision, ())
-        if options.chip.rate("float32" if f == "model" else f)
+        if options.chip.rate(FORMATS.get(f, FORMATS["float32"]))
     ]
     tried = [before]
     for wider in usable:

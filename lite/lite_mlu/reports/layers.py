@@ -18,6 +18,8 @@ from mlu_sim.timing.profile import KernelTiming
 _BOUNDING_SHARE = 0.5
 _SATURATED_SHARE = 0.9
 _POOR_SHARE = 0.5
+_NOTABLE_SHARE = 0.25
+WIDENING_BOUNDS_IT = "Its products wait while narrow weights or a narrow cache are widened."
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class _Work(NamedTuple):
 
     figures: dict[str, Any]  # the fields of its row
     dram_cycles: int
+    widening_cycles: int
     cycles_at_peak: float
     least_cycles: int
     switching_joules: float
@@ -124,7 +127,9 @@ def _work_of(kernels: Sequence[KernelTiming], chip: Chip) -> _Work:
     at_peak = chip.cycles_at_peak(macs)
     least = max(at_peak, total("dram_bytes") / chip.dram.bytes_per_cycle, total("vector_cycles"))
     joules = switching_joules(kernels, chip)
-    return _Work(figures, total("dram_cycles"), at_peak, math.ceil(least), joules)
+    return _Work(
+        figures, total("dram_cycles"), total("widening_cycles"), at_peak, math.ceil(least), joules
+    )
 
 
 def _bound(work: _Work, cycles: int) -> str:
@@ -143,6 +148,11 @@ def _bound(work: _Work, cycles: int) -> str:
 def _reason(work: _Work, bound: str, chip: Chip) -> str | None:
     figures = work.figures
     cores = figures["cores"]
+    # Widening and the products take turns in one queue.
+    in_turns = work.widening_cycles + figures["matrix_cycles"]
+    is_notable = work.widening_cycles > _NOTABLE_SHARE * in_turns
+    if bound != "latency" and is_notable and in_turns > work.dram_cycles:
+        return WIDENING_BOUNDS_IT
     if bound == "dram":
         share = figures["dram_bytes"] / chip.dram.bytes_per_cycle / work.dram_cycles
         words = f"Its copies are short, so DRAM gives {share:.0%} of its bandwidth."

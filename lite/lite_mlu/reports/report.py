@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from lite_mlu.reports.display import ShownAsPage
-from lite_mlu.reports.layers import Layer, layers_of
+from lite_mlu.reports.layers import WIDENING_BOUNDS_IT, Layer, layers_of
 from lite_mlu.reports.units import scaled
 from mlu_bridges.outline import Outline
 from mlu_sim.chip import Chip
@@ -41,6 +41,7 @@ class Report(ShownAsPage):
     context: Mapping[str, Any] | None = None  # the model, the shapes and the options
     users_converters: Mapping[str, str] = field(default_factory=dict)  # by operator type
     outlines: Sequence[Outline] = ()  # one for each subgraph, unless it is bare assembly
+    format_notes: Sequence[str] = ()  # where the products depart from what the options ask
     keeps_cache: bool = False  # on the card, so that it does not cross the link
 
     def __repr__(self) -> str:
@@ -130,6 +131,18 @@ class Report(ShownAsPage):
         return " ".join(filter(None, [self.work_left_out, self._lack_of_room])) or None
 
     @property
+    def notes(self) -> list[str]:
+        """What was refused or widened, and any guess about the chip that the cycles hang on."""
+        matrix = self.chip.matrix
+        if matrix.states_widening or all(own.reason != WIDENING_BOUNDS_IT for own in self._layers):
+            return list(self.format_notes)
+        guess = (
+            "Widening narrow operands bounds some layers, at an assumed rate: the chip does not "
+            f"state matrix.widened_per_cycle, which is {matrix.widened_per_cycle:g} by default."
+        )
+        return [*self.format_notes, guess]
+
+    @property
     def _lack_of_room(self) -> str | None:
         if self.fits is not False:
             return None
@@ -210,6 +223,7 @@ class Report(ShownAsPage):
             "macs": self.macs,
             "host_macs": self.host_macs,
             "caveat": self.caveat,
+            "notes": self.notes,
             "subgraphs": [_subgraph(timing) for timing in self.timings],
             "host_ops": [asdict(op) for op in self.host_ops],
             "users_converters": dict(self.users_converters),

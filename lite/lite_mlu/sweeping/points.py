@@ -26,7 +26,8 @@ from mlu_sim.errors import Error, suggestion
 
 MOST_POINTS = 100_000
 STEP_KEYS = ("context", "new_tokens", "prompt_tokens")
-_MODEL_KEYS = ("batch", *STEP_KEYS, "precision", "weights", "chip")
+_FORMAT_KEYS = ("precision", "weights", "cache", "sparsity", "per_token")
+_MODEL_KEYS = ("batch", *STEP_KEYS, *_FORMAT_KEYS, "chip")
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,9 @@ def evaluate(point: Point, model: Model) -> Row:
     overrides = {key: value for key, value in settings.items() if key not in _MODEL_KEYS}
     try:
         chip = load_chip(point.chip or model.options.chip, overrides)
-        formats = {key: settings[key] for key in ("precision", "weights") if key in settings}
+        formats = {key: settings[key] for key in _FORMAT_KEYS if key in settings}
         varied = model.with_options(chip=chip, **formats)
-        if formats:
-            varied.options.check_formats()
-        shapes = with_batch(model.shapes(), settings.get("batch"))
+        shapes = with_batch(varied.shapes(), settings.get("batch"))
         batch = next((shape[0] for shape in shapes.values() if shape), 1) or 1
         if tokens := _tokens(settings):
             estimate = estimate_step(varied, *tokens, batch)
@@ -126,6 +125,7 @@ def evaluate(point: Point, model: Model) -> Row:
         "host_ops": len(report["host_ops"]),
         "host_macs_per_item": report["host_macs"] / batch,
         "caveat": report["caveat"] or "",
+        "notes": report["notes"],
         "fits": estimate.fits,
         "seconds_per_item": report["seconds"] / batch,
         "joules_per_item": report["energy_joules"] / batch,

@@ -8,6 +8,7 @@ import io
 import logging
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -46,9 +47,16 @@ class Sweep(ShownAsPage):
         where = f"{len(caveats)} of {len(self.rows)} points"
         return f"{caveats[0]} That, or the like, holds at {where}."
 
+    @property
+    def notes(self) -> list[str]:
+        """Those of the reports, each with how many points have it."""
+        counts = Counter(note for row in self.rows for note in row.figures.get("notes", ()))
+        return [f"At {n} of {len(self.rows)} points: {note}" for note, n in counts.items()]
+
     def to_dict(self) -> dict[str, Any]:
         points = list(map(asdict, self.rows))
-        return {"version": REPORT_VERSION, **self.context, "caveat": self.caveat, "points": points}
+        remarks = {"caveat": self.caveat, "notes": self.notes}
+        return {"version": REPORT_VERSION, **self.context, **remarks, "points": points}
 
     def to_csv(self) -> str:
         cells = [row.settings | row.figures for row in self.rows]
@@ -59,6 +67,7 @@ class Sweep(ShownAsPage):
         writer.writeheader()
         for own, row in zip(cells, self.rows, strict=True):
             own |= {"pareto": row.pareto, "error": row.error}
+            own |= {"notes": " ".join(own["notes"])} if "notes" in own else {}
             writer.writerow({key: _inert(value) for key, value in own.items()})
         return text.getvalue()
 

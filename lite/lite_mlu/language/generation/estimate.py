@@ -36,10 +36,15 @@ class GenerationReport(ShownAsPage):
     def joules_per_token(self) -> float:
         return self.step.energy_joules / self.batch
 
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys([*self.prompt.format_notes, *self.step.notes]))
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "version": REPORT_VERSION,
             "caveat": self.step.caveat or self.prompt.caveat,
+            "notes": self.notes,
             "first_token_seconds": self.first_token_seconds,
             "tokens_per_second": self.tokens_per_second,
             "joules_per_token": self.joules_per_token,

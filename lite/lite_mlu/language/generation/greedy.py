@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,17 +19,31 @@ from mlu_sim.dtypes import FLOAT32, INT64, Array
 from mlu_sim.errors import Error
 
 
+class Choice(NamedTuple):
+    """For each item of the batch."""
+
+    tokens: Array
+    logits: Array
+
+
 @dataclass(frozen=True)
 class Generation:
     tokens: Array  # [batch, new tokens]
     report: GenerationReport
+    logits: Array | None = None  # [batch, new tokens, vocabulary], if they were kept
 
 
-def generate(model: Model, prompt_ids: Any, new_tokens: int = 32) -> Generation:
+def generate(
+    model: Model, prompt_ids: Any, new_tokens: int = 32, keep_logits: bool = False
+) -> Generation:
     """The likeliest token each time. `prompt_ids` is [batch, tokens]."""
     prompt = _checked(prompt_ids)
-    tokens = np.stack(list(stream_tokens(model, prompt, new_tokens)), 1)
-    return Generation(tokens, estimate_generation(model, prompt.shape[1], new_tokens, len(prompt)))
+    tokens, kept = [], []
+    for choice in stream_tokens(model, prompt, new_tokens):
+        tokens.append(choice.tokens)
+        kept += [choice.logits] * keep_logits
+    report = estimate_generation(model, prompt.shape[1], new_tokens, len(prompt))
+    return Generation(np.stack(tokens, 1), report, np.stack(kept, 1) if kept else None)
 
 
 def _checked(prompt_ids: Any) -> Array:
@@ -42,28 +56,28 @@ def _checked(prompt_ids: Any) -> Array:
     return prompt
 
 
-def stream_tokens(model: Model, prompt: Array, new_tokens: int) -> Iterator[Array]:
-    """One for each item of the batch, as soon as it is known."""
+def stream_tokens(model: Model, prompt: Array, new_tokens: int) -> Iterator[Choice]:
+    """Each as soon as it is known."""
     decoder = decoder_of(model)
     batch, seen = prompt.shape
     context = last_context(seen, positive("new_tokens", new_tokens))
     empty = decoder.shapes(batch, past=0, new=seen)
     cache = {name: np.zeros(empty[name], decoder.inputs[name].dtype) for name in decoder.cache}
     outputs = model.run(_feeds(decoder, prompt, past=0) | cache).outputs
-    yield (tokens := _likeliest(outputs[LOGITS]))
+    yield (choice := _likeliest(outputs[LOGITS]))
     if new_tokens == 1:
         return
     step = model.step(decoder.shapes(batch, context - 1, new=1))
     if step:
         states = step.states(_pasts(decoder, outputs))
         for past in range(seen, context):
-            values = step.run(_feeds(decoder, tokens[:, None], past), states).values
-            yield (tokens := _likeliest(values[model.network.outputs[LOGITS]]))
+            values = step.run(_feeds(decoder, choice.tokens[:, None], past), states).values
+            yield (choice := _likeliest(values[model.network.outputs[LOGITS]]))
         return
     for past in range(seen, context):
-        feeds = _feeds(decoder, tokens[:, None], past) | _pasts(decoder, outputs)
+        feeds = _feeds(decoder, choice.tokens[:, None], past) | _pasts(decoder, outputs)
         outputs = model.run(feeds).outputs
-        yield (tokens := _likeliest(outputs[LOGITS]))
+        yield (choice := _likeliest(outputs[LOGITS]))
 
 
 def _pasts(decoder: Decoder, outputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -79,5 +93,6 @@ def _feeds(decoder: Decoder, ids: Array, past: int) -> dict[str, Array]:
     return {name: array.astype(decoder.inputs[name].dtype) for name, array in feeds.items()}
 
 
-def _likeliest(logits: Array) -> Array:
-    return np.asarray(logits[:, -1].astype(FLOAT32).argmax(-1), INT64)
+def _likeliest(logits: Array) -> Choice:
+    last = logits[:, -1].astype(FLOAT32)
+    return Choice(np.asarray(last.argmax(-1), INT64), last)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lite_mlu.expansions.emitter import Value, Values
-from lite_mlu.network.decoder import DECODER_ATTENTION, TOKEN_AXIS
+from lite_mlu.network.decoder import DECODER_ATTENTION, JOIN_CODES, TOKEN_AXIS, WIDEN_ROWS
 from lite_mlu.planning.bounded.growth import Padded, Ring, Sloped, Visit, rule, shown
 from mlu_sim.dtypes import INT32
 from mlu_sim.isa.index import Index, combine, maximum
@@ -15,7 +15,8 @@ _NOWHERE = np.iinfo(INT32).max  # the place in the text of what a ring has not b
 def appended(visit: Visit) -> Values | None:
     """None unless the operator puts the step's tokens after a past."""
     bounds, parts = visit.bounds, visit.given
-    if not (visit.node.kind == "Concat" and len(parts) == 2 and parts[0] in visit.growths.states):
+    joins_two = visit.node.kind in ("Concat", JOIN_CODES) and len(parts) == 2
+    if not (joins_two and parts[0] in visit.growths.states):
         return None
     past, new = parts
     is_next = visit.node.attributes["axis"] % past.rank == TOKEN_AXIS and not visit.growth(new)
@@ -28,6 +29,13 @@ def appended(visit: Visit) -> Values | None:
     present = visit.g("lite.Append", state, new, axis=TOKEN_AXIS, at=at, filled=filled)
     growth = ring if isinstance(ring, Ring) else Padded(TOKEN_AXIS, is_zero=True)
     return [visit.marked(present, growth)]
+
+
+@rule(WIDEN_ROWS)
+def widened(visit: Visit) -> Values:
+    growth = visit.growth(visit[0])
+    shown(growth == visit.growth(visit[1]))
+    return visit.result(growth)
 
 
 @rule(DECODER_ATTENTION)

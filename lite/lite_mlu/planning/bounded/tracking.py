@@ -3,7 +3,7 @@
 import numpy as np
 
 from lite_mlu.expansions.emitter import Value, Values
-from lite_mlu.network.decoder import DECODER_ATTENTION, MASK, TOKEN_AXIS, Decoder
+from lite_mlu.network.decoder import DECODER_ATTENTION, MASK, TOKEN_AXIS, WIDEN_ROWS, Decoder
 from lite_mlu.planning.bounded import moves, picking  # noqa: F401  (they register their rules)
 from lite_mlu.planning.bounded.bounds import PAST_LENGTH, Bounds
 from lite_mlu.planning.bounded.caches import appended
@@ -52,7 +52,7 @@ def follow(visit: Visit) -> Values | None:
         return present
     kind = visit.node.kind
     if any(isinstance(growth, Ring) for growth in growths):
-        shown(kind == DECODER_ATTENTION)
+        shown(kind in (DECODER_ATTENTION, WIDEN_ROWS))
     elif visit.bounds.is_fixed:
         return None
     elif results := as_sizes(visit):

@@ -11,9 +11,10 @@ import numpy as np
 
 from lite_mlu.network.options import WeightEntry
 from mlu_bridges.graph.constants import Constant, Narrow
-from mlu_bridges.narrow import narrowed
-from mlu_sim.dtypes import FLOAT32, INT8, Array, DType, Shape, value_range
+from mlu_bridges.weights.rounding import rounded
+from mlu_sim.dtypes import FLOAT32, INT8, Array, DType, Shape, bits_of, value_range
 from mlu_sim.errors import Error
+from mlu_sim.formats import FORMATS
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 
@@ -69,8 +70,8 @@ class Filter:
         if self.channel_axis != -1:
             return None
         rows = self.turned(self.weights)
-        narrow = narrowed(rows, "int4", 0)
-        return None if narrow is rows else narrow.narrow
+        is_narrow = rows.narrow and bits_of(rows.narrow.codes.dtype) < 8
+        return None if is_narrow else rounded(rows, FORMATS["int4"], 0)
 
     def turned(self, matrix: Constant) -> Constant:
         """Between a plain matrix of weights and its [output, term], either way."""

@@ -18,9 +18,10 @@ from lite_mlu.planning.precision.filters import (
 )
 from mlu_bridges.builder import along
 from mlu_bridges.graph.constants import Constant
-from mlu_bridges.precision import INTEGER_FORMATS, Format, Precision
-from mlu_sim.dtypes import FLOAT32, INT8, STORED, UINT8, Array, DType, value_range
+from mlu_bridges.precision import Precision
+from mlu_sim.dtypes import FLOAT32, INT8, UINT8, Array, DType, value_range
 from mlu_sim.errors import Error
+from mlu_sim.formats import FORMATS, Format
 
 RESULT = "y"
 _ANY_RANGE = -1.0, 3.0
@@ -49,13 +50,16 @@ class Recipe:
         return self.guesses or bool(self.scales)
 
     @staticmethod
-    def of(options: Options) -> "Recipe":
-        narrows = options.narrow_activations and options.precision not in ("model", "float32")
+    def of(options: Options, precision: Precision) -> "Recipe":
+        default = precision.default
+        is_fixed = default and not precision.finds_scales(default)
+        narrows = options.narrow_activations and is_fixed and default is not FORMATS["float32"]
+        needs_scales = any(own.is_integer for own in options.formats) and not precision.per_token
         return Recipe(
             {(own.layer, own.operand, own.format): own for own in options.scales},
             {(own.layer, own.operand, own.format): own for own in options.roundings},
-            guesses=options.lacks_scales,
-            storage=options.precision if narrows else None,
+            guesses=needs_scales and not options.scales,
+            storage=default if narrows else None,
         )
 
 
@@ -85,7 +89,7 @@ class Rounder:
 
     def covers(self, layer: str) -> bool:
         """A branch that calibration never took has no scales, and stays in floats."""
-        wanted = self._precision.of(layer) in INTEGER_FORMATS
+        wanted = bool(self._precision.calibrated(layer))
         return wanted and (self.recipe.guesses or layer in self._listed)
 
     def result(self, g: Emitter, layer: str, value: Value) -> Value:
@@ -93,9 +97,9 @@ class Rounder:
         storage = self.recipe.storage
         axis = (self.recipe.stored or {})[layer]
         assert storage
-        if storage not in INTEGER_FORMATS:
-            return g("lite.Store", value, to=STORED[storage])
-        if not (self.recipe.guesses or (layer, RESULT, storage) in self.recipe.scales):
+        if not storage.is_integer:
+            return g("lite.Store", value, to=storage.element)
+        if not (self.recipe.guesses or (layer, RESULT, storage.name) in self.recipe.scales):
             return value
         coding = self._coding(Site(layer, RESULT), storage, value, axis)
         real = rounded = self._round(g, value, coding, axis)
@@ -126,19 +130,22 @@ class Rounder:
     ) -> tuple[Value, Value, Array | None]:
         """Both as dequantized codes, and what the result then lacks in each output channel."""
         number_format = self._precision.of(sites[0].layer)
+        assert number_format
         axis = filter_.channel_axis if filter_ else None
         axis = None if axis is None or x.constant else axis % x.rank
         x, factors = self._operand(g, sites[0], number_format, x, axis)
         if filter_ is None:
             return x, self._operand(g, sites[1], number_format, w, None)[0], None
-        entry = self.recipe.roundings.get((*sites[1], number_format))
-        weights, bias = self._weights(filter_, STORED[number_format], factors, entry)
+        entry = self.recipe.roundings.get((*sites[1], number_format.name))
+        weights, bias = self._weights(filter_, number_format.element, factors, entry)
         return x, g.const(weights), bias
 
     def _int4_weights(self, site: Site, filter_: Filter) -> Constant:
         """As calibration rounded them, if it did. Otherwise they are left to the bridges."""
         entry = self.recipe.roundings.get((*site, "int4"))
-        narrow = filter_.in_blocks() if entry and self._precision.weights == "int4" else None
+        narrow = (
+            filter_.in_blocks() if entry and self._precision.weights is FORMATS["int4"] else None
+        )
         if not (entry and narrow and narrow.scale) or entry.checksum != checksum(
             narrow.scale.array()
         ):
@@ -153,17 +160,17 @@ class Rounder:
         return filter_.turned(replace(narrow, codes=codes).widened(filter_.weights.dtype))
 
     def _operand(
-        self, g: Emitter, site: Site, number_format: str, x: Value, axis: int | None
+        self, g: Emitter, site: Site, number_format: Format, x: Value, axis: int | None
     ) -> tuple[Value, tuple[float, ...]]:
         if x.constant:
             whole = Filter.of("MatMul", {}, x.constant.reshaped((x.constant.size,)))
-            codes, _ = self._weights(whole, STORED[number_format], (), None)
+            codes, _ = self._weights(whole, number_format.element, (), None)
             return g.const(codes.reshaped(x.shape)), ()
         coding = self._coding(site, number_format, x, axis)
         return self._round(g, x, coding, axis), coding.factors
 
-    def _coding(self, site: Site, number_format: str, x: Value, axis: int | None) -> _Coding:
-        entry = self.recipe.scales.get((*site, number_format))
+    def _coding(self, site: Site, number_format: Format, x: Value, axis: int | None) -> _Coding:
+        entry = self.recipe.scales.get((*site, number_format.name))
         if not (entry or self.recipe.guesses):
             raise Error(
                 f"The scale table has no {number_format} range for its operand {site.role}. "
@@ -172,8 +179,8 @@ class Rounder:
         low, high = (entry.low, entry.high) if entry else _ANY_RANGE
         low, high = min(low, 0), max(high, 0)  # padding and relu need an exact 0
         # They mean the same, and onnxruntime's optimizer fails on some models with signed ones.
-        unsigned = self.recipe.on_host and number_format == "int8"
-        least, most = value_range(dtype := UINT8 if unsigned else STORED[number_format])
+        unsigned = self.recipe.on_host and number_format.element == INT8
+        least, most = value_range(dtype := UINT8 if unsigned else number_format.element)
         scale = float(usable(np.array((high - low) / (most - least))))
         # No factor is above 1, so the range also holds a value that cannot take them.
         fits = entry and axis is not None and len(entry.factors) == x.shape[axis]

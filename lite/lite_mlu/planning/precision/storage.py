@@ -60,7 +60,7 @@ def _widens_as_it_reads(op: Operator) -> bool:
 
 
 def _is_wide(op: Operator, precision: Precision) -> bool:
-    return isinstance(op, Product) and precision.of(op.layer) != precision.default
+    return isinstance(op, Product) and precision.of(op.layer) is not precision.default
 
 
 def _reaching_narrow_products(graph: Graph, precision: Precision) -> set[Name]:

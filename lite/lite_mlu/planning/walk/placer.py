@@ -33,8 +33,9 @@ from mlu_bridges.graph.stacks import NotRepeatable
 from mlu_bridges.op import Operands
 from mlu_bridges.refusals import Refusal
 from mlu_bridges.registry import Op, converters
-from mlu_sim.dtypes import FLOATS, INT64, MATRIX_FORMATS, Array
+from mlu_sim.dtypes import FLOATS, INT64, Array
 from mlu_sim.errors import Error
+from mlu_sim.formats import format_of
 
 _PRODUCTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum")
 _MOVES = ("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Identity", "MaxPool")
@@ -133,7 +134,7 @@ class Placer:
     def _is_dequantized(self, value: Value) -> bool:
         if value.constant:
             stored = value.constant.quantized
-            return bool(stored and stored.codes.dtype in MATRIX_FORMATS)
+            return bool(stored and format_of(stored.codes.dtype))
         name = value.tensor.name
         coded = name in self.dequantized or self.builder.coded(value.tensor)
         return bool(coded) and name not in self.rounder.stored_values
@@ -165,7 +166,7 @@ class Placer:
     def _rounds_attention(self, q: Value) -> bool:
         """Only on request, or for a chip without its floats: a step would round all the cache."""
         is_named = self.op.name in self.builder.precision.layers
-        is_needed = is_named or not self.builder.chip.rate(q.dtype.name)
+        is_needed = is_named or not self.builder.chip.rate(format_of(q.dtype))
         return is_needed and self.rounder.covers(self.op.name)
 
     def _emit_constant(self, node: HostNode, inputs: Values) -> Values:

@@ -110,6 +110,7 @@ class Walk:
         self._rounder = Rounder(strategy.recipe, strategy.precision)
         self._dequantized: set[str] = set()
         self.users_converters: dict[str, str] = {}
+        self.notes: list[str] = []
         # What waits for a shape or a value that only a run gives, and the first cause of that.
         self.deferred: list[SourceOp] = []
         self.blocker: SourceOp | None = None
@@ -271,7 +272,9 @@ class Walk:
             self._dequantized,
             self.growths,
         )
+        self.builder.notes = []
         results = list(placer.place(inputs))
+        self.notes += self.builder.notes if reason is None else []
         first = next(iter(results), None)
         if first and first.node and not first.constant and first.dtype == FLOAT32:
             self.layers.setdefault(first.node.name, op.name)
