@@ -16,6 +16,7 @@ from lite_mlu.cli.commands import app
 from lite_mlu.support import operators_page
 from mlu_sim import isa
 from mlu_sim.chip import KEYS
+from mlu_sim.formats import FORMATS, Use, formats_for
 from mlu_sim.formula import PRIMITIVES
 from support.commands import lite_mlu_command
 from support.graphs import MODELS, ROOT
@@ -100,3 +101,17 @@ def test_the_references_are_complete():
         assert [
             word for word in words if not re.search(rf"`{re.escape(word)}\b", text_of(name))
         ] == []
+
+
+@pytest.mark.parametrize("use", Use)
+def test_the_command_line_offers_the_formats_of_the_table(use):
+    options = typer.main.get_command(app).commands["compile"].params
+    (option,) = (own for own in options if own.opts == [f"--{use.name.lower()}"])
+    assert list(option.type.choices) == ["model", *(own.name for own in formats_for(use))]
+
+
+def test_the_table_of_formats_is_current():
+    for own in FORMATS.values():
+        uses = " | ".join("yes" if use in own.uses else "no" for use in Use)
+        energy = f"{own.mac_picojoules:g}" if own.mac_picojoules else "none"
+        assert f"| `{own.name}` | {own.bits:g} | {uses} | {energy} |" in text_of("formats.md")
