@@ -104,6 +104,7 @@ class Budget(NamedTuple):
 def iterations_kept(kernel: Kernel, arguments: Mapping[str, int], budget: Budget) -> dict[int, int]:
     """By the `id` of each loop that is to be cut short."""
     known = {name: (value, value) for name, value in arguments.items()}
+    known |= {name: (min(own), max(own)) for name, own in kernel.table_variables.items()}
     root = _nest(None, kernel.body, 1, known | {CORE.name: (0, kernel.cores - 1)})
     holds_tiles = (
         isinstance(own, Load) and own.held is True for own in instructions_in(kernel.body)

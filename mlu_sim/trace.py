@@ -205,10 +205,9 @@ class Trace:
         self._passed = 0
         self._leaders: dict[Scope, Array] = {}
         self._kept = iterations_kept(kernel, arguments, budget) if budget else {}
-        variables = {name: np.int64(value) for name, value in arguments.items()}
-        root = Scope(
-            None, np.ones(kernel.cores, bool), variables | {CORE.name: np.arange(kernel.cores)}
-        )
+        variables: dict[str, Ints] = {name: np.int64(value) for name, value in arguments.items()}
+        variables |= {CORE.name: np.arange(kernel.cores), **kernel.table_variables}
+        root = Scope(None, np.ones(kernel.cores, bool), variables)
         self._site_of = self._unfold(kernel.body, root)  # by step: a position in `sites`
         self.length = root.length
         self.work = _working(self.sites)

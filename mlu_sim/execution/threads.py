@@ -63,7 +63,9 @@ class Itinerary:
         self.useful_threads = max(min(widest, shared // _ELEMENTS_FOR_A_THREAD), 1)
         self.bytes = self._table.nbytes + sum(phase.bytes for phase in entries)
 
-    def follow(self, addresses: Sequence[int], flags: Array, arguments: Mapping[str, int]) -> None:
+    def follow(
+        self, addresses: Sequence[Array], flags: Array, arguments: Mapping[str, int]
+    ) -> None:
         """With a thread for each table of the memories' addresses."""
         moves = self._moves.rows_for(arguments)
         table = self._table.copy()
@@ -74,8 +76,8 @@ class Itinerary:
         futures = []
         try:
             for memories in addresses[1:]:
-                futures.append(_helpers(os.getpid()).submit(travel, memories))
-            travel(addresses[0])
+                futures.append(_helpers(os.getpid()).submit(travel, memories.ctypes.data))
+            travel(addresses[0].ctypes.data)
         finally:
             abandoned.set()
             _outlast(futures)

@@ -22,6 +22,7 @@ _OPERATORS: dict[str, Callable[[Ints, Ints], Ints]] = {
     "/": operator.floordiv,
     "%": operator.mod,
     "min": np.minimum,
+    "entry": lambda table, position: table.take(position, mode="clip"),
 }
 _LEAVE_ZERO = {("*", 0), ("%", 1)}
 _CHANGE_NOTHING = {("+", 0), ("-", 0), ("*", 1), ("/", 1)}
@@ -82,12 +83,20 @@ class Operation(Expression):
     def __str__(self) -> str:
         if self.symbol == "min":
             return f"min({self.left}, {self.right})"
+        if self.symbol == "entry":
+            return f"entry({self.right})"
         binding = _BINDING[self.symbol]
         left, right = _bracketed(self.left, binding), _bracketed(self.right, binding + 1)
         return f"{left} {self.symbol} {right}" if binding == 1 else f"{left}{self.symbol}{right}"
 
 
 CORE = Variable("core")
+TABLE = Variable("(the kernel's table)")  # its value is a vector, and no text can name it
+
+
+def entry(position: Index) -> Index:
+    """Of the kernel's table. A position outside it stands for the nearer end."""
+    return Operation("entry", TABLE, position)
 
 
 def _bracketed(index: Index, binding: int) -> str:
@@ -139,6 +148,8 @@ def bounds(index: Index, known: Mapping[str, tuple[int, int]]) -> tuple[int, int
         assert isinstance(index, int)
         return index, index
     left, right = bounds(index.left, known), bounds(index.right, known)
+    if index.symbol == "entry":
+        return left
     if index.symbol == "%":
         return 0, right[1] - 1
     apply = min if index.symbol == "min" else _OPERATORS[index.symbol]

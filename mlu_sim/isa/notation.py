@@ -15,7 +15,7 @@ import numpy as np
 from mlu_sim.dtypes import STORED, DType
 from mlu_sim.errors import Error, suggestion
 from mlu_sim.formula import Formula, Ref, Step
-from mlu_sim.isa.index import Expression, Index, Variable, combine
+from mlu_sim.isa.index import Expression, Index, Variable, combine, entry
 from mlu_sim.isa.operands import Box, Tile, View
 
 T = TypeVar("T")
@@ -185,12 +185,16 @@ class Values(lark.Transformer[lark.Token, Any]):
 
     def operation(self, left: object, symbol: str, right: object) -> Index:
         result = combine(str(symbol), _index(left), _index(right))
-        if sum(map(str(result).count, "+-*/%,")) > _DEEPEST_EXPRESSION:
+        if sum(map(str(result).count, [*"+-*/%,", "entry("])) > _DEEPEST_EXPRESSION:
             raise Error(f"An expression is over the limit of {_DEEPEST_EXPRESSION} operations.")
         return result
 
     def minimum(self, left: object, right: object) -> Index:
         return self.operation(left, "min", right)
+
+    def call(self, name: str, position: object) -> Index:
+        found = lookup(str(name), {"entry": entry}, "function")(_index(position))
+        return self.operation(found, "+", 0)  # which checks its depth
 
     def tile(self, memory: str, offset: object, dtype: str, shape: Any, strides: Any) -> Tile:
         if len(shape) != len(strides):

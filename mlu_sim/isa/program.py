@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from mlu_sim.chip import Chip
-from mlu_sim.dtypes import Array, DType, Shape
+from mlu_sim.dtypes import INT32, UINT8, Array, DType, Shape
 from mlu_sim.isa import Instruction
-from mlu_sim.isa.index import Index, evaluate
-from mlu_sim.isa.operands import DRAM, GSRAM
+from mlu_sim.isa.index import TABLE, Index, evaluate
+from mlu_sim.isa.operands import DRAM, GSRAM, View
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,27 @@ Statement: TypeAlias = Instruction | Let | Loop
 
 
 @dataclass(frozen=True)
+class Table:
+    """Integers that a kernel reads from memory as it starts, and that its indices may look up.
+
+    Timing without a run takes them to be the `assumed` ones.
+    """
+
+    memory: str
+    offset: int
+    assumed: tuple[int, ...]
+
+    @property
+    def view(self) -> View:
+        return View(self.memory, self.offset, INT32, (len(self.assumed),), (1,))
+
+    def read(self, memory: Array) -> tuple[int, ...]:
+        """From the contents of its memory."""
+        first, end = self.view.span
+        return tuple(memory.reshape(-1).view(UINT8)[first:end].view(INT32).tolist())
+
+
+@dataclass(frozen=True)
 class Kernel:
     """One body for cores 0 to `cores` - 1.
 
@@ -48,6 +71,15 @@ class Kernel:
     body: tuple[Statement, ...]
     useful_macs: Index | None = None
     by_turn: tuple[str, ...] = ()
+    table: Table | None = None
+
+    @property
+    def table_variables(self) -> dict[str, Array]:
+        return {TABLE.name: np.array(self.table.assumed, np.int64)} if self.table else {}
+
+    def with_entries(self, values: tuple[int, ...]) -> Kernel:
+        assert self.table
+        return replace(self, table=replace(self.table, assumed=values))
 
 
 @dataclass(frozen=True)

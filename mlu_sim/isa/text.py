@@ -36,6 +36,7 @@ from mlu_sim.isa.program import (
     Repeat,
     Stack,
     Statement,
+    Table,
 )
 
 FORMAT_VERSION = 1
@@ -98,8 +99,11 @@ def _spell_kernels(body: Sequence[Kernel | Repeat], indent: str) -> Iterator[str
             yield f"{indent}repeat {part.variable}, {part.count}"
             yield from _spell_kernels(part.body, indent + "  ")
         else:
-            layer, ops, cores, *rest = spell_fields(part, skip=("body",))
+            layer, ops, cores, *rest = spell_fields(part, skip=("body", "table"))
             yield f"{indent}kernel {', '.join([layer, ops, f'cores={cores}', *rest])}"
+            if part.table:
+                place = part.table.memory, *spell_fields(part.table)[1:]
+                yield f"{indent}  table {', '.join(place)}"
             yield from _spell_block(part.body, indent + "  ")
         yield f"{indent}end"
 
@@ -164,9 +168,13 @@ class _Reader:
         outer.append(replace(block, body=tuple(body)))
 
     def _read_statement(self, word: str, arguments: Arguments) -> None:
-        body = self.open_blocks[-1][1]
+        block, body = self.open_blocks[-1]
         if word == "loop":
             self._open(Loop, arguments)
+        elif word == "table":
+            if body or not isinstance(block, Kernel) or block.table:
+                raise Error("A table is the first line of its kernel.")
+            self.open_blocks[-1] = replace(block, table=construct(Table, arguments)), body
         elif word == "let":
             body.append(construct(Let, arguments))
         elif word in NAMED_FUNCTIONS:

@@ -5,7 +5,7 @@ Only the cost of a single instruction is shared with the fast model.
 
 import functools
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.isa.program import Kernel, Program
 from mlu_sim.reference.unrolling import Variables, issues_of, kernels_in_turn
-from mlu_sim.timing.demands import demand_of, row_place
+from mlu_sim.timing.demands import demand_of, reading_cycles, row_place
 from mlu_sim.trace import Scope
 
 
@@ -106,11 +106,17 @@ def _connect(signals: dict[int, _Ticket], waits: dict[int, _Ticket], chip: Chip)
 
 
 class PlainClock:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, entries: Iterable[tuple[int, ...]] = ()) -> None:
+        """`entries` are what a run has found in the tables, in order."""
         self._chip = program.chip
         self._now = program.chip.launch_cycles
         self._waiting: dict[_Lane, deque[_Ticket]] = defaultdict(deque)
+        self._reading_cycles: list[int] = []
+        found = iter(entries)
         for number, (kernel, _) in enumerate(kernels_in_turn(program)):
+            if kernel.table:
+                kernel = kernel.with_entries(next(found, kernel.table.assumed))
+            self._reading_cycles.append(reading_cycles(kernel.table, self._chip))
             _enqueue(number, kernel, program, self._waiting)
         self._started = {lane: deque[_Ticket]() for lane in self._waiting}
         self._channels: dict[str | None, deque[_Ticket]] = defaultdict(deque)
@@ -157,10 +163,13 @@ class PlainClock:
 
     def _may_start(self, ticket: _Ticket) -> bool:
         ended = len(self._kernel_ends)
-        if isinstance(ticket.instruction, isa.Barrier) and ticket.kernel:
+        if isinstance(ticket.instruction, isa.Barrier):
             if ended < ticket.kernel:
                 return False
-            return self._now >= self._kernel_ends[ticket.kernel - 1] + self._chip.barrier_cycles
+            opening = self._chip.launch_cycles
+            if ticket.kernel:
+                opening = self._kernel_ends[ticket.kernel - 1] + self._chip.barrier_cycles
+            return self._now >= opening + self._reading_cycles[ticket.kernel]
         two_in_flight = ended >= ticket.kernel - 1
         return two_in_flight and all(signal.finished for signal in ticket.signals)
 

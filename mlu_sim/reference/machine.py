@@ -40,6 +40,8 @@ def run_plainly(program: Program, inputs: Mapping[str, Array]) -> dict[str, Arra
     for kernel, repeats in kernels_in_turn(program):
         for stack in (stack for stack in program.stacks if stack.variable in repeats):
             shared[stack.memory] = shared[stack.members[repeats[stack.variable]]]
+        if kernel.table:
+            kernel = kernel.with_entries(kernel.table.read(shared[kernel.table.memory]))
         for instruction, cores in issues_of(kernel, program.arguments):
             if isinstance(instruction, isa.Sync):
                 continue

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from mlu_sim import isa
-from mlu_sim.isa.index import CORE, evaluate
+from mlu_sim.isa.index import CORE, Ints, evaluate
 from mlu_sim.isa.program import Kernel, Let, Loop, Program, Statement, runs_of
 
-Variables: TypeAlias = dict[str, int]
+Variables: TypeAlias = dict[str, Ints]
 
 
 class Issue(NamedTuple):
@@ -16,7 +16,8 @@ class Issue(NamedTuple):
 
 
 def issues_of(kernel: Kernel, arguments: Variables) -> Iterator[Issue]:
-    return _unrolled(kernel.body, [arguments | {CORE.name: core} for core in range(kernel.cores)])
+    known = arguments | kernel.table_variables
+    return _unrolled(kernel.body, [known | {CORE.name: core} for core in range(kernel.cores)])
 
 
 def kernels_in_turn(program: Program) -> Iterator[tuple[Kernel, Mapping[str, int]]]:

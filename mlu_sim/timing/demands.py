@@ -12,6 +12,7 @@ from mlu_sim.chip import Chip
 from mlu_sim.formats import Format, product_format
 from mlu_sim.isa.index import Index, Ints, larger, smaller
 from mlu_sim.isa.operands import DRAM, GSRAM, SRAM, WRAM, Box, Tile
+from mlu_sim.isa.program import Table
 from mlu_sim.timing import costs
 from mlu_sim.trace import Scope
 from mlu_sim.verifier.signatures import broadcast_shape
@@ -83,6 +84,15 @@ def _only_where(is_real: Ints, copy: Demand) -> Demand:
         wanted_bytes=copy.wanted_bytes * is_real,
         local_bytes=copy.local_bytes * is_real,
     )
+
+
+def reading_cycles(table: Table | None, chip: Chip) -> int:
+    """By which a kernel's barriers open later: the cores take its table in through their ports."""
+    if table is None:
+        return 0
+    count = len(table.assumed)
+    arriving = costs.port_cycles(chip, count, table.view.dtype.itemsize, run=count)
+    return costs.channel_latency(chip, table.memory) + int(arriving)
 
 
 class RowPlace(NamedTuple):

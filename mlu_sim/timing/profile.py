@@ -16,6 +16,7 @@ from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.formats import product_format
 from mlu_sim.isa.index import evaluate
+from mlu_sim.timing.course import Course, course_of
 from mlu_sim.timing.prices import Prices, Usage, performers
 from mlu_sim.timing.streams import Player, cell_times
 from mlu_sim.trace import Trace, check_issued
@@ -55,6 +56,15 @@ class Timing:
     prices: Sequence[Prices] = field(repr=False)  # by kernel
     player: Player = field(repr=False)
     launches: int = 1  # the other figures are over all of them, but for `durations` and `ends`
+    readings: Sequence[Trace] = field(default=(), repr=False)  # as a run has noted them
+
+    @cached_property
+    def course(self) -> Course:
+        return course_of(self.verified, self.readings)
+
+    @property
+    def assumes_tables(self) -> bool:
+        return not self.readings and any(trace.kernel.table for trace in self.course.traces)
 
     def repeated(self, count: int) -> Timing:
         """Of the program when it is launched so many times."""
@@ -72,19 +82,19 @@ class Timing:
     @cached_property
     def entries(self) -> Array:
         """For each run, its place among the `kernels`."""
-        order = self.verified.order
-        counts = np.array([len(trace.kernel.by_turn) for trace in self.verified.traces], np.int64)
+        order = self.course.order
+        counts = np.array([len(trace.kernel.by_turn) for trace in self.course.traces], np.int64)
         firsts = np.cumsum(counts.clip(1)) - counts.clip(1)
         return np.asarray(firsts[order.kernels] + order.turns * (counts > 0)[order.kernels])
 
     @cached_property
     def of_the_text(self) -> list[KernelTiming]:
         """One for each kernel of the program, over all its turns."""
-        numbers = self.verified.order.kernels
+        numbers = self.course.order.kernels
         runs, cycles = self._sums(numbers)
         found = []
         for trace, prices, count, taken in zip(
-            self.verified.traces, self.prices, runs, cycles, strict=True
+            self.course.traces, self.prices, runs, cycles, strict=True
         ):
             kernel, useful = trace.kernel, self._useful_macs(trace, prices.usage)
             macs = Counter({name: count * each for name, each in useful.items()})
@@ -96,7 +106,7 @@ class Timing:
     def kernels(self) -> tuple[KernelTiming, ...]:
         totals = zip(*self._sums(self.entries), strict=True)
         found = []
-        for trace, whole in zip(self.verified.traces, self.of_the_text, strict=True):
+        for trace, whole in zip(self.course.traces, self.of_the_text, strict=True):
             layers = trace.kernel.by_turn or [whole.layer]
             macs = Counter({name: count // len(layers) for name, count in whole.macs.items()})
             rest = whole.usage, macs, whole.memory_used, whole.cores
@@ -129,9 +139,9 @@ class Timing:
     def least_bytes(self) -> int:
         """Of the inputs, outputs and constants. A table counts with the rows that are gathered."""
         program = self.verified.program
-        runs = np.bincount(self.verified.order.kernels).tolist()
+        runs = np.bincount(self.course.order.kernels).tolist()
         copied: Counter[str] = Counter()
-        for trace, prices, count in zip(self.verified.traces, self.prices, runs, strict=True):
+        for trace, prices, count in zip(self.course.traces, self.prices, runs, strict=True):
             for site in trace.work:
                 if box := isa.box_of(site.work):
                     copied[box.view.memory] += count * prices.copied.get(site.number, 0)
@@ -151,14 +161,15 @@ class Timing:
         check_issued(self.verified.issued * self.launches)
         verified = self.verified.whole()
         check_issued(verified.issued * self.launches)
-        prices = _prices(verified.traces, self.chip, {})
-        numbers = verified.order.kernels.tolist()
+        traces, order = course_of(verified, self.readings)
+        prices = _prices(traces, self.chip, {})
+        numbers = order.kernels.tolist()
         times = list(cell_times([prices[number] for number in numbers]))
         delays = np.arange(self.launches) * int(self.durations.sum()) + self.chip.launch_cycles
         for entry, kernel in enumerate(self.kernels):
             runs = np.flatnonzero(self.entries == entry).tolist()
             number = numbers[runs[0]]
-            trace, latency = verified.traces[number], prices[number].latency
+            trace, latency = traces[number], prices[number].latency
             starts, ends = (np.stack([times[run][side] for run in runs]) for side in range(2))
             for site in trace.work:
                 steps, cores = performers(trace, site)
@@ -178,20 +189,27 @@ def _formats_summed(trace: Trace) -> list[str]:
     return [own.name for own in formats if own and trace.chip.rate(own)][:1]
 
 
-def measure(verified: Verified, chip: Chip | None = None, like: Timing | None = None) -> Timing:
+def measure(
+    verified: Verified,
+    chip: Chip | None = None,
+    like: Timing | None = None,
+    readings: Sequence[Trace] = (),
+) -> Timing:
     """Another `chip` than the program's may differ in its speeds, but not in its sizes.
 
     `like` is a timing on that chip with other arguments. What they share is not played again.
+    Without the `readings` of a run, the tables hold what the program assumes.
     """
     chip = chip or verified.program.chip
+    traces, order = course_of(verified, readings)
     known = {prices.trace: prices for prices in like.prices} if like else {}
-    prices = _prices(verified.traces, chip, known)
+    prices = _prices(traces, chip, known)
     if like and prices == like.prices:
         return replace(like, verified=verified, launches=1)
     player = like.player.for_only(prices) if like else Player()
-    durations = player.durations([prices[number] for number in verified.order.kernels.tolist()])
+    durations = player.durations([prices[number] for number in order.kernels.tolist()])
     durations[:1] += chip.launch_cycles
-    return Timing(verified, chip, durations, prices, player)
+    return Timing(verified, chip, durations, prices, player, readings=readings)
 
 
 def _prices(traces: Sequence[Trace], chip: Chip, known: Mapping[Trace, Prices]) -> list[Prices]:

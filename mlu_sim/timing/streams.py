@@ -14,6 +14,7 @@ import numpy as np
 from mlu_sim import isa
 from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import ceil_div
+from mlu_sim.timing.demands import reading_cycles
 from mlu_sim.timing.prices import Prices
 from mlu_sim.timing.queues import ROWS_REACHED, UNKNOWN, State, Stream, play
 from mlu_sim.timing.skipped import skipped_cycles
@@ -89,7 +90,7 @@ def _stream(kernels: Sequence[Prices], barrier_cycles: int) -> Stream:
         turn=_joined([prices.turn.ravel() for prices in kernels]),
         cores=cores,
         earliest=np.array([0, ORIGIN]),
-        opening=ORIGIN + barrier_cycles,
+        opening=ORIGIN + barrier_cycles + reading_cycles(first.kernel.table, kernels[0].chip),
         cluster_size=kernels[0].chip.cores_per_cluster,
     )
 

@@ -22,6 +22,7 @@ from mlu_sim.verifier.holds import check_holds, holds_tiles
 from mlu_sim.verifier.order import order_of
 from mlu_sim.verifier.races import Footprint, check_overlap, check_shared, check_tile_races
 from mlu_sim.verifier.signatures import check_signature, expect
+from mlu_sim.verifier.tables import with_table
 from mlu_sim.verifier.written import check_written
 
 BUDGET = Budget(whole=1_000_000, abridged=250_000)
@@ -81,6 +82,16 @@ class Verified:
         twin._check([n for n, names in enumerate(self.shaped_by) if not names.isdisjoint(changed)])
         return twin
 
+    def with_entries(self, number: int, values: tuple[int, ...]) -> "Verified":
+        """With what a run has found in the table of one kernel."""
+        twin = self._twin(self.program)
+        kernel, repeats = self._kernels[number]
+        twin._kernels, twin._forms = list(self._kernels), list(self._forms)
+        twin._kernels[number] = kernel.with_entries(values), repeats
+        twin._forms[number] = self._forms[number].with_entries(values)
+        twin._check([number])
+        return twin
+
     def _twin(self, program: Program) -> "Verified":
         twin = copy.copy(self)
         vars(twin).pop("issued", None)
@@ -120,6 +131,7 @@ class Verified:
         chip = self.program.chip
         if not 1 <= kernel.cores <= chip.cores:
             raise Error(f"It needs {kernel.cores} cores, and the chip has {chip.cores}.")
+        expect(not kernel.table or kernel.table.assumed, "A table has at least one entry.")
         trace = Trace(kernel, chip, self.program.arguments, self._budget)
         try:
             return self._checked(trace)
@@ -149,7 +161,8 @@ class Verified:
                 if view := view_reached(site.work, self._reach.ranges(repeats)):
                     check_view(site.work, view, self._reach.extent_of(view.memory, repeats))
                     views[site] = view
-        return check_shared(trace, views)
+        footprint = check_shared(trace, views)
+        return with_table(footprint, kernel.table, self.program) if kernel.table else footprint
 
 
 @contextlib.contextmanager

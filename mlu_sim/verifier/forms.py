@@ -11,7 +11,8 @@ from mlu_sim.isa.program import Kernel, Let, Loop, Program, Statement
 
 def form_of(kernel: Kernel) -> Kernel:
     """Without its name, where its tensors start, and the real numbers in its formulas."""
-    return Kernel("", (), kernel.cores, _blank_block(kernel.body))
+    table = kernel.table and replace(kernel.table, memory=_channel(kernel.table.memory), offset=0)
+    return Kernel("", (), kernel.cores, _blank_block(kernel.body), table=table)
 
 
 def parameters_in(kernel: Kernel, program: Program) -> frozenset[str]:
@@ -60,5 +61,8 @@ def _blank(statement: Statement) -> Statement:
 
 
 def _anywhere(box: Box) -> Box:
-    channel = GSRAM if box.view.memory == GSRAM else DRAM
-    return Box(replace(box.view, memory=channel, offset=0), box.origin)
+    return Box(replace(box.view, memory=_channel(box.view.memory), offset=0), box.origin)
+
+
+def _channel(memory: str) -> str:
+    return GSRAM if memory == GSRAM else DRAM

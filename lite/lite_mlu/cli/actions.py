@@ -245,10 +245,9 @@ def simulate(
         raise Error(f"{path}: {fault}") from None
     feeds = given_feeds(data, inputs) if data.files else seeded_feeds(inputs, shapes)
     check_outputs(*reports.paths, output)
-    outputs = Executable(verified).run(feeds)
-    report = Report(
-        program.chip, [measure(verified)], context={"model": str(path), "shapes": shapes}
-    )
+    outputs, readings = Executable(verified).run_noting(feeds)
+    timing = measure(verified, readings=readings)
+    report = Report(program.chip, [timing], context={"model": str(path), "shapes": shapes})
     if output:
         write_arrays(output, outputs)
     _write_reports(reports, report, None, Origin(is_random=not data.files))

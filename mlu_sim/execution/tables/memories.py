@@ -1,5 +1,6 @@
 """Where the simulated memories lie in the host's."""
 
+import copy
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
@@ -67,7 +68,8 @@ class Memories:
         self._cluster_size = program.chip.cores_per_cluster
         sites = (site for trace in verified.traces for site in trace.work)
         used = {site.scope.hull(tile) for site in sites for tile in isa.tiles_of(site.work)}
-        if any(verified.shaped_by):  # other arguments give other tiles
+        has_tables = any(trace.kernel.table for trace in verified.traces)
+        if has_tables or any(verified.shaped_by):  # other numbers give other tiles
             room = capacities(program.chip, program.gsram_bytes)
             used = {Region(memory, 0, size) for memory, size in room.items()}
         self._parts = {name: _UsedParts(covered(used, name, ALIGNMENT)) for name in LOCAL_MEMORIES}
@@ -81,6 +83,13 @@ class Memories:
     def sizes(self) -> tuple[int, int, int]:
         """These grow as kernels are prepared, and a run needs room for the latest."""
         return self.count, self.workspace_bytes, self.stage_bytes
+
+    def branch(self) -> "Memories":
+        """For a kernel that is prepared for one run. What that adds goes when the branch does."""
+        branch = copy.copy(self)
+        branch.constants, branch.moving = dict(self.constants), {}
+        branch.workspace_bytes = branch.stage_bytes = 0
+        return branch
 
     def resolve(self, place: Place, tile: Tile, scope: Scope) -> Strided:
         """The host's operand for `tile`, whose elements are at `place`."""
