@@ -16,8 +16,8 @@ from mlu_sim.abridging import Budget, iterations_kept, sample
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.isa import QUEUES, Barrier, Instruction, Signal, Sync, Wait, Work, queue_of
-from mlu_sim.isa.index import CORE, Index, Ints, evaluate, greatest, least, round_up
+from mlu_sim.isa import QUEUES, Barrier, Instruction, Signal, Store, Sync, Wait, Work, queue_of
+from mlu_sim.isa.index import CORE, Index, Ints, evaluate, greatest, least, round_up, variables_of
 from mlu_sim.isa.operands import Tile
 from mlu_sim.isa.program import Kernel, Let, Loop, Statement, instructions_in
 
@@ -235,7 +235,7 @@ class Trace:
         """Returns the site of each step in one iteration."""
         stretches: list[Array] = []
         latest: list[int] = []
-        for statement in body:
+        for statement in (_unguarded(own, scope) for own in body):
             if isinstance(statement, Let):
                 _define(scope.variables, statement.name, evaluate(statement.value, scope.variables))
             elif not isinstance(statement, Loop):
@@ -320,6 +320,16 @@ class Trace:
         if site.scope not in self._leaders:
             self._leaders[site.scope] = site.scope.instances[1] % self.chip.cores_per_cluster == 0
         return self._leaders[site.scope]
+
+
+def _unguarded(statement: Statement, scope: Scope) -> Statement:
+    """A loop that only decides whether to store is no loop where it always does."""
+    match statement:
+        case Loop(variable, count, (Store(box, tile) as store,)):
+            is_once = scope.least(count) == 1 == scope.greatest(count)
+            used = map(variables_of, (*box.origin, tile.offset, *tile.shape))
+            return store if is_once and variable not in set().union(*used) else statement
+    return statement
 
 
 def _working(sites: Sequence[Site]) -> list[Site]:

@@ -63,7 +63,7 @@ def float_type(graph: Builder, own: DType) -> DType:
         choices = (own, *_ANY_FLOAT) if own != FLOAT32 else _ANY_FLOAT
         dtype = next((dtype for dtype in choices if graph.chip.rate(format_of(dtype))), own)
         if graph.chip.rate(format_of(dtype)):
-            graph.note(f"Attention and recurrences are in {dtype} and not {narrow}.")
+            graph.note(f"Attention, routers and recurrences are in {dtype} and not {narrow}.")
         return dtype
     wanted = precision.of(graph.layer)
     return wanted.element if wanted and not wanted.has_scales else own

@@ -32,7 +32,7 @@ from mlu_sim.isa.notation import Name
 _RESULTS_PER_CORE = 64
 _LONG_REDUCTION = 1 << 15
 _MOST_PIECES = 256
-_MAY_BE_FUSED = ops.MatMul, ops.Map, ops.Affine, ops.Reshape
+_MAY_BE_FUSED = ops.MatMul, ops.Map, ops.Affine, ops.Reshape, ops.Gather, ops.Transpose
 
 
 class Coded(NamedTuple):
@@ -43,11 +43,23 @@ class Coded(NamedTuple):
     zero: int
 
 
+class Lookup(NamedTuple):
+    """Of matrices that data picks from a constant."""
+
+    matrices: Node
+    indices: Node
+
+
 class Builder:
     def __init__(
-        self, chip: Chip, precision: Precision | None = None, techniques: Techniques | None = None
+        self,
+        chip: Chip,
+        precision: Precision | None = None,
+        techniques: Techniques | None = None,
+        expert_skew: float = 0,
     ) -> None:
         self.chip = chip
+        self.expert_skew = expert_skew  # that an estimate assumes
         self.precision = precision or Precision()
         self.techniques = techniques or Techniques()
         self.nodes: dict[Name, Node] = {}
@@ -55,6 +67,7 @@ class Builder:
         self.layer, self.layer_type = "", ""  # the user's operator that is being converted
         self.block: int | None = None  # that whose body is being converted
         self.notes: list[str] = []  # where that operator departs from what the options ask
+        self.lookups: dict[Name, Lookup] = {}  # by their results
         self._constants: dict[tuple[Constant, Layout, int | None], Node] = {}
 
     def note(self, sentence: str) -> None:
@@ -211,6 +224,12 @@ class Builder:
         return self.add(ops.Pool, dtype, (*x.shape[:2], *window.outputs), x, kind, *geometry)
 
     def gather(self, x: Node, indices: Node, axis: int) -> Node:
+        gathered = self._gathered(x, indices, axis)
+        if x.constant and (x.rank, axis) == (3, 0) and not indices.constant:
+            self.lookups[gathered.name] = Lookup(x, indices)
+        return gathered
+
+    def _gathered(self, x: Node, indices: Node, axis: int) -> Node:
         shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
         narrow = x.constant.narrow if x.constant and indices.size else None
         if narrow and is_known(indices) and (picked := self._picked(x, indices, axis)):

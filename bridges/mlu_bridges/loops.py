@@ -20,6 +20,8 @@ def scan(
     `others` is what else `step` reads.
     """
     turns = sequences[0].shape[0]
+    if turns == 1:
+        return step(initial, *sequences)
     needs = (*sequences, *others)
     state = graph.add(
         ops.Enter, initial.dtype, initial.shape, initial, needs, turns, len(graph.nodes)

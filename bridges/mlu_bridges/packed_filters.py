@@ -17,6 +17,7 @@ def recognized(graph: Builder, w: Factor, axis: int) -> Factor:
     """Finding out whether it is 2:4 takes the weights, so that is only for an array that gains."""
     weights = w.node.constant
     could_gain = graph.chip.matrix.sparse_speedup and w.node.size and w.zero == 0
+    could_gain = could_gain and graph.precision.has_weights
     if w.is_sparse or not (could_gain and weights and weights.shape[axis] >= SPARSE_GROUP):
         return w
     return replace(w, is_sparse=is_two_of_four(weights, axis))

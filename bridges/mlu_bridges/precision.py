@@ -14,6 +14,7 @@ class Precision:
     weights: Format | None = None
     is_sparse: bool = False  # whether weights are pruned to 2:4
     per_token: bool = False  # whether integers, too, find their scales at run time
+    has_weights: bool = True  # whether the constants are worth a look for 2:4
 
     def of(self, layer: str) -> Format | None:
         return self.layers.get(layer, self.default)

@@ -33,6 +33,14 @@ from mlu_sim.formula import Term
 
 def matmul(graph: Builder, x: Factor, w: Factor) -> Node:
     """x[..., M, K] by w[..., N, K]."""
+    a, b = x.node.shape, w.node.shape
+    return matrix_sums(graph, ops.MatMul, (*broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-2]), x, w)
+
+
+def matrix_sums(
+    graph: Builder, kind: type[ops.Product], shape: Shape, x: Factor, w: Factor, **fields: Any
+) -> Node:
+    """Along the last axis of both."""
     a = x.node
     b = w.node
     depth = a.shape[-1]
@@ -40,25 +48,24 @@ def matmul(graph: Builder, x: Factor, w: Factor) -> Node:
         depth == b.shape[-1],
         f"The first operand has {depth} columns and the second {b.shape[-1]} rows.",
     )
-    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2])
     w = recognized(graph, w, b.rank - 1)
     stored = packed_matrix(graph, x, w)
     if stored is None:
-        return _sums(
-            graph, ops.MatMul, shape, (x, w), depth, w=_filter(graph, w, row_major(b.rank))
-        )
+        filters = _filter(graph, w, row_major(b.rank))
+        return _sums(graph, kind, shape, (x, w), depth, w=filters, **fields)
     lacking = -depth % (stored.block or 1)
     # The filters side by side, as the array takes them and as their scales lie.
     layout = (*range(b.rank - 2), *range(b.rank - 1, len(stored.parts[0].shape)), b.rank - 2)
     return _sums(
         graph,
-        ops.MatMul,
+        kind,
         shape,
         (replace(x, node=_padded(graph, x, lacking)), w),
         depth,
         x_scales=x.by_block,
         useful_terms=_kept(depth) if w.is_sparse else depth if lacking else None,
         **_packed_fields(stored, w, lambda part: graph.const(part, layout)),
+        **fields,
     )
 
 
@@ -94,7 +101,11 @@ def conv(graph: Builder, x: Factor, w: Factor, window: Window, groups: int) -> N
     valid(fits, f"The input has {a.shape[1]} channels and the filter takes {b.shape[1] * groups}.")
     shape = (a.shape[0], b.shape[0], *window.outputs)
     terms = math.prod(b.shape[1:])
-    geometry = {"strides": window.strides, "dilations": window.dilations, "pads": window.before}
+    geometry: dict[str, Any] = {
+        "strides": window.strides,
+        "dilations": window.dilations,
+        "pads": window.before,
+    }
     w = recognized(graph, w, 1) if b.shape[1] % TERMS_IN_A_BYTE_OF_PLACES == 0 else w
     stored = packed_by_channel(graph, x, w)
     if stored is None:
@@ -132,8 +143,10 @@ def _sums(
     shape: Shape,
     factors: tuple[Factor, Factor],
     terms: int,
+    result: DType | None = None,
     **fields: Any,
 ) -> Node:
+    """The `result` is the type that an epilogue gives."""
     x, w = factors
     dtype = sum_type(x.node.dtype, w.node.dtype)
     if not terms:
@@ -143,8 +156,8 @@ def _sums(
     if dtype == INT32:
         safe_terms = int(value_range(INT32)[1] // (_largest(x) * _largest(w)))
         if terms > safe_terms:
-            return graph.add(kind, INT64, shape, most_terms=safe_terms, **fields)
-    return graph.add(kind, dtype, shape, **fields)
+            return graph.add(kind, result or INT64, shape, most_terms=safe_terms, **fields)
+    return graph.add(kind, result or dtype, shape, **fields)
 
 
 def _largest(factor: Factor) -> float:

@@ -88,8 +88,8 @@ def bridge(*types: str, needs: Sequence[Constraint] = ()) -> Callable[[Converter
 def converters() -> Mapping[str, Bridge]:
     """Ours, those of installed packages, and any that are registered later."""
     package = importlib.import_module(_BUILT_IN_PACKAGE)
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
     for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
         try:
             entry.load()

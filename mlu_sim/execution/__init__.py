@@ -1,5 +1,5 @@
 """Computes a verified program's values, by running its instructions as native code."""
 
-from mlu_sim.execution.executable import Executable
+from mlu_sim.execution.executable import Executable, Ran, Readings
 
-__all__ = ["Executable"]
+__all__ = ["Executable", "Ran", "Readings"]

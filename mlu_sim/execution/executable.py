@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,10 +22,12 @@ from mlu_sim.trace import Trace, check_issued
 from mlu_sim.verifier import Verified
 from mlu_sim.verifier.declarations import check_arguments
 
+Readings: TypeAlias = tuple[Trace, ...]  # each run of a kernel with a table, as it turned out
+
 
 class Ran(NamedTuple):
     outputs: dict[str, Array]  # by name
-    readings: tuple[Trace, ...]  # each run of a kernel with a table, as it turned out
+    readings: Readings
 
 
 class _Stop(NamedTuple):

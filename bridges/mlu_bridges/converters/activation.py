@@ -12,7 +12,7 @@ from mlu_sim.dtypes import FLOAT32
 from mlu_sim.formula import Operand, Term, apply
 
 
-def _sigmoid(x: Term) -> Term:
+def sigmoid(x: Term) -> Term:
     return 1.0 / (apply("exp", -x) + 1.0)
 
 
@@ -43,10 +43,14 @@ def _elu(x: Term, alpha: float) -> Term:
     return _below_zero(x, expm1(x) * alpha)
 
 
+def tanh_gelu(x: Term) -> Term:
+    return x * sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+
+
 def _gelu(x: Term, op: Op) -> Term:
     """1 + erf and 1 + tanh would cancel in the negative tail."""
     if op.get("approximate") == "tanh":
-        return x * _sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+        return tanh_gelu(x)
     return x * 0.5 * apply("erfc", x * -math.sqrt(0.5))
 
 
@@ -67,9 +71,9 @@ ACTIVATIONS: dict[str, Callable[[Term, Op], Term]] = {
     "Elu": lambda x, op: _elu(x, op.get("alpha", 1.0)),
     "Selu": lambda x, op: _elu(x, op.get("alpha", 1.67326319)) * op.get("gamma", 1.05070102),
     "Celu": _celu,
-    "Sigmoid": lambda x, op: _sigmoid(x),
+    "Sigmoid": lambda x, op: sigmoid(x),
     "HardSigmoid": lambda x, op: _hard_sigmoid(x, op.get("alpha", 0.2), op.get("beta", 0.5)),
-    "Swish": lambda x, op: x * _sigmoid(x * op.get("alpha", 1.0)),
+    "Swish": lambda x, op: x * sigmoid(x * op.get("alpha", 1.0)),
     "HardSwish": lambda x, op: x * _hard_sigmoid(x, 1 / 6, 0.5),
     "Tanh": lambda x, op: apply("tanh", x),
     "Softplus": lambda x, op: _softplus(x),

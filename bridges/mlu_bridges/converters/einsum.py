@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_bridges import products
 from mlu_bridges.builder import Builder
+from mlu_bridges.converters.experts import gathered
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, bridge, valid
 from mlu_sim.dtypes import INT32, is_float
@@ -115,7 +115,7 @@ def einsum(graph: Builder, op: Op) -> Node:
         _summed(graph, term, [c for c, size in term.sizes.items() if size != 1 and needed[c] > 1])
         for term in terms
     ]
-    product = products.real_matmul if is_float(op[0].dtype) else _on_the_vector_unit
+    product = gathered.real_matmul if is_float(op[0].dtype) else _on_the_vector_unit
     total, *rest = terms
     while rest:
         term, *rest = rest

@@ -1,6 +1,7 @@
 """onnxruntime's operators on weights of 2, 4 or 8 bits, with a scale for each block."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ _CODES = {2: UINT2, 4: UINT4, 8: UINT8}
 _WHOLE_BYTES = attribute("bits", "The codes must have 2, 4 or 8 bits.", _CODES.__contains__)
 
 
-def _unpacked(node: Node, bits: int, shape: Shape) -> Constant:
+def unpacked(node: Node, bits: int, shape: Shape) -> Constant:
     """From bytes whose lowest bits come first. Each row along the last axis may end in padding."""
     assert node.constant
     rows, length = math.prod(shape[:-1]), shape[-1]
@@ -40,19 +41,30 @@ def _unpacked(node: Node, bits: int, shape: Shape) -> Constant:
 def _weights(
     op: Op, codes: Node, scale: Node, zero: Node | None, shape: Shape, block_axis: int
 ) -> Constant:
-    bits, block = op.get("bits", 4), op.get("block_size", 128)
+    blocks = Blocks(op.get("bits", 4), op.get("block_size", 128), block_axis)
+    return in_blocks(codes, scale, zero, shape, blocks).widened(scale.dtype)
+
+
+class Blocks(NamedTuple):
+    bits: int
+    size: int
+    axis: int
+
+
+def in_blocks(codes: Node, scale: Node, zero: Node | None, shape: Shape, blocks: Blocks) -> Narrow:
+    bits, block, block_axis = blocks
     valid(block >= 1, "The block size is not positive.")
     by_block = (*shape[:block_axis], ceil_div(shape[block_axis], block), *shape[block_axis + 1 :])
     middle = 1 << bits - 1 if codes.dtype == UINT8 else 0
     is_packed = codes.dtype == UINT8 and 8 * codes.size == bits * math.prod(by_block) * block
     return Narrow(
-        _unpacked(codes, bits, shape),
-        _unpacked(scale, bits, by_block),
-        _unpacked(zero, bits, by_block) if zero else middle,
+        unpacked(codes, bits, shape),
+        unpacked(scale, bits, by_block),
+        unpacked(zero, bits, by_block) if zero else middle,
         block_axis=block_axis,
         block=block,
         in_bytes=codes.constant if is_packed and bits < 8 else None,
-    ).widened(scale.dtype)
+    )
 
 
 @constraint("The rows must not be reordered.")

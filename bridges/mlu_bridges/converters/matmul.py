@@ -7,6 +7,7 @@ import numpy as np
 
 from mlu_bridges import products
 from mlu_bridges.builder import Builder, is_known, scalar
+from mlu_bridges.converters.experts import gathered
 from mlu_bridges.factors import check_zero_point, integer_factor
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import (
@@ -35,7 +36,7 @@ def _as_numpy_does(graph: Builder, a: Node, b: Node, product: Callable[[Node, No
 
 @bridge("MatMul")
 def matmul(graph: Builder, op: Op) -> Node:
-    out = _as_numpy_does(graph, op[0], op[1], lambda x, w: products.real_matmul(graph, x, w))
+    out = _as_numpy_does(graph, op[0], op[1], lambda x, w: gathered.real_matmul(graph, x, w))
     return graph.cast(out, op[0].dtype)
 
 
@@ -47,7 +48,7 @@ def gemm(graph: Builder, op: Op) -> Node:
     valid(b.rank == 2, "The second operand is not a matrix.")
     a = _swapped(graph, a) if op.get("transA") and a.rank > 1 else a
     b = _swapped(graph, b) if op.get("transB") else b
-    out = _as_numpy_does(graph, a, b, lambda x, w: products.real_matmul(graph, x, w))
+    out = _as_numpy_does(graph, a, b, lambda x, w: gathered.real_matmul(graph, x, w))
     alpha, beta = op.get("alpha", 1.0), op.get("beta", 1.0)
     if c is None or beta == 0 or is_known(c):
         bias = c.constant.array().astype(FLOAT32) * beta if c and c.constant and beta else 0

@@ -10,7 +10,7 @@ from mlu_sim.isa.index import ceil_div
 _BLOCK = 32
 
 
-def _running(graph: Builder, kind: Reduction, x: Node, axis: int, exclusive: bool) -> Node:
+def running_totals(graph: Builder, kind: Reduction, x: Node, axis: int, exclusive: bool) -> Node:
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     nothing = neutral(kind, x.dtype)
     if length <= _BLOCK:
@@ -28,8 +28,10 @@ def _running(graph: Builder, kind: Reduction, x: Node, axis: int, exclusive: boo
     padding = [(blocks * _BLOCK - length) * (i == axis) for i in range(x.rank)]
     padded = graph.pad(x, [0] * x.rank, padding, nothing)
     in_blocks = graph.reshape(padded, (*before, blocks, _BLOCK, *after))
-    earlier = _running(graph, kind, graph.reduce(kind, in_blocks, [axis + 1]), axis, exclusive=True)
-    within = _running(graph, kind, in_blocks, axis + 1, exclusive)
+    earlier = running_totals(
+        graph, kind, graph.reduce(kind, in_blocks, [axis + 1]), axis, exclusive=True
+    )
+    within = running_totals(graph, kind, in_blocks, axis + 1, exclusive)
     joined = graph.map(lambda a, b: apply(kind, a, b), earlier, within)
     return graph.slice(graph.reshape(joined, padded.shape), {axis: range(length)})
 
@@ -42,5 +44,5 @@ def running(graph: Builder, op: Op) -> Node:
     axis = axis_of(int(op.constant(1).item()), x.rank)
     order = {axis: range(x.shape[axis])[:: -1 if op.get("reverse") else 1]}
     kind: Reduction = "add" if op.type == "CumSum" else "mul"
-    totals = _running(graph, kind, graph.slice(x, order), axis, bool(op.get("exclusive")))
+    totals = running_totals(graph, kind, graph.slice(x, order), axis, bool(op.get("exclusive")))
     return graph.slice(graph.cast(totals, x.dtype), order)

@@ -13,6 +13,7 @@ from mlu_sim.dtypes import INT32, INT64, is_float, value_range
 from mlu_sim.formula import Term, apply
 from mlu_sim.isa.index import ceil_div
 
+_CHEAP_PAIRS = 1 << 13  # for each core; so few take less time than the kernels that narrow down
 _MOST_PAIRS = 1 << 21  # beyond these, the many small kernels of a sorting network take less time
 
 
@@ -57,9 +58,10 @@ def _best_of_runs(graph: Builder, runs: Node, axis: int, largest: bool) -> Node:
     return graph.map(lambda x, count: apply("select", count > 0, x, math.nan), least, counts)
 
 
-def _positions(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Node:
+def ranked_positions(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Node:
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    if length <= _longest_ranked(k) or not k:
+    are_few = x.size * length <= _CHEAP_PAIRS * graph.chip.cores
+    if length <= _longest_ranked(k) or are_few or not k:
         return _by_ranking(graph, x, axis, k, largest)
     run = math.isqrt(length // k)
     runs = ceil_div(length, run)
@@ -69,7 +71,7 @@ def _positions(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Nod
     x = graph.pad(x, [0] * x.rank, padding, worst)
     in_runs = graph.reshape(x, (*before, runs, run, *after))
     bests = graph.reshape(_best_of_runs(graph, in_runs, axis + 1, largest), (*before, runs, *after))
-    chosen = _positions(graph, bests, axis, k, largest)
+    chosen = ranked_positions(graph, bests, axis, k, largest)
     # In the order of the axis again, since that breaks ties.
     chosen = graph.gather_along(chosen, _by_ranking(graph, chosen, axis, k, largest=False), axis)
     members = graph.map(
@@ -78,7 +80,7 @@ def _positions(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Nod
         graph.iota(in_runs.shape, axis + 1),
     )
     members = graph.reshape(members, (*before, k * run, *after))
-    final = _positions(graph, graph.gather_along(x, members, axis), axis, k, largest)
+    final = ranked_positions(graph, graph.gather_along(x, members, axis), axis, k, largest)
     return graph.gather_along(members, final, axis)
 
 
@@ -95,6 +97,6 @@ def top_k(graph: Builder, op: Op) -> list[Node]:
     valid(0 <= k <= x.shape[axis], f"K is {k}, and the axis has {x.shape[axis]} elements.")
     ranked = min(x.shape[axis], _longest_ranked(k))
     pairs = x.size // max(x.shape[axis], 1) * ranked**2
-    find = best_positions if k and ranked > 64 and pairs > _MOST_PAIRS else _positions
+    find = best_positions if k and ranked > 64 and pairs > _MOST_PAIRS else ranked_positions
     positions = find(graph, x, axis, k, bool(op.get("largest", 1)))
     return [graph.gather_along(x, positions, axis), graph.cast(positions, INT64)]

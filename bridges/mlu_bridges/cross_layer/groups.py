@@ -105,7 +105,8 @@ class _Planner:
     def alone(self, turn: int) -> float:
         on_chip, fixed, traffic = self.rooflines[turn]
         addresses = self.launches[turn].addresses.items()
-        dram = sum(traffic[name] for name, own in addresses if own.memory not in self.resident)
+        far = (name for name, own in addresses if own.memory not in self.resident)
+        dram = sum(traffic.get(name, 0) for name in far)  # a table's is too little to count
         return float(_cycles(on_chip, dram, self.chip) + fixed)
 
     def ending_at(self, last: int) -> Iterator[tuple[float, Group]]:

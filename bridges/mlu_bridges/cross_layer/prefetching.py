@@ -72,7 +72,7 @@ class _Prefetcher:
         if launch.block != self._block:  # the first of a block also follows its last
             self._earliest = max(self._earliest, turn + bool(launch.block))
             self._block = launch.block
-        if launch.repeats or launch.kernel.parameters or not matters:
+        if launch.repeats or not (launch.kernel.is_settled and matters):
             self._earliest = turn + 2
             self._idle.append(0)
             self._own_bytes.append(0)

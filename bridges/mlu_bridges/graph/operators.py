@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -200,6 +201,26 @@ class MatMul(Product):
 
 
 @dataclass(frozen=True)
+class ExpertMatMul(Product):
+    """Each row of x[S, K] by its own expert of w[E, N, K]. An extra [E, 1, N] follows the expert.
+
+    The `table` lists the tiles of rows, each of which meets one expert, in a `TileField` each.
+    A tile has at most so many `rows`. An estimate takes the table to hold what is `assumed`.
+    """
+
+    table: Name
+    rows: int
+    assumed: tuple[int, ...]
+
+
+class TileField(enum.IntEnum):
+    START = 0
+    ROWS = 1
+    EXPERT = 2
+    TILES = 3  # how many of the table's are in use
+
+
+@dataclass(frozen=True)
 class Conv(Product):
     """x[batch, channel, *pixels] by w[filter, channel of its group, *taps]."""
 
@@ -226,6 +247,8 @@ class Attention(Operator):
     A cache in fewer bits is widened to the type of q: the keys are k_widen(k, *k_scales), and the
     values likewise.
 
+    A query's one of the `sinks` is a further score, whose key has no value.
+
     The last fields only say what need not be computed, since `scores` hides it. Query i gives no
     weight to a key after i + `lookahead`, before i - `lookbehind`, or from `keys` on.
     """
@@ -244,10 +267,12 @@ class Attention(Operator):
     k_scales: tuple[Name, ...] = ()
     v_widen: Formula | None = None
     v_scales: tuple[Name, ...] = ()
+    sinks: Name | None = None
     lookahead: Index | None = None
     lookbehind: int | None = None
     keys: Index | None = None
     pairs: Index | None = None  # of a query and a key, that the model asks of each head
+    useful_width: int | None = None  # of the values, if the model takes only their first part
 
     @property
     def parameters(self) -> set[str]:
@@ -396,6 +421,7 @@ OPERATORS = (
     Reduce,
     Pool,
     MatMul,
+    ExpertMatMul,
     Conv,
     Depthwise,
     Attention,

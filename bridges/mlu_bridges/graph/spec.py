@@ -51,7 +51,11 @@ def _clauses(op: Operator, graph: Graph) -> Clauses:
             op.epilogue.arity == 1 + len(op.extras),
             "The epilogue must take the sums and the extras.",
         )
-        yield _fit(graph, op.extras, out.shape), "The extras must broadcast to the result."
+        by_expert = [
+            n for n in op.extras if isinstance(op, ir.ExpertMatMul) and graph.nodes[n].rank > 2
+        ]
+        others = [name for name in op.extras if name not in by_expert]
+        yield _fit(graph, others, out.shape), "The extras must broadcast to the result."
 
 
 def _rule(*kinds: type[Operator]) -> Callable[[Rule[Op]], Rule[Op]]:
@@ -154,11 +158,29 @@ def _factors(op: ir.Product, out: Node, graph: Graph) -> Clauses:
             yield _fit(graph, [zero], operand.shape), "A zero point must broadcast to its codes."
 
 
+def _widened_shape(op: ir.Product, graph: Graph) -> Shape:
+    w = _joint_shape([graph.nodes[name].shape for name in (op.w, *op.w_extras)])
+    return (*w[: -op.depth_axes], math.prod(w[-op.depth_axes :]) * op.terms_in_a_code)
+
+
+@_rule(ir.ExpertMatMul)
+def _expert_matmul(op: ir.ExpertMatMul, out: Node, graph: Graph) -> Clauses:
+    x, w, table = graph.nodes[op.x].shape, _widened_shape(op, graph), graph.nodes[op.table]
+    yield (len(x), len(w)) == (2, 3) and x[1] == w[2], "The operands must be [S, K] and [E, N, K]."
+    yield out.shape == (x[0], w[1]), "The result must be [S, N]."
+    by_expert = [name for name in op.extras if graph.nodes[name].rank > 2]
+    yield _fit(graph, by_expert, (w[0], 1, w[1])), "An extra of each expert must be [E, 1, N]."
+    is_table = (table.dtype, table.shape) == (INT32, (len(op.assumed),))
+    yield is_table, "The table must be a vector of int32, as long as what is assumed."
+    tiles, rest = divmod(table.size, len(ir.TileField))
+    yield tiles > 1 and not rest and op.rows >= 1, "The table must have room for several tiles."
+    yield from _factors(op, out, graph)
+
+
 @_rule(ir.MatMul)
 def _matmul(op: ir.MatMul, out: Node, graph: Graph) -> Clauses:
     x = graph.nodes[op.x].shape
-    w = _joint_shape([graph.nodes[name].shape for name in (op.w, *op.w_extras)])
-    w = (*w[: -op.depth_axes], math.prod(w[-op.depth_axes :]) * op.terms_in_a_code)
+    w = _widened_shape(op, graph)
     yield min(len(x), len(w)) >= 2 and x[-1] == w[-1], "The operands must be [M, K] and [N, K]."
     batch = _joint_shape([x[:-2], w[:-2]])
     yield _stretches(x[:-2], batch) and _stretches(w[:-2], batch), "The batches must broadcast."
@@ -207,6 +229,9 @@ def _attention(op: ir.Attention, out: Node, graph: Graph) -> Clauses:
     yield _fit(graph, op.masks, (*batch, queries, keys)), "The masks must broadcast to the scores."
     yield op.finish.arity == 2 + len(op.extras), "The finish must take both sums and the extras."
     yield _fit(graph, op.extras, out.shape), "The extras must broadcast to the result."
+    sinks = [op.sinks] if op.sinks else []
+    yield _fit(graph, sinks, (*batch, queries, 1)), "The sinks must broadcast to the queries."
+    yield not (op.sinks and op.rounding), "Rounded weights must have no sinks."
     band = Band(op.lookahead if isinstance(op.lookahead, int) else None, op.lookbehind)
     yield band.seen(queries, keys).all(), "Each query must see a key."
     yield op.lookbehind is None or not op.parameters, "A window must not depend on a parameter."

@@ -13,7 +13,7 @@ Operand = TypeVar("Operand", ir.Tensor, ir.Buffer)
 
 def collapse(kernel: ir.Kernel) -> ir.Kernel:
     """Drop the axes of size 1, and join neighbours that are one run in every tensor."""
-    if any(_overhangs(tensor, kernel) for tensor in kernel.tensors):
+    if kernel.listed or any(_overhangs(tensor, kernel) for tensor in kernel.tensors):
         return kernel
     pinned = _named_axes(kernel)
     for axis in kernel.axes:

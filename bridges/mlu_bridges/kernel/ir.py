@@ -32,6 +32,9 @@ class Axis:
     """`stop` ends it early. In that, another axis stands for the end of its present tile.
 
     `start` begins it late. In that, another axis stands for the start of its present tile.
+
+    If it is `listed`, its positions are the items of the kernel's table, and this is what that is
+    assumed to hold. An item's rows are shared evenly among the tiles of the axis `within` it.
     """
 
     name: Name
@@ -41,6 +44,7 @@ class Axis:
     stop: Index | None = None
     start: Index | None = None  # only beside a stop
     in_parts: bool = False  # each position is a tile, and a part of the sum. The first is longest.
+    listed: tuple[int, ...] = ()
 
     @property
     def extent(self) -> int:
@@ -313,6 +317,21 @@ class Kernel:
         """The axes and parameters that decide where a sum starts and ends."""
         edges = (edge or 0 for axis in self.axes for edge in (axis.start, axis.stop))
         return set().union(*map(variables_of, edges))
+
+    @cached_property
+    def listed(self) -> Axis | None:
+        return next((axis for axis in self.axes if axis.listed), None)
+
+    @cached_property
+    def within(self) -> Axis | None:
+        """The axis of the rows of a listed item."""
+        dims = (dim for tensor in self.tensors for dim in tensor.dims)
+        return next((self.axis[dim.axis] for dim in dims if dim.within), None)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it does the same work in every run."""
+        return not (self.parameters or self.listed)
 
     @cached_property
     def cores(self) -> int:

@@ -8,6 +8,8 @@ from mlu_bridges.kernel.ir import Kernel
 from mlu_sim.isa.index import Expression, Index
 from mlu_sim.isa.notation import Name
 
+TABLE = Name("table")  # among the addresses of a kernel with a listed axis
+
 
 class Address(NamedTuple):
     """Until memory is allocated, `memory` is the graph's node that owns it."""
@@ -59,6 +61,6 @@ class Launch:
     def is_fixed(self) -> bool:
         """Whether it does the same work, at the same offsets, whenever it runs."""
         offsets = (address.offset for address in self.addresses.values())
-        is_settled = not (self.repeats or self.kernel.parameters)
+        is_settled = self.kernel.is_settled and not self.repeats
         is_settled &= not isinstance(self.useful_macs, Expression)
         return is_settled and all(isinstance(offset, int) for offset in offsets)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypedDict
 
 from mlu_bridges.kernel import ir
-from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.kernel.launch import TABLE, Launch
 from mlu_bridges.lowering.layout import Layout
 from mlu_bridges.lowering.position import Position
 from mlu_sim import isa
@@ -37,8 +37,14 @@ class _Ending(TypedDict):
 def emit(launch: Launch, layout: Layout) -> program.Kernel:
     kernel = launch.kernel
     body = _Emitter(launch, layout).block(kernel.body, Position.outside(kernel))
+    table = None
+    if kernel.listed:
+        memory, offset = launch.addresses[TABLE]
+        assert isinstance(offset, int)
+        table = program.Table(memory, offset, kernel.listed.listed)
+    names = launch.layer, launch.ops
     return program.Kernel(
-        launch.layer, launch.ops, kernel.cores, tuple(body), launch.useful_macs, launch.by_turn
+        *names, kernel.cores, tuple(body), launch.useful_macs, launch.by_turn, table
     )
 
 
@@ -60,7 +66,9 @@ class _Emitter:
                 inner = (*lets, *self.block(statement.body, inside))
                 yield from inner if count == 1 else [program.Loop(statement.name, count, inner)]
             elif isinstance(statement, ir.Stage):
-                yield self._work(statement, at)
+                work = self._work(statement, at)
+                is_guarded = isinstance(work, isa.Store) and at.has_rows != 1
+                yield program.Loop("unless_empty", at.has_rows, (work,)) if is_guarded else work
             else:
                 yield statement
 

@@ -73,6 +73,8 @@ def lay_out(
 
 def early_buffers(kernel: ir.Kernel, layout: Layout, before: Sequence[Layout]) -> set[Name]:
     """Those that can be filled while any of the kernels `before` still runs."""
+    if kernel.listed:  # its table says what to load
+        return set()
     taken = [region for other in before for region in other.values()]
     return {n for n in _constant_buffers(kernel) if not any(map(layout[n].overlaps, taken))}
 

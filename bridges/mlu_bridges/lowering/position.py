@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from mlu_bridges.graph import TileField
 from mlu_bridges.kernel import ir
+from mlu_bridges.kernel.dims import PICK
 from mlu_sim.isa.index import (
     CORE,
     Index,
     Variable,
     ceil_div,
     combine,
+    entry,
     evaluate,
     maximum,
     substituted,
@@ -36,6 +39,8 @@ class Position:
     starts: Mapping[Name, Index]  # of the present tile along each axis, as are the extents
     extents: Mapping[Name, Index]
     turn: Index = 0  # how often this block has run before
+    entered: frozenset[Name] = frozenset()  # the axes of the loops round it
+    has_rows: Index = 1  # or 0, for a tile of a listed item that has too few
 
     @staticmethod
     def outside(kernel: ir.Kernel) -> Position:
@@ -51,7 +56,7 @@ class Position:
             lets.append(Let(name + suffix, value))
             return Variable(name + suffix)
 
-        reached = {name: start + self.extents[name] for name, start in self.starts.items()}
+        reached = {name: self.starts[name] + extent for name, extent in self.extents.items()}
         ends = {name: _end(kernel.axis[name], reached) for name in loop.axes}
         firsts = {name: _first(kernel.axis[name], self.starts) for name in loop.axes}
         count = _count(loop, kernel, {name: ends[name] - firsts[name] for name in ends})
@@ -73,7 +78,42 @@ class Position:
                 left = ends[axis.name] - starts[axis.name]
                 extents[axis.name] = named(f"{axis.name}_size", combine("min", axis.extent, left))
         turns_before = self.turn * _most_turns(loop, kernel)
-        return Entry(count, lets, Position(starts, extents, turns_before + turn))
+        entered = self.entered.union(loop.axes)
+        inside = Position(starts, extents, turns_before + turn, entered, self.has_rows)
+        listed, rows = kernel.listed, kernel.within
+        if listed and rows:
+            needed = {axis.name for axis in (listed, rows) if axis.tiles > 1}
+            if listed.name in loop.axes:
+                pick = entry(starts[listed.name] * len(TileField) + TileField.EXPERT.value)
+                starts[PICK] = named(f"{listed.name}_expert", pick)
+            if needed <= entered and not needed <= self.entered:
+                inside = _in_an_item(inside, listed, rows, named)
+        return Entry(count, lets, inside)
+
+
+def _in_an_item(
+    at: Position, listed: ir.Axis, rows: ir.Axis, named: Callable[[str, Index], Index]
+) -> Position:
+    """A tile that gets no row repeats another's, and does not store it."""
+    first = at.starts[listed.name] * len(TileField)
+    start, count = (
+        named(f"{listed.name}_{field.name.lower()}", entry(first + field.value))
+        for field in (TileField.START, TileField.ROWS)
+    )
+    part = at.starts[rows.name] // rows.extent
+    before = count * part // rows.tiles
+    own = named("own_rows", count * (part + 1) // rows.tiles - before)
+    has_rows = combine("min", 1, own) if rows.tiles > 1 else 1
+    starts = {**at.starts, rows.name: named("first_row", start + before)}
+    extents = {**at.extents, rows.name: named("rows_taken", own + (1 - has_rows))}
+    return replace(at, starts=starts, extents=extents, has_rows=has_rows)
+
+
+def _tiles_of(loop: ir.Loop, kernel: ir.Kernel) -> Index:
+    """Of a listed axis, only those that the table has in use."""
+    if kernel.listed and kernel.listed.name in loop.axes:
+        return entry(TileField.TILES.value) * (kernel.tiles(loop) // kernel.listed.tiles)
+    return (loop.stop or kernel.tiles(loop)) - loop.first
 
 
 def _first(axis: ir.Axis, known: Mapping[Name, Index]) -> Index:
@@ -89,7 +129,8 @@ def _end(axis: ir.Axis, known: Mapping[Name, Index]) -> Index:
 def _most_turns(loop: ir.Loop, kernel: ir.Kernel) -> Index:
     """All cores take this many steps, some of them idly, and the banks alternate in each."""
     if all(kernel.axis[name].stop is None for name in loop.axes):
-        return kernel.turns(loop)
+        tiles = _tiles_of(replace(loop, first=0, stop=None), kernel)
+        return (tiles + (loop.cores - 1)) // loop.cores
     (axis,) = (kernel.axis[name] for name in loop.axes)
     if axis.start is not None and not any(other.in_parts for other in kernel.axes):
         return int(ceil_div(_longest_stretch(axis, kernel), axis.extent))
@@ -124,7 +165,7 @@ def _count(loop: ir.Loop, kernel: ir.Kernel, lengths: Mapping[Name, Index]) -> I
         axis = kernel.axis[name]
         if axis.stop is not None:
             return (length + (axis.extent - 1)) // axis.extent
-    tiles = (loop.stop or kernel.tiles(loop)) - loop.first
+    tiles = _tiles_of(loop, kernel)
     if tiles % loop.cores == 0:
         return tiles // loop.cores
-    return (tiles + loop.cores - 1 - _rank_in_loop(loop, kernel)) // loop.cores
+    return (tiles + (loop.cores - 1) - _rank_in_loop(loop, kernel)) // loop.cores

@@ -8,6 +8,7 @@ from mlu_bridges import graph as ops
 from mlu_bridges.graph import Graph, Layout, Node, Operator, row_major
 from mlu_bridges.graph.reshaping import layouts_for_reshape, reshaped_strides
 from mlu_bridges.memory.carrying import written_into_carries
+from mlu_bridges.memory.views import canonical
 from mlu_sim import limits
 from mlu_sim.dtypes import DType, Shape
 from mlu_sim.formula import IDENTITY
@@ -68,12 +69,6 @@ def _reshaped(view: View, shape: Shape) -> View | None:
     return None if strides is None else replace(view, shape=shape, strides=strides)
 
 
-def _canonical(view: View) -> View:
-    """Without the strides of axes of size 1, which mean nothing."""
-    strides = (stride * (size > 1) for stride, size in zip(view.strides, view.shape, strict=True))
-    return replace(view, strides=tuple(strides))
-
-
 class _Placer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -113,7 +108,7 @@ class _Placer:
         else:
             self.views.setdefault(out.name, _dense(out))
             for name, slot in self._copies_for(operator):
-                if _canonical(self.views[name]) != _canonical(slot):
+                if canonical(self.views[name]) != canonical(slot):
                     self._copy(name, operator, slot=slot)
             if not isinstance(operator, ops.Concat | ops.Append | ops.Carry):
                 self._add_work(operator)
@@ -231,7 +226,7 @@ class _Placer:
             case ops.Turn(state=state):
                 return _in_this_turn(view, state)
             case ops.Broadcast():
-                strides = (*[0] * (out.rank - len(view.shape)), *_canonical(view).strides)
+                strides = (*[0] * (out.rank - len(view.shape)), *canonical(view).strides)
                 return replace(view, shape=out.shape, strides=strides)
         if reshaped := _reshaped(view, out.shape):
             return reshaped

@@ -19,6 +19,12 @@ def ranked(view: View, rank: int) -> View:
     return arranged(view, [*[None] * (rank - len(view.shape)), *range(len(view.shape))])
 
 
+def canonical(view: View) -> View:
+    """Without the strides of axes of size 1, which mean nothing."""
+    strides = (stride * (size > 1) for stride, size in zip(view.strides, view.shape, strict=True))
+    return replace(view, strides=tuple(strides))
+
+
 def memory_order(view: View) -> list[int]:
     """The axes, outermost first. Those that broadcast count as outermost."""
     strides = [

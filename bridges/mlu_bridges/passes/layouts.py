@@ -93,7 +93,7 @@ def _natural(operator: Operator, nodes: dict[Name, Node]) -> Layout:
     match operator:
         case ops.Conv() | ops.Pool():
             return channels_last(out.rank)
-        case ops.MatMul() | ops.Attention() | ops.Enter() | ops.Collect() | ops.Append():
+        case ops.Product() | ops.Attention() | ops.Enter() | ops.Collect() | ops.Append():
             return row_major(out.rank)
         case ops.Turn() | ops.Leave() | ops.Within():
             return inputs[0].layout

@@ -6,7 +6,7 @@ A panel is as wide as the array, or half, and holds the whole sum, so any tile i
 import math
 from dataclasses import replace
 
-from mlu_bridges.graph import Graph, MatMul, Node
+from mlu_bridges.graph import ExpertMatMul, Graph, MatMul, Node, Product, TileField
 from mlu_bridges.lowering.pipeline import BANKS
 from mlu_bridges.tiling.candidates import leaves_cores_idle
 from mlu_sim.chip import Chip
@@ -25,24 +25,27 @@ def lay_in_panels(graph: Graph, chip: Chip) -> Graph:
     if not (kind and depth < kind.opening):
         return graph
     nodes = dict(graph.nodes)
-    for op in (op for op in graph.operators if isinstance(op, MatMul)):
+    for op in (op for op in graph.operators if isinstance(op, MatMul | ExpertMatMul)):
         w = nodes[op.w]
-        columns = w.shape[0]
-        is_matrix = w.kind == "filter" and w.rank == 1 + op.depth_axes
-        if is_matrix and columns > width and w.size // columns >= depth and _has_room(op, w, chip):
+        axis = int(isinstance(op, ExpertMatMul))  # of its columns
+        columns, terms = w.shape[axis], math.prod(w.shape[axis + 1 :])
+        is_matrix = w.kind == "filter" and w.rank == axis + 1 + op.depth_axes
+        if is_matrix and columns > width and terms >= depth and _has_room(op, w, axis, chip):
             rows = nodes[op.out].size // columns
+            if isinstance(op, ExpertMatMul):  # each tile of rows takes the array by itself
+                rows = op.assumed[TileField.TILES] * chip.matrix.rows
             is_halved = width % 2 == 0 and leaves_cores_idle(rows, columns, chip)
             panel = width // 2 if is_halved else width
             for part in (nodes[name] for name in op.w_parts):
-                if part.shape[0] == columns and part.size > columns:
-                    layout = (*range(1, part.rank), 0)
+                if part.shape[axis] == columns and part.size > columns:
+                    layout = (*(own for own in range(part.rank) if own != axis), axis)
                     nodes[part.name] = replace(part, layout=layout, panel=panel)
     return replace(graph, nodes=nodes)
 
 
-def _has_room(op: MatMul, w: Node, chip: Chip) -> bool:
+def _has_room(op: Product, w: Node, axis: int, chip: Chip) -> bool:
     """A tile takes whole panels, and whole blocks of narrow weights."""
-    weights = chip.matrix.cols * math.prod(w.shape[2:])
+    weights = chip.matrix.cols * math.prod(w.shape[axis + 2 :])
     stored = BANKS * weights * w.dtype.itemsize
     widened = weights * FLOAT32.itemsize * _MOST_IN_A_BYTE if op.widen else 0
     return _SPARE * (stored + widened) <= min(chip.nram_bytes, chip.wram_bytes)

@@ -36,7 +36,7 @@ class Draft:
         kept = [
             (dim if isinstance(dim, Dim) else Dim(dim), size, stride)
             for dim, size, stride in zip(dims, view.shape, view.strides, strict=True)
-            if dim and (size > 1 or isinstance(dim, Dim))
+            if dim and (size > 1 or (isinstance(dim, Dim) and not dim.picked))
         ]
         tensor = ir.Tensor(
             Name(name),

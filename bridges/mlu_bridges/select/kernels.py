@@ -11,7 +11,12 @@ from mlu_bridges.kernel.launch import Launch, Turns
 from mlu_bridges.memory.placement import Placement, block_variable, turn_variable
 from mlu_bridges.select.alternatives import in_parts, on_the_vector_unit
 from mlu_bridges.select.attention_kernel import attention_kernels
-from mlu_bridges.select.matrix_kernels import conv_kernel, depthwise_kernels, matmul_kernel
+from mlu_bridges.select.matrix_kernels import (
+    conv_kernel,
+    depthwise_kernels,
+    expert_kernel,
+    matmul_kernel,
+)
 from mlu_bridges.select.vector_kernels import (
     domain_of,
     gather_kernel,
@@ -20,6 +25,7 @@ from mlu_bridges.select.vector_kernels import (
     vector_kernel,
 )
 from mlu_bridges.tiling.search import Tiler
+from mlu_bridges.tiling.tile import SIDES
 from mlu_sim.chip import Chip
 
 _LONGEST_RUN = 12
@@ -66,6 +72,9 @@ def _ways_of(op: ops.Operator, placement: Placement, chip: Chip) -> list[list[La
     """The plainest first."""
     if isinstance(op, ops.Attention):
         return attention_kernels(op, placement, chip)
+    if isinstance(op, ops.ExpertMatMul):
+        could_share = chip.cores_per_cluster > 1 and op.rows > chip.matrix.rows
+        return [[expert_kernel(op, placement, side)] for side in SIDES[: 1 + could_share]]
     plain = _alone(op, placement)
     if not isinstance(op, ops.Product):
         return [[plain]]

@@ -11,7 +11,7 @@ import numpy as np
 from mlu_bridges import graph as ops
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.dims import Dim
-from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.kernel.launch import TABLE, Address, Launch
 from mlu_bridges.memory.placement import Placement
 from mlu_bridges.memory.views import arranged, ranked, split, split_last
 from mlu_bridges.select.draft import Draft, windows
@@ -49,9 +49,9 @@ class _Depth(NamedTuple):
     places: list[Name | None]
 
 
-def _sides(op: ops.Product, placement: Placement) -> _Sides:
+def _sides(op: ops.Product, placement: Placement, rank: int | None = None) -> _Sides:
     views = placement.views
-    out_rank = len(views[op.out].shape)
+    out_rank = rank or len(views[op.out].shape)
 
     def side(*names: Name | int, more_axes: int = 0) -> _Side:
         rank = out_rank + more_axes
@@ -104,6 +104,25 @@ def _matmul(op: ops.Product, sides: _Sides, draft: Draft) -> Launch:
     sides, depth = _with_depth(op, sides, draft)
     stage = partial(ir.MatMul, columns=columns, depth=depth.x[0])
     return _launch(op, sides, draft, stage, depth, rows, [*rows, columns], [*rows, columns])
+
+
+def expert_kernel(op: ops.ExpertMatMul, placement: Placement, side: ir.Role) -> Launch:
+    """With the table's items on the `side` of the rows, a cluster can share x, and otherwise w."""
+    x, w, out = _sides(op, placement, rank=3)
+    draft = Draft(placement)
+    items = draft.axis("i", len(op.assumed) // len(ops.TileField), side)
+    draft.axes[items] = replace(draft.axes[items], listed=op.assumed)
+    rows = Dim(draft.axis("m", op.rows, "rows"), within=items)
+    columns = draft.axis("n", out.main.shape[-1], "columns")
+    sides, depth = _with_depth(op, _Sides(x, w, out), draft)
+    stage = partial(ir.MatMul, columns=columns, depth=depth.x[0])
+    expert = Dim(items, picked=True)
+    dims: list[Dims] = [[None, rows], [expert, columns], [expert, rows, columns]]
+    launch = _launch(op, sides, draft, stage, depth, *dims)
+    table = placement.views[op.table]
+    macs = math.prod(out.main.shape) * (op.useful_terms or x.main.shape[-1])
+    addresses = {**launch.addresses, TABLE: Address(table.memory, table.offset)}
+    return replace(launch, addresses=addresses, useful_macs=macs)
 
 
 def conv_kernel(op: ops.Conv, placement: Placement) -> Launch:
@@ -215,8 +234,11 @@ def _launch(
         if not isinstance(given, Name):
             return given
         return draft.tensor(
-            name, side.others[0], [d if isinstance(d, Name) else None for d in dims]
+            name, side.others[0], [None if isinstance(d, Dim) and d.tap else d for d in dims]
         )
+
+    def varying(view: View, dims: Dims) -> Dims:
+        return [dim if size > 1 else None for dim, size in zip(dims, view.shape, strict=True)]
 
     def optional(name: str, view: View | None, dims: Dims) -> Name | None:
         return draft.as_in_memory(name, view, dims) if view else None
@@ -239,7 +261,8 @@ def _launch(
         "w_scales": optional("w_scales", sides.w.scales, whole_w),
         "w_places": optional("w_places", sides.w.places, [*w_dims, *depth.places]),
         "extras": tuple(
-            draft.tensor(f"e{i}", own, out_dims) for i, own in enumerate(sides.out.others)
+            draft.tensor(f"e{i}", own, varying(own, out_dims))
+            for i, own in enumerate(sides.out.others)
         ),
     }
     y = draft.as_in_memory("y", sides.out.main, out_dims)

@@ -191,6 +191,8 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int
             fits &= terms <= stage.most_terms
     for tensor in (tensor for tensor in kernel.tensors if tensor.panel):
         fits &= tile[tensor.dims[-1].axis] % tensor.panel == 0
+    if kernel.listed:
+        fits &= tile[kernel.listed.name] == 1
     for axis in (axis for axis in kernel.axes if axis.in_parts):
         fits &= tile[axis.name] == 1
         for own in kernel.axes_with("sum"):  # a tile beyond its part would be no cut at all

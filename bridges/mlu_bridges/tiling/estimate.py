@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlu_bridges.graph import TileField
 from mlu_bridges.kernel import ir
 from mlu_bridges.lowering.buffer import route_of
 from mlu_bridges.lowering.pipeline import BANKS
@@ -136,6 +137,10 @@ class Estimate:
         )
         self.sum_is_a_loop = self.sum_is_cut | bool(kernel.stops_by)
         self.footprint = Footprint(kernel, chip, tile, self.sum_is_cut)
+        if kernel.listed and (rows := kernel.within):  # full tiles must fit, and usual ones count
+            all_rows = sum(kernel.listed.listed[TileField.ROWS :: len(TileField)])
+            usual = ceil_div(all_rows, self._tiles_along(kernel.listed) * self._tiles_along(rows))
+            self.tile = tile = tile | {rows.name: usual}
         cycles = [stage_cycles(stage, kernel, tile, chip) for stage in kernel.stages]
         self.step_cycles = sum(cycles[i] for i in summing_stages(kernel) or range(len(cycles)))
         self.result_cycles = sum(cycles) - self.step_cycles  # outside the sum
@@ -145,6 +150,8 @@ class Estimate:
 
     def _tiles_along(self, axis: ir.Axis) -> Ints:
         """For a sum that stops early, on average on the core that gets the latest rows."""
+        if axis.listed:
+            return axis.listed[TileField.TILES]
         if axis.stop is not None:
             tile = self.tile
             across = math.prod(
@@ -222,6 +229,8 @@ class Estimate:
         }
         for copy in self.outputs:
             self._copy_out(copy, deal, traffic)
+        if self.kernel.listed:  # a run may have more tiles than are assumed
+            traffic.banks = dict.fromkeys(traffic.banks, BANKS)
         banks = traffic.banks | {n: np.where(own, 1, traffic.banks[n]) for n, own in single.items()}
         cramped = ~self.footprint.fits(banks, traffic.shared)
         single |= {name: cramped & (stall > 0) for name, stall in traffic.stalls.items()}

@@ -129,6 +129,8 @@ class Tiler:
 
 
 def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
+    if kernel.listed:  # it has no table to be timed with
+        return True
     tiles = (int(ceil_div(axis.size, choice.tiling.tile[axis.name])) for axis in kernel.axes)
     return math.prod(tiles) > _LONGEST_TIMED
 

@@ -96,12 +96,12 @@ def pruned(w: Constant, axis: int) -> Constant:
 
 
 def is_two_of_four(w: Constant, axis: int) -> bool:
-    """Whether it is pruned already. Weights that are all zero only stand in for real ones."""
+    """Whether it is pruned already."""
 
     def holds(values: Array) -> bool:
         rows = np.moveaxis(values, axis, -1)
         first = rows[(0,) * (rows.ndim - 1)]
-        if not any(values.strides) or _most_in_a_group(first) > SPARSE_KEPT:
+        if _most_in_a_group(first) > SPARSE_KEPT:
             return False
         return 0 < _most_in_a_group(rows) <= SPARSE_KEPT
 

@@ -1,0 +1,1 @@
+"""Products in which each row meets the weights of its own expert."""
