@@ -3,8 +3,19 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
-from support.graphs import Net, check, contrib, floats, integers
+import lite_mlu
+from support.graphs import (
+    Net,
+    assert_close,
+    check,
+    contrib,
+    floats,
+    integers,
+    only,
+    onnxruntime_outputs,
+)
 
 ANGLES = floats(32, 8)
 TABLES = np.cos(ANGLES), np.sin(ANGLES)
@@ -173,3 +184,95 @@ def test_the_host_tells_onnxruntime_the_shapes_that_it_checks():
     heads = {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": "linear", "outputs": 2}
     contrib(net, "LinearAttention", product, product, product, **heads)
     check(net, host=["MatMulNBits", "LinearAttention"], min_subgraph_size=2)
+
+
+@pytest.mark.parametrize("mask", [[3, 5], [[[1, 0, 1, 1, 0]] * 2 + [[0, 1, 1, 0, 1]]] * 2])
+def test_multi_head_attention_with_lengths_or_a_mask_for_each_query(mask):
+    net = Net()
+    q, k, v = (net.input(floats(2, n, 12, seed=seed)) for seed, n in enumerate((3, 5, 5)))
+    contrib(net, "MultiHeadAttention", q, k, v, None, net.input(np.int32(mask)), num_heads=3)
+    check(net)
+
+
+def test_multi_head_attention_with_a_bias_and_keys_in_heads():
+    net = Net()
+    k, v = (net.input(floats(2, 3, 5, 4, seed=seed)) for seed in (1, 2))
+    contrib(net, "MultiHeadAttention", net.input(floats(2, 3, 12)), k, v, floats(36), num_heads=3)
+    check(net)
+
+
+@pytest.mark.parametrize("apart", [0, 1])
+def test_packed_multi_head_attention(apart):
+    """onnxruntime takes these forms only on a GPU."""
+    arrays, plain, packed = [floats(2, 5, 12, seed=seed) for seed in range(3)], Net(), Net()
+    lengths = np.int32([3, 5])
+    given = *map(plain.input, arrays), floats(36), plain.input(lengths)
+    contrib(plain, "MultiHeadAttention", *given, num_heads=3)
+    together = np.stack([x.reshape(2, 5, 3, 4) for x in arrays[apart:]], 3)
+    given = [*map(packed.input, [*arrays[:apart], together]), None, None][:3]
+    mask = packed.input(np.int32([*lengths, 0, 5, 10, 0, 5, 10]))
+    contrib(packed, "MultiHeadAttention", *given, floats(36), mask, num_heads=3)
+    result = lite_mlu.load(packed.model()).run(packed.feeds)
+    assert not result.report.host_ops
+    assert_close(only(result.outputs), *onnxruntime_outputs(plain.model(), plain.feeds))
+
+
+@pytest.mark.parametrize(("past", "new"), [(0, 5), (4, 1)])
+@pytest.mark.parametrize("extra", ["bias", "sinks", "smooth"])
+def test_group_query_attention_with_a_bias_or_sinks(past, new, extra):
+    net = Net()
+    q, k, v = (net.input(floats(2, new, n, seed=seed)) for seed, n in enumerate((32, 16, 16)))
+    cache = [net.input(floats(2, 2, past, 8, seed=seed)) if past else None for seed in (3, 4)]
+    lengths = net.input(np.full(2, past + new - 1, np.int32)), np.int32(past + new)
+    bias = net.input(floats(1, 4, new, past + new)) if extra == "bias" else None
+    others = None, None, None, bias, floats(4) if extra == "sinks" else None
+    settings = {"num_heads": 4, "kv_num_heads": 2, "smooth_softmax": int(extra == "smooth")}
+    contrib(
+        net,
+        "GroupQueryAttention",
+        q,
+        k,
+        v,
+        *cache,
+        *lengths,
+        *others,
+        softcap=2.0,
+        outputs=3,
+        **settings,
+    )
+    check(net)
+    check(net, without="attention")
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 150])
+@pytest.mark.parametrize(
+    ("rule", "q_heads", "v_heads", "decays", "outputs"),
+    [
+        ("gated_delta", 2, 4, 4, 2),
+        ("gated_delta", 4, 0, 2 * 6, 2),
+        ("gated", 4, 0, 2, 2),
+        ("delta", 2, 0, 0, 3),
+        ("linear", 2, 0, 0, 2),
+    ],
+)
+def test_linear_attention(tokens, rule, q_heads, v_heads, decays, outputs):
+    net, heads = Net(29), v_heads or 2
+    keys = floats(2, tokens, 2, 6, seed=1)
+    keys[1] = keys[1, :1]  # a token that repeats is the hardest to invert for
+    keys = (keys / np.linalg.norm(keys, axis=-1, keepdims=True)).reshape(2, tokens, -1)
+    arrays = (
+        floats(2, tokens, q_heads * 6),
+        keys,
+        floats(2, tokens, heads * 5),
+        floats(2, heads, 6, 5),
+    )
+    given = list(map(net.input, arrays))
+    given.append(net.input(-abs(floats(2, tokens, decays)) / 9) if decays else None)
+    given.append(net.input(np.full((2, tokens, 1), 0.95, np.float32)) if "delta" in rule else None)
+    settings = {"q_num_heads": q_heads, "kv_num_heads": 2, "v_num_heads": v_heads}
+    net.LinearAttention(*given, update_rule=rule, outputs=outputs, **settings)
+    expected = ReferenceEvaluator(net.model()).run(None, net.feeds)
+    result = lite_mlu.load(net.model()).run(net.feeds)
+    assert not result.report.host_ops
+    for got, want in zip(result.outputs.values(), expected, strict=True):
+        assert_close(got, want)

@@ -28,10 +28,12 @@ class Scores:
     shape: Shape  # [batch, head, query, key], to which the masks broadcast
     function: Callable[..., Term]
     masks: tuple[Node, ...] = ()
+    sinks: Node | None = None  # for each head, a further score whose key has no value
     lookahead: Index | None = None
     lookbehind: int | None = None
     keys: Index | None = None
     pairs: Index | None = None
+    useful_width: int | None = None
 
     @staticmethod
     def of(q: Node, k: Node, scale: float | None) -> Scores:
@@ -52,6 +54,9 @@ class Scores:
             return step(earlier(sums, *given[:count]), *given[count:])
 
         return replace(self, function=function, masks=self.masks + masks)
+
+    def capped(self, cap: float | None) -> Scores:
+        return self.then(lambda score: apply("tanh", score / cap) * cap) if cap else self
 
     def masked(self, graph: Builder, band: Band, filler: float = -math.inf) -> Scores:
         """With the `filler` outside the band."""
@@ -99,9 +104,12 @@ def attend(graph: Builder, q: Node, k: Node, v: Node, scores: Scores) -> Node:
         return graph.reshape(x, (items, groups, own_heads // groups, *matrix))
 
     q, k, columns = map(by_shared_head, (q, k, graph.transpose(v, (0, 1, 3, 2))))
-    scores = replace(scores, masks=tuple(map(by_shared_head, scores.masks)))
+    sinks = scores.sinks and by_shared_head(graph.reshape(scores.sinks, (scores.sinks.size, 1, 1)))
+    scores = replace(scores, masks=tuple(map(by_shared_head, scores.masks)), sinks=sinks)
     mixed = _fused(graph, q, k, columns, scores) or _written_out(graph, q, k, columns, scores)
     by_head = graph.reshape(mixed, (batch, heads, queries, width))
+    width = scores.useful_width or width
+    by_head = graph.slice(by_head, {3: range(width)})
     return graph.reshape(graph.transpose(by_head, (0, 2, 1, 3)), (batch, queries, heads * width))
 
 
@@ -126,6 +134,8 @@ def _fused(graph: Builder, q: Node, k: Node, v: Node, scores: Scores) -> Node | 
         masks=scores.masks,
         finish=Formula.of(Term.__truediv__, 2),
         extras=(),
+        sinks=scores.sinks,
+        useful_width=scores.useful_width,
         lookahead=scores.lookahead,
         lookbehind=scores.lookbehind,
         keys=scores.keys,
@@ -136,5 +146,10 @@ def _fused(graph: Builder, q: Node, k: Node, v: Node, scores: Scores) -> Node | 
 def _written_out(graph: Builder, q: Node, k: Node, v: Node, scores: Scores) -> Node:
     sums = products.real_matmul(graph, q, k)
     adjusted = graph.map(scores.function, sums, *scores.masks, dtype=FLOAT32)
-    weights = softmax_along(graph, adjusted, [adjusted.rank - 1], v.dtype)
+    last = adjusted.rank - 1
+    if scores.sinks:
+        sinks = graph.broadcast(graph.cast(scores.sinks, FLOAT32), (*adjusted.shape[:-1], 1))
+        adjusted = graph.concat([adjusted, sinks], last)
+    weights = softmax_along(graph, adjusted, [last], v.dtype)
+    weights = graph.slice(weights, {last: range(sums.shape[last])})
     return graph.cast(products.real_matmul(graph, weights, v), v.dtype)

@@ -1,6 +1,7 @@
 """onnxruntime's operators for attention with a mask."""
 
 import math
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -10,37 +11,58 @@ from mlu_bridges.builder import Builder
 from mlu_bridges.converters.attending import Scores, attend, by_item, in_heads
 from mlu_bridges.graph import Node
 from mlu_bridges.graph.bands import Band
-from mlu_bridges.registry import Op, bridge, constraint
+from mlu_bridges.registry import Op, bridge, constraint, valid
 from mlu_sim.dtypes import BOOL, FLOAT32
 from mlu_sim.formula import Term, apply
 
 _LOWEST = float(np.finfo(FLOAT32).min)
 
 
-@constraint("It must have a key and a value, a padding mask of two axes, and no shared cache.")
+@constraint("It must have no shared cache, and not give its scores.")
 def _plain_multi_head(op: Op) -> str | None:
-    mask = op.optional(4)
-    if not (op.optional(1) and op.optional(2)) or (op.optional(3) and op[1].rank == 4):
-        return "its operands are packed"
-    if mask and mask.rank != 2:
-        return f"the mask has the shape {list(mask.shape)}"
-    return (
-        "it has a shared cache, or gives its scores" if op.optional(8) or op.outputs > 3 else None
-    )
+    return "it has a shared cache" if op.optional(8) else "it does" if op.outputs > 3 else None
+
+
+def _unpacked(graph: Builder, x: Node) -> list[Node]:
+    """The parts of [batch, token, head, part, width], each with its heads side by side."""
+    if x.rank != 5:
+        return [x]
+    batch, tokens, heads, count, width = x.shape
+    parts = (graph.slice(x, {3: range(part, part + 1)}) for part in range(count))
+    return [graph.reshape(part, (batch, tokens, heads * width)) for part in parts]
+
+
+def _biased(graph: Builder, operands: list[Node], bias: Node | None) -> Iterator[Node]:
+    """Keys and values that come in heads are from a cache, and have had their bias."""
+    start = 0
+    for x in operands:
+        if bias and x.rank == 3:
+            x = graph.map(Term.__add__, x, graph.slice(bias, {0: range(start, start + x.shape[2])}))
+            start += x.shape[2]
+        yield x
+
+
+def _by_key(graph: Builder, mask: Node | None, batch: int, keys: int) -> Node | None:
+    """A mask with one axis starts with the length of each item."""
+    if mask is None or mask.rank > 1:
+        return mask
+    valid(mask.size in (batch, 3 * batch + 2), f"A mask of {mask.size} does not fit the batch.")
+    lengths = by_item(graph, graph.slice(mask, {0: range(batch)}), 2)
+    return graph.map(Term.__lt__, graph.iota((1, keys), 1), lengths, dtype=BOOL)
 
 
 @bridge("com.microsoft.MultiHeadAttention", needs=[_plain_multi_head])
 def multi_head_attention(graph: Builder, op: Op) -> list[Node]:
-    operands = [op[0], op[1], op[2]]
-    if bias := op.optional(3):
-        edges = np.cumsum([0, *(x.shape[2] for x in operands)]).tolist()
-        parts = (graph.slice(bias, {0: range(*edges[i : i + 2])}) for i in range(3))
-        operands = [graph.map(Term.__add__, *pair) for pair in zip(operands, parts, strict=True)]
-    q, k, v = (in_heads(graph, x, op.get("num_heads", 0)) for x in operands)
+    given = filter(None, map(op.optional, range(3)))
+    operands = [part for x in given for part in _unpacked(graph, x)]
+    valid(len(operands) == 3, "Its inputs do not give one query, key and value.")
+    biased = _biased(graph, operands, op.optional(3))
+    q, k, v = (in_heads(graph, x, op.get("num_heads", 0)) for x in biased)
     past = op[6].shape[2] if op.optional(6) else 0
     if past:
         k, v = graph.concat([op[6], k], 2), graph.concat([op[7], v], 2)
-    return [attend(graph, q, k, v, _scores(graph, op, q, k, op.optional(4), past)), k, v]
+    mask = _by_key(graph, op.optional(4), q.shape[0], k.shape[2])
+    return [attend(graph, q, k, v, _scores(graph, op, q, k, mask, past)), k, v]
 
 
 def _scores(graph: Builder, op: Op, q: Node, k: Node, mask: Node | None, past: int) -> Scores:
@@ -84,10 +106,7 @@ def attention(graph: Builder, op: Op) -> list[Node]:
             graph.reshape(graph.slice(cache, {0: range(i, i + 1)}), cache.shape[1:]) for i in (0, 1)
         )
         k, v = (graph.concat(pair, 2) for pair in zip(olds, (k, v), strict=True))
-    mask = op.optional(3)
-    if mask and mask.rank == 1:
-        keys = graph.iota((1, k.shape[2]), 1)
-        mask = graph.map(Term.__lt__, keys, by_item(graph, mask, 2), dtype=BOOL)
+    mask = _by_key(graph, op.optional(3), q.shape[0], k.shape[2])
     mixed = attend(graph, q, k, v, _scores(graph, op, q, k, mask, k.shape[2] - q.shape[2]))
     if op.outputs < 2:
         return [mixed]

@@ -1,5 +1,7 @@
 """The operators that write into a cache at places that data decides."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mlu_bridges.builder import Builder
@@ -8,7 +10,7 @@ from mlu_bridges.converters.rotary import rotated
 from mlu_bridges.graph import Node
 from mlu_bridges.graph.bands import Band
 from mlu_bridges.registry import Op, attribute, axis_of, bridge, constant, constraint, valid
-from mlu_sim.dtypes import BOOL, INT32
+from mlu_sim.dtypes import BOOL, FLOAT32, INT32
 from mlu_sim.formula import Term, apply
 
 
@@ -44,10 +46,10 @@ def tensor_scatter(graph: Builder, op: Op) -> Node:
     return _written(graph, cache, new, places, axis)
 
 
-@constraint("It must have no bias, sinks, norms, quantized cache or output of its scores.")
+@constraint("It must have no norms, quantized cache or output of its scores.")
 def _plain_grouped(op: Op) -> str | None:
-    settings = ("qk_output", "smooth_softmax", "kv_cache_bit_width", "sliding_window_cache")
-    found = [f"input {position}" for position in range(10, 16) if op.optional(position)]
+    settings = ("qk_output", "kv_cache_bit_width", "sliding_window_cache")
+    found = [f"input {position}" for position in range(12, 16) if op.optional(position)]
     found += [name for name in settings if op.get(name, 0) > 0]
     found += [name for name in ("k_quant_type", "v_quant_type") if op.get(name, "NONE") != "NONE"]
     op.ignore("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
@@ -69,6 +71,19 @@ def _given_positions(graph: Builder, given: Node, q: Node, is_prompt: bool) -> N
         return graph.reshape(given, (given.shape[0], 1, given.size // given.shape[0]))
     first = graph.slice(graph.reshape(given, (given.size,)), {0: range(1)})
     return graph.map(Term.__add__, first, graph.iota(q.shape[:3], 2))
+
+
+def _scores(graph: Builder, op: Op, q: Node, k: Node) -> Scores:
+    scores = Scores.of(q, k, op.get("scale")).capped(op.get("softcap"))
+    if bias := op.optional(10):
+        valid(bias.rank == 4, "The bias has four axes.")
+        bias = graph.slice(bias, {3: range(min(bias.shape[3], k.shape[2]))})
+        padded = graph.pad(bias, [0] * 4, [0, 0, 0, k.shape[2] - bias.shape[3]])
+        scores = scores.then(Term.__add__, padded)
+    is_smooth = op.get("smooth_softmax", 0) > 0  # which is a sink of 0
+    return replace(
+        scores, sinks=op.optional(11) or (graph.const(np.zeros(1, FLOAT32)) if is_smooth else None)
+    )
 
 
 @bridge(
@@ -110,9 +125,7 @@ def group_query_attention(graph: Builder, op: Op) -> list[Node]:
         return graph.map(lambda x, key, last: apply("select", key <= last, x, 0.0), cache, *places)
 
     k, v = present(op.optional(3), k), present(op.optional(4), v)
-    scores = Scores.of(q, k, op.get("scale"))
-    if cap := op.get("softcap"):
-        scores = scores.then(lambda score: apply("tanh", score / cap) * cap)
+    scores = _scores(graph, op, q, k)
     window = op.get("local_window_size", -1)
     band = Band(ahead=0, behind=window - 1 if window >= 0 else None)
     if is_prompt:  # an item may be shorter than the prompt, and padded at its end

@@ -12,7 +12,7 @@ from mlu_bridges import graph as ops
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.placement import Placement
-from mlu_bridges.memory.views import memory_order
+from mlu_bridges.memory.views import arranged, canonical, memory_order
 from mlu_bridges.select.alternatives import PARTS
 from mlu_bridges.select.draft import Draft
 from mlu_sim.chip import Chip
@@ -28,8 +28,10 @@ _ZERO = Formula.of(lambda: 0.0, 0)
 _POWER = Formula.of(lambda score, peak: apply("exp", score - peak), 2)
 _EXP = Formula.of(lambda score: apply("exp", score), 1)
 _RESCALED = Formula.of(lambda block, earlier, shrink: block + earlier * shrink, 3)
+_WITH_SINK = Formula.of(lambda total, sink, peak: total + apply("exp", sink - peak), 3)
 _PRODUCT = Formula.of(operator.mul, 2)
 _FEWEST_BLOCKS = 2  # of keys in a part, each as tall as the array
+_TALLEST_TILE = 2  # of queries, in heights of the array
 _FEWEST_SHARING = 1024  # queries, and keys; with fewer, reading the keys again costs little
 
 
@@ -42,13 +44,13 @@ def attention_kernels(op: ops.Attention, placement: Placement, chip: Chip) -> li
     *batch, queries, _ = views[op.out].shape
     *shared, keys, _ = views[op.k].shape
     rows = math.prod(batch) * queries // math.prod(shared)  # that meet the same keys
-    busy = math.prod(shared) * ceil_div(rows, chip.matrix.rows)
-    parts = min(
-        chip.cores // busy, keys // max(_FEWEST_BLOCKS * chip.matrix.rows, chip.matrix.cols)
-    )
+    most_parts = keys // max(_FEWEST_BLOCKS * chip.matrix.rows, chip.matrix.cols)
+    # With few enough queries for one tile, no key has to be read twice.
+    tiles = {ceil_div(rows, height * chip.matrix.rows) for height in (1, _TALLEST_TILE)}
+    counts = {min(chip.cores // (math.prod(shared) * own), most_parts) for own in tiles}
     shares = chip.cores_per_cluster > 1 and rows >= _FEWEST_SHARING and keys >= _FEWEST_SHARING
     launches = [_Attention(op, placement).launches(shares)]
-    if parts > 1 and op.lookbehind is None:
+    for parts in sorted(own for own in counts if own > 1 and op.lookbehind is None):
         launches.append(_Attention(op, placement, parts).launches(shares=False))
     return launches
 
@@ -97,7 +99,7 @@ class _Attention:
             draft.axes[columns] = replace(draft.axes[columns], role="columns")
         stages, sums = (self._whole_rows if op.rounding else self._running_softmax)(draft, axes)
         if not axes.part:
-            stages.append(self._finish(draft, axes, sums))
+            stages += self._finish(draft, axes, sums)
             return [self._counted(draft.launch(stages, op.layer, op.ops))]
         draft.axes[PARTS] = replace(draft.axes[PARTS], in_parts=True)
         partials = [self._partial(width) for width in (1, 1, self.width)]
@@ -119,10 +121,19 @@ class _Attention:
         has_band = self.op.lookahead is not None or self.op.lookbehind is not None
         return heads[-1] if heads else None if has_band else axes.query
 
+    @property
+    def _values_are_keys(self) -> bool:
+        """Then one tile serves both products, as in latent attention."""
+        op, rank = self.op, len(self.batch_sizes)
+        keys = (canonical(self.views[name]) for name in (op.k, *op.k_scales))
+        values = (self.views[name] for name in (op.v, *op.v_scales))
+        turned = (canonical(arranged(own, [*range(rank), rank + 1, rank])) for own in values)
+        return op.k_widen == op.v_widen and list(keys) == list(turned)
+
     def _operands(self, draft: Draft, axes: _Axes, role: ir.Role) -> _Operands:
         op, views, batch, m = self.op, self.views, axes.batch, axes.query
         s = draft.axis("s", self.keys, role)
-        d = draft.axis("d", self.depth, "whole")
+        d = axes.value if self._values_are_keys else draft.axis("d", self.depth, "whole")
 
         widening: list[ir.Stage] = []
 
@@ -141,7 +152,9 @@ class _Attention:
 
         q = draft.tensor("q", views[op.q], [*batch, m, d])
         k = filter_("k", [op.k, *op.k_scales], op.k_widen, s, d)
-        v = filter_("v", [op.v, *op.v_scales], op.v_widen, axes.value, s)
+        v = k
+        if not self._values_are_keys:
+            v = filter_("v", [op.v, *op.v_scales], op.v_widen, axes.value, s)
         masks = (draft.tensor(f"mask{i}", views[n], [*batch, m, s]) for i, n in enumerate(op.masks))
         return _Operands(s, d, q, k, v, tuple(masks), widening)
 
@@ -214,11 +227,15 @@ class _Attention:
         edge = Variable(PARTS) * ((filled + (self.parts - 1)) // self.parts)
         return replace(keys, start=edge, stop=combine("min", edge, filled))
 
-    def _finish(self, draft: Draft, axes: _Axes, sums: _Sums) -> ir.Stage:
+    def _finish(self, draft: Draft, axes: _Axes, sums: _Sums) -> list[ir.Stage]:
         dims = [*axes.batch, axes.query, axes.value]
         extras = [draft.tensor(f"e{i}", self.views[n], dims) for i, n in enumerate(self.op.extras)]
         y = draft.tensor("y", self.views[self.op.out], dims)
-        return ir.Map(y, (sums.mixed, sums.total, *extras), self.op.finish)
+        finish = ir.Map(y, (sums.mixed, sums.total, *extras), self.op.finish)
+        if self.op.sinks is None:
+            return [finish]
+        sinks = draft.tensor("sinks", self.views[self.op.sinks], dims)
+        return [ir.Map(sums.total, (sums.total, sinks, sums.peak), _WITH_SINK), finish]
 
     def _partial(self, width: int) -> View:
         shape = (self.parts, *self.batch_sizes, self.queries, width)
@@ -241,7 +258,7 @@ class _Attention:
             ir.Map(shares, (parts.peak, sums.peak), _POWER),
             ir.Reduce(sums.total, (parts.total, shares), "add", _PRODUCT),
             ir.Reduce(sums.mixed, (parts.mixed, shares), "add", _PRODUCT),
-            self._finish(draft, axes, sums),
+            *self._finish(draft, axes, sums),
         ]
         return draft.launch(stages, self.op.layer, self.op.ops)
 
@@ -252,8 +269,12 @@ class _Attention:
             own for own in self.placement.graph.parameters if own.name in kernel.stops_by
         )
         pairs = self.queries * self.keys if op.pairs is None else op.pairs
-        macs = pairs * (math.prod(self.batch_sizes) * (self.depth + self.width))
-        is_plain = op.pairs is None and self.parts == 1 and not self.scores_twice
+        macs = pairs * (
+            math.prod(self.batch_sizes) * (self.depth + (op.useful_width or self.width))
+        )
+        is_plain = (
+            op.pairs is None and not op.useful_width and self.parts == 1 and not self.scores_twice
+        )
         return replace(
             launch,
             kernel=replace(kernel, parameters=shaping),
