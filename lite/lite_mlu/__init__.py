@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lite_mlu.fitting.fit import fit
     from lite_mlu.language.generation.estimate import estimate_generation, estimate_step
     from lite_mlu.language.generation.greedy import generate
+    from lite_mlu.language.registry import family
     from lite_mlu.loading import load
     from lite_mlu.model import Model, Result
     from lite_mlu.network.options import ImageInput
@@ -31,6 +32,7 @@ __all__ = [
     "compare",
     "estimate_generation",
     "estimate_step",
+    "family",
     "fit",
     "generate",
     "load",
@@ -43,6 +45,7 @@ _HOMES = {
     "bridge": "mlu_bridges.registry",
     "estimate_generation": "lite_mlu.language.generation.estimate",
     "estimate_step": "lite_mlu.language.generation.estimate",
+    "family": "lite_mlu.language.registry",
     "fit": "lite_mlu.fitting.fit",
     "generate": "lite_mlu.language.generation.greedy",
     "load": "lite_mlu.loading",

@@ -16,6 +16,7 @@ from lite_mlu.frontends.host_rules import read_host_rules, unmatched
 from lite_mlu.frontends.onnx_format import from_proto
 from lite_mlu.frontends.scale_table import read_scales
 from lite_mlu.host.runner import can_run
+from lite_mlu.language import hub
 from lite_mlu.model import Model
 from lite_mlu.network import Network
 from lite_mlu.network.ir import all_operators
@@ -55,6 +56,7 @@ def load(
     cache: str | None = None,
     sparsity: str | None = None,
     per_token: bool | None = None,
+    expert_skew: float | None = None,
     narrow_activations: bool | None = None,
     example_inputs: object = None,
 ) -> Model:
@@ -85,10 +87,12 @@ def load(
         "cache": cache,
         "sparsity": sparsity,
         "per_token": per_token,
+        "expert_skew": expert_skew,
     }
     options = saved.changed(**{key: value for key, value in chosen.items() if value is not None})
     loaded = from_network(network, options, shapes)
     if calibration is not None:
+        loaded = loaded.runnable
         if isinstance(calibration, str | os.PathLike):
             calibration = stream_feeds(Path(calibration), loaded.network.inputs, calibration_images)
         table = calibrate(loaded, calibration, calibration_method or DEFAULT_METHOD)
@@ -108,6 +112,8 @@ def read_with_options(model: object) -> tuple[Network, Options, dict[str, Shape]
         )
     elif archive.is_archive(Path(model)):
         return read_archive(Path(model))
+    elif name := hub.name_in(model):
+        network = hub.read_from_hub(name)
     else:
         network = read_model(Path(model))
     return network, Options(chip=load_chip(DEFAULT_CHIP)), {}

@@ -27,7 +27,7 @@ from lite_mlu.network.narrow_cache import with_narrow_cache
 from lite_mlu.network.options import Options
 from lite_mlu.planning.export import as_onnx
 from lite_mlu.planning.known import Known
-from lite_mlu.planning.plan import HostStep, Plan
+from lite_mlu.planning.plan import ChipStep, HostStep, Outcome, Plan
 from lite_mlu.planning.planner import NEEDS_CALIBRATION, Planner
 from lite_mlu.planning.precision.rounding import Recipe
 from lite_mlu.planning.steps import Step
@@ -55,6 +55,7 @@ class Model:
         self.original, self.options = network, options
         self.default_shapes = dict(default_shapes or {})
         precision = options.for_bridges(is_decoder=Decoder.of(network) is not None)
+        precision = replace(precision, has_weights=network.has_weights)
         recipe, wanted = Recipe.of(options, precision), precision.default
         if network.in_floats and wanted and not wanted.has_scales:
             recipe = replace(recipe, storage=None)  # its activations are in that format anyway
@@ -72,6 +73,7 @@ class Model:
             options.min_subgraph_size,
             techniques=options.techniques,
             recipe=recipe,
+            expert_skew=options.expert_skew,
         )
         self._planner = Planner(self.network, self.strategy)
 
@@ -106,15 +108,20 @@ class Model:
         """The same network and weights, with some of its `options` changed."""
         return Model(self.original, self.options.changed(**changes), self.default_shapes)
 
+    @property
+    def runnable(self) -> Model:
+        """Itself, or for a model of the hub one whose weights have been fetched."""
+        return self._fetched if self.original.with_weights else self
+
+    @cached_property
+    def _fetched(self) -> Model:
+        assert self.original.with_weights
+        return Model(self.original.with_weights(), self.options, self.default_shapes)
+
     def run(self, feeds: Mapping[str, Any]) -> Result:
         arrays = conform(self.network.inputs, feeds)
         shapes = {name: array.shape for name, array in arrays.items()}
-        with self._explaining(shapes):
-            self._planner.check_runnable()
-            step = self.step(shapes)
-            values, plans, _ = step.run_once(arrays) if step else self._planner.run(arrays)
-            if step:
-                self._planner.trim_host_memory(plans)
+        values, plans, _ = self.runnable.outcome(arrays)
         outputs = {}
         taken = set(map(id, arrays.values()))
         for label, name in self.network.outputs.items():
@@ -128,6 +135,17 @@ class Model:
             outputs[label] = value.copy() if shared else value
             taken.add(id(value))
         return Result(outputs, self.report_of(plans, shapes))
+
+    def outcome(self, arrays: Mapping[str, Array]) -> Outcome:
+        """Of a run on inputs that have their declared types, without its report."""
+        shapes = {name: array.shape for name, array in arrays.items()}
+        with self._explaining(shapes):
+            self._planner.check_runnable()
+            step = self.step(shapes)
+            outcome = step.run_once(arrays) if step else self._planner.run(arrays)
+            if step:
+                self._planner.trim_host_memory(outcome.plans)
+        return outcome
 
     def estimate(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Report:
         """The report that a run would give, without any arithmetic."""
@@ -164,7 +182,7 @@ class Model:
 
     def plans(self, feeds: Mapping[str, Any]) -> list[Plan]:
         """The steps of a run, in one plan more for each shape that depends on data."""
-        return self._planner.run(conform(self.network.inputs, feeds)).plans
+        return self.runnable._planner.run(conform(self.network.inputs, feeds)).plans
 
     def plan(
         self, shapes: Mapping[str, Sequence[int]] | None = None, or_part: bool = False
@@ -195,10 +213,10 @@ class Model:
         """Write a .lmlu file, with `shapes` as its defaults, or a quantized .onnx file for them."""
         self.check_calibrated()
         if Path(path).suffix.lower() == ".onnx":
-            self._export(Path(path), self.shapes(shapes))
+            self.runnable._export(Path(path), self.shapes(shapes))
             return
         defaults = self.shapes(shapes) if shapes else self.default_shapes
-        write_archive(Path(path), self.original, self.options, defaults)
+        write_archive(Path(path), self.runnable.original, self.options, defaults)
 
     def _export(self, path: Path, shapes: Mapping[str, Shape]) -> None:
         precision = self.strategy.precision
@@ -260,11 +278,20 @@ class Model:
             HostOp(op.name, op.type, reason, own.count, own.complete)
             for (op, reason), own in macs.items()
         ]
-        runs = Counter(build for plan in plans for build in plan.builds)
-        timings = [build.timing(plans[0].arguments).repeated(n) for build, n in runs.items()]
+        on_chip = ((plan, own) for plan in plans for own in plan.steps if isinstance(own, ChipStep))
+        runs = Counter((step.build, plan.readings.get(step, ())) for plan, step in on_chip)
+        timings = [
+            build.timing_of_a_run(plans[0].arguments, readings).repeated(count)
+            for (build, readings), count in runs.items()
+        ]
         users = {kind: name for plan in plans for kind, name in plan.users_converters.items()}
-        outlines = [build.outline for build in runs]
+        outlines = [build.outline for build, _ in runs]
         notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
+        if any(timing.assumes_tables for timing in timings):
+            skew = self.options.expert_skew
+            routing = f"routing of tokens to experts with a skew of {skew:g}"
+            routing = routing if skew else "uniform routing of tokens to experts"
+            notes.append(f"The estimate assumes {routing}.")
         context = self.describe(shapes)
         return Report(self.options.chip, timings, host_ops, context, users, outlines, notes)
 

@@ -154,3 +154,30 @@ def test_the_command_line_takes_them_and_shows_the_notes():
     flags = "--precision float8 --weights mxfp4 --cache float8 --sparsity 2:4 --context 50"
     outcome = lite_mlu_command("step", str(DECODERS / "llama"), *flags.split())
     assert "mlu370 has no float8" in outcome.out and "no mode for 2:4" in outcome.out
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "int8", "cache": "int8"},
+        {"precision": "float8", "weights": "int4", "cache": "float8"},
+        {"precision": "mxfp4"},
+        {"precision": "float32", "sparsity": "2:4", "weights": "int8"},
+    ],
+)
+def test_experts_and_other_attentions_take_each_format(kind, options):
+    """On a tiny chip all is tiled differently, so the two agree only if both are right."""
+    got, other = (
+        lite_mlu.generate(
+            lite_mlu.load(DECODERS / kind, overrides=ALL_FORMATS | sizes, **options),
+            PROMPT,
+            2,
+            True,
+        )
+        for sizes in ({}, {**TINY_CHIP, "nram_bytes": 16384, "wram_bytes": 8192})
+    )
+    assert_close(got.logits[:, 0], other.logits[:, 0], 0.1)
+    assert not got.report.step.host_ops
+    experts = (own for own in got.report.step.layers if ".experts." in own.name and own.macs)
+    assert {own.format for own in experts} == {options["precision"]}

@@ -12,6 +12,7 @@ import tokenizers
 from onnx import TensorProto
 
 import lite_mlu
+from lite_mlu.language.generation.estimate import decoder_of
 from support.commands import lite_mlu_command
 from support.decoders import DECODERS, changed
 from support.graphs import (
@@ -33,13 +34,13 @@ def expected(kind):
 
 
 def feeds_for(model, ids, outputs=None):
-    cache = {}
-    for spec in model.inputs[3:]:
-        empty = np.zeros((len(ids), spec.shape[1], 0, spec.shape[3]), spec.dtype)
-        cache[spec.name] = (
-            outputs[spec.name.replace("past_key_values", "present")] if outputs else empty
-        )
-    past = cache[spec.name].shape[2]
+    kept = decoder_of(model)
+    empty = kept.shapes(len(ids), past=0, new=1)
+    cache = {
+        name: outputs[present] if outputs else np.zeros(empty[name], kept.inputs[name].dtype)
+        for name, present in (kept.cache | kept.states).items()
+    }
+    past = cache[next(iter(kept.cache))].shape[2]
     places = np.tile(np.arange(past, past + ids.shape[1]), (len(ids), 1))
     mask = np.ones((len(ids), past + ids.shape[1]), np.int64)
     return {"input_ids": ids, "attention_mask": mask, "position_ids": places} | cache
@@ -60,8 +61,31 @@ def test_tokens(kind, overrides):
     model = lite_mlu.load(DECODERS / kind, overrides=overrides, precision="float32")
     result = lite_mlu.generate(model, expected(kind)["prompt"], new_tokens=9)
     np.testing.assert_array_equal(result.tokens, expected(kind)["tokens"])
-    assert overrides or model.builds == 2  # the prompt, and one for all steps
-    assert result.report.to_dict() == lite_mlu.estimate_generation(model, 7, 9, batch=2).to_dict()
+    restarts = bool(model.network.restarts_after)
+    assert overrides or model.builds == 2 + restarts  # the prompt, and one for all steps
+    estimate = lite_mlu.estimate_generation(model, 7, 9, batch=2)
+    if not any("routing" in note for note in estimate.notes):
+        assert result.report.to_dict() == estimate.to_dict()
+    assert result.report.prompt.macs == estimate.prompt.macs and not result.report.notes
+
+
+@pytest.mark.parametrize("kind", ["mistral", "qwen3_next", "gpt_oss", "deepseek_v3", "gpt2"])
+def test_prompts_of_a_batch_may_differ_in_length(kind):
+    model = lite_mlu.load(DECODERS / kind, precision="float32")
+    prompt, tokens = expected(kind)["prompt"], expected(kind)["tokens"]
+    got = lite_mlu.generate(model, [prompt[0], [*prompt[1], *tokens[1, :4]]], 5).tokens
+    np.testing.assert_array_equal(got, [tokens[0, :5], tokens[1, 4:]])
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "deepseek_v2", "gpt_oss"])
+def test_a_long_prompt_gives_the_same_at_once_in_parts_and_on_the_host(kind):
+    model = lite_mlu.load(DECODERS / kind, precision="float32")
+    ids, outputs = np.random.default_rng(0).integers(0, 50, (2, 300)), None
+    whole = model.run(feeds_for(model, ids)).outputs["logits"]
+    for part in np.split(ids, [70, 71, 73, 299], 1):
+        outputs = model.run(feeds_for(model, part, outputs)).outputs
+    assert_close(outputs["logits"], whole, 1e-4)
+    assert_close(model.host_twin().run(feeds_for(model, ids)).values["logits"], whole, 1e-4)
 
 
 def test_a_users_own_loop_is_not_built_for_each_token():
@@ -116,9 +140,11 @@ def test_a_configuration_alone_estimates_but_does_not_run(tmp_path):
         ({"attention_chunk_size": 8}, "attention_chunk_size = 8"),
         ({"sliding_window": 4}, "sliding_window = 4"),
         ({"rope_interleaved": True}, "rope_interleaved = true"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling 'yarn'"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "rope scaling 'axial'"),
+        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "version"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"num_key_value_heads": 3}, "do not form groups"),
         ({"hidden_size": "wide"}, "hidden_size"),
@@ -203,7 +229,7 @@ def test_a_missing_shard_and_a_damaged_file_are_named(tmp_path):
         lite_mlu.load(folder)
 
 
-@pytest.mark.parametrize("prompt", [[], [[]], [1, 2], [[1], [2, 3]], [[0.5]], [[-1]], [[50]]])
+@pytest.mark.parametrize("prompt", [[], [[]], [1, 2], [[1], []], [[0.5]], [[-1]], [[50]]])
 def test_bad_prompts(prompt):
     with pytest.raises(lite_mlu.Error, match=r"prompt|out of range"):
         lite_mlu.generate(lite_mlu.load(DECODERS / "qwen2"), prompt)

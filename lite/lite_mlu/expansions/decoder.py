@@ -19,19 +19,26 @@ def attention(g: Emitter, op: Call) -> Value:
 
     grouped = g("Reshape", q, [batch, shared, heads // shared, queries, width])
     columns = g("Transpose", g("Unsqueeze", k, [2]), perm=[0, 1, 2, 4, 3])
-    scores = g("Mul", g("MatMul", grouped, columns), width**-0.5)
+    scores = g("Mul", g("MatMul", grouped, columns), op.get("scale") or width**-0.5)
+    if cap := op.get("cap"):
+        scores = g("Mul", g("Tanh", g("Div", scores, cap)), cap)
     kept = g("Cast", g("Reshape", op[3], [batch, 1, 1, 1, keys]), to=BOOL)
     scores = g("Where", kept, scores, np.array(np.finfo(FLOAT32).min))
-    key_places = op.optional(4) or g.const(np.arange(keys))
-    query_places = op.optional(5) or g.const(np.arange(keys - queries, keys)[:, None])
+    key_places = op.optional(5) or g.const(np.arange(keys))
+    query_places = op.optional(6) or g.const(np.arange(keys - queries, keys)[:, None])
     visible = g("LessOrEqual", key_places, query_places)
     if window := op.get("window"):
         visible = g("And", visible, g("Greater", key_places, g("Sub", query_places, window)))
     if op.get("is_causal"):
         scores = g("Where", visible, scores, np.array(-np.inf, FLOAT32))
-    mixed = g("MatMul", g("Softmax", scores, axis=-1), g("Unsqueeze", v, [2]))
-    by_token = g("Transpose", g("Reshape", g("CastLike", mixed, op[2]), q.shape), perm=[0, 2, 1, 3])
-    return g("Reshape", by_token, [batch, queries, heads * width])
+    if sinks := op.optional(4):
+        sinks = g("Reshape", g("Cast", sinks, to=FLOAT32), [shared, heads // shared, 1, 1])
+        scores = g("Concat", scores, g("Expand", sinks, [*scores.shape[:-1], 1]), axis=-1)
+    weights = g("Slice", g("Softmax", scores, axis=-1), [0], [keys], [-1])
+    width = op.get("value_width") or v.shape[3]
+    mixed = g("MatMul", weights, g("Unsqueeze", g("Slice", v, [0], [width], [-1]), [2]))
+    by_head = g("Reshape", g("CastLike", mixed, op[2]), [batch, heads, queries, width])
+    return g("Reshape", g("Transpose", by_head, perm=[0, 2, 1, 3]), [batch, queries, heads * width])
 
 
 @expands(ROUND_ROWS)

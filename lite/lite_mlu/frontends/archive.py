@@ -43,6 +43,7 @@ class _Manifest(BaseModel):
             "model.nb",
             "config.json",
             "model.safetensors",
+            "tensor_types.json",
         ]
     ]
     options: Options

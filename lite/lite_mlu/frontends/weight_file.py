@@ -49,7 +49,7 @@ class WeightFile:
         return data
 
     def constant(self, start: int, dtype: DType, shape: Shape) -> Constant:
-        return Constant.deferred(dtype, shape, functools.partial(self._array, start, dtype, shape))
+        return Constant.deferred(dtype, shape, functools.partial(self.array, start, dtype, shape))
 
-    def _array(self, start: int, dtype: DType, shape: Shape) -> Array:
+    def array(self, start: int, dtype: DType, shape: Shape) -> Array:
         return self.read(start, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lite_mlu.frontends.raw import read_bytes
-from lite_mlu.language.checkpoint import Checkpoint
-from lite_mlu.language.families import family_of
+from lite_mlu.language.registry import family_of
+from lite_mlu.language.weights.checkpoint import Checkpoint
+from lite_mlu.language.weights.quantized import read_quantization
 from lite_mlu.language.writer import Writer
 from lite_mlu.network import Network
 from mlu_sim.dtypes import STORED, DType
@@ -18,37 +19,39 @@ from mlu_sim.files import read_text, reading
 CONFIG_FILE = "config.json"
 
 
-def read_folder(folder: Path) -> Network:
+def read_folder(folder: Path, reads_tensors: bool = True) -> Network:
     """In the type that its configuration names. `in_floats` gives it in another."""
     path = folder / CONFIG_FILE
     given = _read_json(path)
     try:
         settings = family_of(given).read(given)
-        model = settings.model()
+        model, quantization = settings.model(), settings.quantization
     except Error as fault:
         raise Error(f"{path}: {fault}") from None
-    checkpoint = Checkpoint(folder, STORED[settings.dtype])
-    files = functools.partial(_files, read_bytes(path), checkpoint)
+    checkpoint = Checkpoint(folder, STORED[settings.dtype], reads_tensors)
+    config = {CONFIG_FILE: read_bytes(path)}
 
     @functools.cache
     def in_floats(dtype: DType) -> Network:
-        writer = Writer(checkpoint, dtype)
+        writer = Writer(checkpoint, dtype, quantization)
         model.write(writer)
-        return writer.network(str(folder), files)
+        network = writer.network(str(folder), lambda: config | checkpoint.files())
+        return replace(network, restarts_after=model.restarts_after)
 
-    return replace(in_floats(STORED[settings.dtype]), in_floats=in_floats)
+    network = in_floats(STORED[settings.dtype])
+    return replace(network, in_floats=in_floats, outline=lambda: config | checkpoint.outline())
 
 
 def drop_unknown_settings(path: Path) -> None:
     given = _read_json(path)
     unknown = family_of(given).unknown_keys(given)
+    try:
+        read_quantization(dict(given.get("quantization_config") or {}))
+    except Error:
+        unknown.append("quantization_config")
     path.write_text(json.dumps({key: given[key] for key in given if key not in unknown}))
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     with reading(path, "a model's configuration", ValueError, TypeError):
         return dict(json.loads(read_text(path)))
-
-
-def _files(config: bytes, checkpoint: Checkpoint) -> dict[str, bytes]:
-    return {CONFIG_FILE: config, **checkpoint.files()}

@@ -10,7 +10,11 @@ from mlu_sim.dtypes import Shape
 
 IDS, MASK, POSITIONS, LOGITS = "input_ids", "attention_mask", "position_ids", "logits"
 PAST, PRESENT = "past_key_values.", "present."
-DECODER_ATTENTION = "lite.Attention"  # the operator that the families emit
+PAST_STATE, PRESENT_STATE = "past_state.", "present_state."  # which do not grow
+# Operators that the families emit.
+DECODER_ATTENTION, LATENT_ATTENTION = "lite.Attention", "lite.LatentAttention"
+ROUTER, DISPATCH, COMBINE = "lite.Router", "lite.Dispatch", "lite.Combine"
+EXPERT_MATMUL = "lite.ExpertMatMul"
 ROUND_ROWS, WIDEN_ROWS = "lite.RoundRows", "lite.WidenRows"  # to a narrow cache and back
 JOIN_CODES = "lite.Concat"  # ONNX's own does not take float8
 TOKEN_AXIS = 2  # of an entry of the cache: [batch, head, token, width]
@@ -20,6 +24,7 @@ TOKEN_AXIS = 2  # of an entry of the cache: [batch, head, token, width]
 class Decoder:
     inputs: Mapping[str, Input]
     cache: Mapping[str, str]  # for each past, its present
+    states: Mapping[str, str]  # likewise, for those of a fixed size
 
     @staticmethod
     def of(network: Network) -> Decoder | None:
@@ -27,19 +32,22 @@ class Decoder:
         cache = {
             name: PRESENT + name.removeprefix(PAST) for name in inputs if name.startswith(PAST)
         }
-        known = {IDS, MASK} <= inputs.keys() - cache.keys() <= {IDS, MASK, POSITIONS}
-        gives = {LOGITS, *cache.values()} <= network.outputs.keys()
+        fixed = (name for name in inputs if name.startswith(PAST_STATE))
+        states = {name: PRESENT_STATE + name.removeprefix(PAST_STATE) for name in fixed}
+        known = {IDS, MASK} <= inputs.keys() - {*cache, *states} <= {IDS, MASK, POSITIONS}
+        gives = {LOGITS, *cache.values(), *states.values()} <= network.outputs.keys()
         ranked = all(len(inputs[name].shape or ()) == 4 for name in cache)
         if not (cache and known and gives and ranked):
             return None
         lengths = [(inputs[name].shape or ())[TOKEN_AXIS] for name in cache]
         grows = not any(isinstance(length, int) for length in lengths)
-        return Decoder(inputs, cache) if grows else None
+        return Decoder(inputs, cache, states) if grows else None
 
     @property
     def open_size(self) -> str | None:
         """An entry of the cache whose number of heads or width the model leaves open."""
-        sizes = ((name, (self.inputs[name].shape or ())[1::2]) for name in self.cache)
+        sizes = [(name, (self.inputs[name].shape or ())[1::2]) for name in self.cache]
+        sizes += [(name, (self.inputs[name].shape or (None,) * 2)[1:]) for name in self.states]
         return next((name for name, own in sizes if not all(isinstance(n, int) for n in own)), None)
 
     def shapes(self, batch: int, past: int, new: int) -> dict[str, Shape]:
@@ -52,4 +60,6 @@ class Decoder:
             _, heads, _, width = self.inputs[name].shape or ()
             assert isinstance(heads, int) and isinstance(width, int)
             shapes[name] = (batch, heads, past, width)
+        for name in self.states:
+            shapes[name] = (batch, *(int(n or 0) for n in (self.inputs[name].shape or ())[1:]))
         return {name: shapes[name] for name in self.inputs}

@@ -107,6 +107,11 @@ class Network:
     has_weights: bool = True  # without them, its constants only stand in for an estimate
     # If its file leaves the type of its inputs and activations to the user: with that type.
     in_floats: Callable[[DType], Network] | None = None
+    # Files from which the same network loads without its weights, if its format has such.
+    outline: Callable[[], dict[str, bytes]] | None = None
+    with_weights: Callable[[], Network] | None = None  # if they have yet to be fetched
+    # Of a decoder: once a text outgrows so many tokens, its cache has to be computed afresh.
+    restarts_after: int | None = None
 
 
 def checked(network: Network) -> Network:

@@ -124,6 +124,7 @@ class Options(_Record):
     weights: Annotated[str, _one_for(Use.WEIGHTS)] = MODELS_OWN
     cache: Annotated[str, _one_for(Use.CACHE)] = MODELS_OWN
     sparsity: Literal["model", "2:4"] = "model"
+    expert_skew: float = Field(default=0, ge=0, le=16)  # that an estimate assumes
     per_token: bool | None = None  # None: only for a decoder that has no scale table
 
     @property

@@ -18,8 +18,7 @@ def check_whole(whole: Graph, parts: Sequence[Subgraph | HostCall], turns: Seque
     homes = {pair for n, part in enumerate(subgraphs) for pair in _blocks_in(part, n, whole)}
     left = {op.block for part in subgraphs for op in part.operators if isinstance(op, ops.Leave)}
     leaking = {name for part in subgraphs for name in part.outputs if name in members}
-    loops = (op for op in whole.operators if isinstance(op, ops.Enter) and op.out in members)
-    is_whole = len(homes) == len(left) == len(turns) and not any(loops)
+    is_whole = len(homes) == len(left) == len(turns)
     if not (is_whole and len(leaking) == len(given) and leaking == set(given)):
         raise NotRepeatable
 

@@ -7,7 +7,7 @@ from mlu_bridges.compile import Compiler
 from mlu_bridges.graph import Graph
 from mlu_bridges.outline import Outline
 from mlu_sim.dtypes import Array
-from mlu_sim.execution import Executable
+from mlu_sim.execution import Executable, Ran, Readings
 from mlu_sim.timing import Timing, measure
 from mlu_sim.verifier import verify
 
@@ -36,13 +36,16 @@ class Build:
             self._latest = latest
         return latest
 
-    def run(
-        self, inputs: Mapping[str, Array], arguments: Mapping[str, int] = {}
-    ) -> dict[str, Array]:
+    def timing_of_a_run(self, arguments: Mapping[str, int], readings: Readings) -> Timing:
+        """With the routing that the run has met, if it has experts."""
+        assumed = self.timing(arguments)
+        return measure(assumed.verified, like=assumed, readings=readings) if readings else assumed
+
+    def run(self, inputs: Mapping[str, Array], arguments: Mapping[str, int] = {}) -> Ran:
         with self._lock:
             executable = self._executable or Executable(self.timing(arguments).verified)
             self._executable = executable
-        return executable.run(inputs, arguments=arguments)
+        return executable.run_noting(inputs, arguments=arguments)
 
     @property
     def host_bytes(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,6 +23,7 @@ from mlu_bridges.graph.constants import Constant
 from mlu_sim import limits
 from mlu_sim.dtypes import INT64
 from mlu_sim.errors import Error
+from mlu_sim.execution import Readings
 
 # A constant, or the label under which a run keeps a value.
 Slot: TypeAlias = Constant | str
@@ -141,6 +142,7 @@ class Plan:
     padded: Mapping[str, Padded] = field(default_factory=dict)  # of the results
     notes: Sequence[str] = ()  # where it departs from the formats that were asked for
     arguments: Mapping[str, int] = field(default_factory=dict)  # for its programs' parameters
+    readings: Mapping[ChipStep, Readings] = field(default_factory=dict)  # if a run has taken it
 
     @property
     def builds(self) -> list[Build]:
@@ -165,12 +167,13 @@ class Plan:
         return expiring
 
     def run(self, feeds: Mapping[str, Any]) -> Outcome:
-        taken = [self]
+        taken, readings = [self], {}
         values = dict(feeds)
         for step, expiring in zip(self.steps, self._expiring, strict=True):
             match step:
                 case ChipStep():
-                    values |= step.build.run(values, self.arguments)
+                    outputs, readings[step] = step.build.run(values, self.arguments)
+                    values |= outputs
                 case LoopStep():
                     values |= step.run(values, taken)
                 case HostStep():
@@ -181,6 +184,8 @@ class Plan:
         watched = {
             site: [_fetch(slot, values) for slot in slots] for site, slots in self.watched.items()
         }
+        if any(readings.values()):
+            taken[0] = replace(self, readings=readings)
         return Outcome(results, taken, watched)
 
 

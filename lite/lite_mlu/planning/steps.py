@@ -71,7 +71,7 @@ class Step:
 
     def states(self, pasts: Mapping[str, Array]) -> Arrays:
         """The cache as the card holds it. Its padding is zero."""
-        states = {}
+        states = {name: pasts[name] for name in self.decoder.states}
         for name in self.decoder.cache:
             given, window = pasts[name], self._window(name)
             batch, heads, past, width = given.shape
@@ -97,6 +97,7 @@ class Step:
         for name, present in cache.items():
             if present not in kept:
                 states[name][:, :, : mask.shape[1]] = values[self.outputs[present]]
+        states |= {name: values[self.outputs[own]] for name, own in self.decoder.states.items()}
         return outcome
 
     def run_once(self, feeds: Mapping[str, Array]) -> Outcome:

@@ -84,6 +84,7 @@ def _is_numeric(value: object) -> bool:
 
 def compare(model: Model, feeds: Mapping[str, Any]) -> Comparison:
     """The reference is the model on the host, with its quantizers' rounding taken out."""
+    model = model.runnable
     arrays = conform(model.network.inputs, feeds)
     network = model.network
     taps = frozenset(name for op in network.operators for name in op.outputs if name)

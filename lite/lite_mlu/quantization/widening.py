@@ -77,6 +77,7 @@ def widen(model: Model, batches: Iterable[Mapping[str, Any]], max_error: float) 
     """The model with enough layers widened to keep each output within a relative L2 error."""
     if not max_error > 0:
         raise Error(f"The bound on the error is {max_error}; it must be positive.")
+    model = model.runnable
     judge = _Judge(model, batches)
     options = model.options
     best = before = judge(options.layer_precision)

@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from lite_mlu.network.decoder import PAST_STATE, PRESENT_STATE
 from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.layers import WIDENING_BOUNDS_IT, Layer, layers_of
 from lite_mlu.reports.units import scaled
@@ -41,7 +42,7 @@ class Report(ShownAsPage):
     context: Mapping[str, Any] | None = None  # the model, the shapes and the options
     users_converters: Mapping[str, str] = field(default_factory=dict)  # by operator type
     outlines: Sequence[Outline] = ()  # one for each subgraph, unless it is bare assembly
-    format_notes: Sequence[str] = ()  # where the products depart from what the options ask
+    remarks: Sequence[str] = ()  # where it departs from the options, and what it assumes
     keeps_cache: bool = False  # on the card, so that it does not cross the link
 
     def __repr__(self) -> str:
@@ -96,6 +97,8 @@ class Report(ShownAsPage):
             program = timing.verified.program
             cache = [buffer for buffer in program.outputs if buffer.kept and not self.keeps_cache]
             for buffer in (*crossing(program), *cache):
+                if self.keeps_cache and buffer.name.startswith((PAST_STATE, PRESENT_STATE)):
+                    continue
                 once = fixed + program.useful_bytes(buffer) / self.chip.link.bytes_per_second
                 seconds.append(timing.launches * once)
         return math.fsum(seconds)
@@ -135,12 +138,12 @@ class Report(ShownAsPage):
         """What was refused or widened, and any guess about the chip that the cycles hang on."""
         matrix = self.chip.matrix
         if matrix.states_widening or all(own.reason != WIDENING_BOUNDS_IT for own in self._layers):
-            return list(self.format_notes)
+            return list(self.remarks)
         guess = (
             "Widening narrow operands bounds some layers, at an assumed rate: the chip does not "
             f"state matrix.widened_per_cycle, which is {matrix.widened_per_cycle:g} by default."
         )
-        return [*self.format_notes, guess]
+        return [*self.remarks, guess]
 
     @property
     def _lack_of_room(self) -> str | None:

@@ -38,7 +38,7 @@ class GenerationReport(ShownAsPage):
 
     @property
     def notes(self) -> list[str]:
-        return list(dict.fromkeys([*self.prompt.format_notes, *self.step.notes]))
+        return list(dict.fromkeys([*self.prompt.remarks, *self.step.notes]))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -103,7 +103,10 @@ def cache_bytes(decoder: Decoder, batch: int, context: int) -> int:
         spec = decoder.inputs[name]
         one_token = math.prod(shapes[name]) * spec.dtype.itemsize
         total += one_token * min(context, spec.window or context)
-    return total
+    states = (
+        math.prod(shapes[name]) * decoder.inputs[name].dtype.itemsize for name in decoder.states
+    )
+    return total + sum(states)
 
 
 def last_context(prompt_tokens: int, new_tokens: int) -> int:

@@ -2,8 +2,15 @@
 
 import numpy as np
 
-from lite_mlu.expansions.emitter import Value, Values
-from lite_mlu.network.decoder import DECODER_ATTENTION, JOIN_CODES, TOKEN_AXIS, WIDEN_ROWS
+from lite_mlu.expansions.emitter import Call, Value, Values
+from lite_mlu.expansions.latent import absorbed, is_better_absorbed
+from lite_mlu.network.decoder import (
+    DECODER_ATTENTION,
+    JOIN_CODES,
+    LATENT_ATTENTION,
+    TOKEN_AXIS,
+    WIDEN_ROWS,
+)
 from lite_mlu.planning.bounded.growth import Padded, Ring, Sloped, Visit, rule, shown
 from mlu_sim.dtypes import INT32
 from mlu_sim.isa.index import Index, combine, maximum
@@ -41,7 +48,7 @@ def widened(visit: Visit) -> Values:
 @rule(DECODER_ATTENTION)
 def attention(visit: Visit) -> Values:
     """It hides keys by their places in the text, so it needs no other mask for the padding."""
-    q, k, v, mask = visit.given
+    q, k, v, mask = (visit[position] for position in range(4))
     g, bounds, ring = visit.g, visit.bounds, visit.growth(k)
     shown(visit.growth(v) == ring and not visit.growth(q))
     new, window = bounds.new, visit.node.attributes["window"]
@@ -63,8 +70,17 @@ def attention(visit: Visit) -> Values:
         visited["pairs"] = (
             _pairs(bounds.past, new, window) if is_causal else (bounds.past + new) * new
         )
-    operands = [q, *map(visit.plain, (k, v)), mask, keys, queries]
-    return [g(DECODER_ATTENTION, *operands, window=window, is_causal=True, visited=visited)]
+    operands = [q, *map(visit.plain, (k, v)), mask, visit.optional(4), keys, queries]
+    settings = {**visit.node.attributes, "is_causal": True, "visited": visited}
+    return [g(DECODER_ATTENTION, *operands, **settings)]
+
+
+@rule(LATENT_ATTENTION)
+def latent_attention(visit: Visit) -> Values:
+    """Only its absorbed form leaves the cache to attention alone."""
+    call = Call(LATENT_ATTENTION, visit.inputs, visit.node.attributes)
+    shown(is_better_absorbed(call))
+    return [absorbed(visit.g, call)]
 
 
 def _places_in(visit: Visit, ring: Ring) -> Value:
@@ -90,7 +106,7 @@ def group_query_attention(visit: Visit) -> Values:
     """Its lengths say where each item ends, so a longer cache changes nothing."""
     growing = {position: visit.growth(value) for position, value in enumerate(visit.inputs)}
     growing = {position: growth for position, growth in growing.items() if growth}
-    shown(visit.is_on_chip and growing.keys() - {5, 9} == {3, 4, 6})
+    shown(visit.is_on_chip and growing.keys() - {5, 9} == {3, 4, 6} and not visit.optional(10))
     shown(growing[3] == growing[4] == Padded(TOKEN_AXIS))
     total = growing[6]
     shown(isinstance(total, Sloped) and total.slopes.item() == 1)

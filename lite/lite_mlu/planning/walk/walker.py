@@ -55,6 +55,7 @@ class Strategy:
     held_back: Callable[[SourceOp], str | None] = lambda op: None  # why it must be on the host
     min_subgraph_size: int = 1
     techniques: Techniques = field(default=Techniques(), kw_only=True)
+    expert_skew: float = field(default=0, kw_only=True)
     recipe: Recipe = field(default_factory=Recipe, kw_only=True)
     # Whether each value that decides a branch or a size gets a plan. If not, the host takes over.
     waits: bool = field(default=True, kw_only=True)
@@ -93,7 +94,9 @@ class Walk:
         self._known = known
         self.turns: list[Turn] = []
         self.strategy = strategy
-        self.builder = Builder(strategy.chip, strategy.precision, strategy.techniques)
+        self.builder = Builder(
+            strategy.chip, strategy.precision, strategy.techniques, strategy.expert_skew
+        )
         pending = _with_blocks(operators, blocks)
         unread = _only_stacked(pending) - set(wanted) if blocks else set()
         self.values = {
