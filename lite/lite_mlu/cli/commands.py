@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_MODEL_HELP = "An ONNX, Paddle or .lmlu file, a Paddle or Hugging Face folder, or a Paddle prefix."
+_MODEL_HELP = "An ONNX, Paddle or .lmlu file, a model's folder or prefix, or a name on the hub."
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 OutputFile = Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Write the outputs.")]
 
@@ -161,6 +161,9 @@ def generate(
     chip: ChipFlags,
     how: CompileFlags,
     prompt: Annotated[str | None, typer.Option(help="The text to continue.")] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put it in the model's chat template.")
+    ] = False,
     prompt_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Only estimate, for a prompt this long.")
     ] = None,
@@ -174,15 +177,20 @@ def generate(
 ) -> None:
     """Generate text with a language model, or estimate how fast the chip would."""
     from lite_mlu.cli import generation, job
+    from lite_mlu.language.generation.estimate import estimate_generation
 
     if (prompt is None) == (prompt_tokens is None):
         raise typer.BadParameter("Give either it or --prompt-tokens.", param_hint="--prompt")
     if prompt is not None and batch > 1:
         raise typer.BadParameter("It goes with --prompt-tokens.", param_hint="--batch")
+    if chat and prompt is None:
+        raise typer.BadParameter("It goes with --prompt.", param_hint="--chat")
     work = job.Job(path, chip, how, InputFlags(), [json, html])
-    if prompt is not None:
-        prompt_tokens, new_tokens = generation.write_on(work, prompt, new_tokens, tokenizer)
-    generation.report(work, prompt_tokens or 0, new_tokens, batch, json, html)
+    if prompt is None:
+        report = estimate_generation(work.model, prompt_tokens or 0, new_tokens, batch)
+    else:
+        report = generation.write_on(work, prompt, new_tokens, tokenizer, chat)
+    generation.show(work, report, json, html)
 
 
 @app.command()

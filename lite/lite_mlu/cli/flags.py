@@ -100,6 +100,12 @@ class CompileFlags:
         list[str] | None,
         _chip("--without", "TECHNIQUE", f"Leave out one of: {', '.join(get_args(Technique))}."),
     ] = None
+    expert_skew: Annotated[
+        float | None,
+        _chip(
+            "--expert-skew", "S", "An estimate's n-th expert gets n ** -S of the first's tokens."
+        ),
+    ] = None
     min_subgraph_size: Annotated[
         int | None, _chip("--min-subgraph-size", "N", "Leave smaller subgraphs to the host.", min=1)
     ] = None

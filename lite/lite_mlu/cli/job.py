@@ -111,6 +111,7 @@ class Job:
             cache=how.cache,
             sparsity=how.sparsity,
             per_token=how.per_token,
+            expert_skew=how.expert_skew,
             narrow_activations=False if how.wide_activations else None,
             grouping=False if how.no_grouping else None,
             without=how.without or None,

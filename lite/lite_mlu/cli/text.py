@@ -57,8 +57,9 @@ class Tokenizer:
         self._is_compiled = hasattr(tokenizer, "compile")
         self._tokenizer = tokenizer.compile() if self._is_compiled else tokenizer
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text).ids)
+    def encode(self, text: str, adds_marks: bool = True) -> list[int]:
+        """The marks are special tokens, such as that for the start of a text."""
+        return list(self._tokenizer.encode(text, add_special_tokens=adds_marks).ids)
 
     def continuing(self, prompt: list[int]) -> Callable[[int], str]:
         """Gives the text that each further token adds. Part of a character adds none yet."""

@@ -26,8 +26,8 @@ from mlu_sim.errors import Error, suggestion
 
 MOST_POINTS = 100_000
 STEP_KEYS = ("context", "new_tokens", "prompt_tokens")
-_FORMAT_KEYS = ("precision", "weights", "cache", "sparsity", "per_token")
-_MODEL_KEYS = ("batch", *STEP_KEYS, *_FORMAT_KEYS, "chip")
+_OPTION_KEYS = ("precision", "weights", "cache", "sparsity", "per_token", "expert_skew")
+_MODEL_KEYS = ("batch", *STEP_KEYS, *_OPTION_KEYS, "chip")
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def evaluate(point: Point, model: Model) -> Row:
     overrides = {key: value for key, value in settings.items() if key not in _MODEL_KEYS}
     try:
         chip = load_chip(point.chip or model.options.chip, overrides)
-        formats = {key: settings[key] for key in _FORMAT_KEYS if key in settings}
+        formats = {key: settings[key] for key in _OPTION_KEYS if key in settings}
         varied = model.with_options(chip=chip, **formats)
         shapes = with_batch(varied.shapes(), settings.get("batch"))
         batch = next((shape[0] for shape in shapes.values() if shape), 1) or 1

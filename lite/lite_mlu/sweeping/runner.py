@@ -10,12 +10,14 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lite_mlu.frontends.archive import write_archive
+from lite_mlu.language.registry import users_families
 from lite_mlu.model import Model
+from lite_mlu.reading import read_archive
 from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.report import REPORT_VERSION
 from lite_mlu.sweeping.journal import Journal
@@ -102,7 +104,7 @@ def sweep(
     model = Model(model.original, model.options, model.shapes(shapes))
     if csv_file:
         check_not_a_source(Path(csv_file))
-    archive = _archived(model)
+    model, archive = _to_be_sent(model)
     fingerprint = hashlib.sha256(archive + code_digest(*_PACKAGES)).hexdigest()[:24]
     done = Journal(Path(journal) if journal else None, fingerprint)
     pending = [point for point in points if point.key not in done.rows]
@@ -125,11 +127,17 @@ def sweep(
     return result
 
 
-def _archived(model: Model) -> bytes:
+def _to_be_sent(model: Model) -> tuple[Model, bytes]:
+    """As the workers will have it, and as a .lmlu file. A checkpoint goes without its weights."""
+    network, options = model.original, model.options
+    outline = None if options.scales or options.roundings else network.outline
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.lmlu")
-        write_archive(path, model.original, model.options, model.default_shapes)
-        return path.read_bytes()
+        sent = replace(network, files=outline or network.files)
+        write_archive(path, sent, options, model.default_shapes)
+        if outline:
+            network = replace(read_archive(path)[0], source=network.source)
+        return Model(network, options, model.default_shapes), path.read_bytes()
 
 
 def _evaluated(
@@ -148,7 +156,10 @@ def _evaluated(
 
 
 def _converters_of_this_process() -> list[str]:
-    """The users' converters that another process would not find."""
+    """The users' converters and families that another process would not find."""
     installed = {entry.module for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
-    users = (bridge for bridge in converters().values() if not bridge.is_built_in)
-    return [bridge.name for bridge in users if bridge.converter.__module__ not in installed]
+    users = {
+        own.name: own.converter.__module__ for own in converters().values() if not own.is_built_in
+    }
+    users |= {own.__qualname__: own.__module__ for own in users_families()}
+    return [name for name, module in users.items() if module not in installed]
