@@ -141,7 +141,8 @@ def _estimate_decoder(config: dict[str, Any], weights: str, prompt: int) -> tupl
 def decoders(_: Path) -> Table:
     """From a config.json to the cycles of a prompt and of a token."""
     yield "Model", "Weights", "Prompt", "Time", "Peak memory"
-    small = json.loads((HERE.parent / "models" / "llama-8b" / "config.json").read_text())
+    configs = (HERE.parent / "models" / own / "config.json" for own in ("llama-8b", "deepseek-v3"))
+    small, mixture = (json.loads(path.read_text()) for path in configs)
     large = small | {"hidden_size": 8192, "intermediate_size": 28672}
     large |= {"num_hidden_layers": 80, "num_attention_heads": 64}
     largest = small | {"hidden_size": 16384, "intermediate_size": 53248}
@@ -152,6 +153,7 @@ def decoders(_: Path) -> Table:
         ("8B", small, "model", 131072),
         ("70B", large, "int4", 1024),
         ("405B", largest, "model", 4096),
+        ("DeepSeek-V3", mixture, "model", 4096),
     ]
     for name, config, weights, prompt in points:
         taken, megabytes = in_a_new_process(_estimate_decoder, config, weights, prompt)

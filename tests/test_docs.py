@@ -7,12 +7,15 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import pytest
 import typer.main
 
 import lite_mlu
 from lite_mlu.cli.commands import app
+from lite_mlu.cli.flags import CompileFlags
+from lite_mlu.language.registry import families
 from lite_mlu.support import operators_page
 from mlu_sim import isa
 from mlu_sim.chip import KEYS
@@ -87,6 +90,14 @@ def test_the_operators_page_is_current():
     assert text_of("operators.md") == operators_page()
 
 
+def test_the_families_are_those_of_the_registry():
+    rows = re.findall(r"^\| ([^`|]+) \| (`.*`) \|$", text_of("language-models.md"), re.MULTILINE)
+    listed = {kind: name for name, kinds in rows for kind in re.findall(r"`(\w+)`", kinds)}
+    assert listed == {kind: own.__doc__ for kind, own in families().items()} | {
+        "model_type": "Family"
+    }
+
+
 def test_the_references_are_complete():
     commands = typer.main.get_command(app).commands.values()
     report = lite_mlu.load(MODELS / "digits_int8.onnx").estimate().to_dict()
@@ -105,9 +116,8 @@ def test_the_references_are_complete():
 
 @pytest.mark.parametrize("use", Use)
 def test_the_command_line_offers_the_formats_of_the_table(use):
-    options = typer.main.get_command(app).commands["compile"].params
-    (option,) = (own for own in options if own.opts == [f"--{use.name.lower()}"])
-    assert list(option.type.choices) == ["model", *(own.name for own in formats_for(use))]
+    (choices,) = get_args(get_type_hints(CompileFlags)[use.name.lower()])[:1]
+    assert list(get_args(choices)) == ["model", *(own.name for own in formats_for(use))]
 
 
 def test_the_table_of_formats_is_current():
