@@ -32,9 +32,16 @@ def first_tiles(
             if allowed < 0:
                 break
             loader -= 1
-        if loader < holder:
+        if loader < holder or (holder and _waits_behind_its_barrier(launch.kernel, weights)):
             found.append(FirstTile(loader, holder, weights))
     return found
+
+
+def _waits_behind_its_barrier(kernel: ir.Kernel, weights: Name) -> bool:
+    """Whether scales of the rows are loaded ahead of its loops, which holds the weights up too."""
+    outside = {own.out: own.source for own in kernel.body if isinstance(own, ir.Copy)}
+    computed = {tensor.name for tensor in kernel.tensors if not tensor.constant} - kernel.factors
+    return weights not in outside and not computed.isdisjoint(outside.values())
 
 
 def _can_load_for(launch: Launch, holder: Launch) -> bool:

@@ -30,6 +30,9 @@ def _on_tiles(
     """Each `pending` input is copied in the innermost loop in which it changes."""
     inner = [loop for loop in ir.walk(body) if isinstance(loop, ir.Loop)]
     later = [name for name in pending if any(_changes(name, loop, kernel) for loop in inner)]
+    if inner and _is_one_long_sum(inner[0], kernel):
+        # What only the epilogue reads can then wait there until the sum is under way.
+        later += [name for name in pending if name not in (*later, *kernel.factors)]
     for name in pending:
         if name not in later:
             stops = [name, *(stop.name for stop in routes[name])]
@@ -55,6 +58,14 @@ def route_of(
     if not kernel.stops_by.isdisjoint(shared):  # the cores would want different tiles
         return [own]
     return [ir.Buffer(Name(f"{name}_shared"), dtype, dims, "sram"), own]
+
+
+def _is_one_long_sum(loop: ir.Loop, kernel: ir.Kernel) -> bool:
+    """Whether it has one turn, in which a product's sum takes several steps."""
+    is_dealt = all(kernel.axis[name].role != "sum" for name in loop.axes)
+    has_steps = len(loop.body) > 1 and all(isinstance(own, ir.Loop) for own in loop.body)
+    is_product = bool(kernel.products) and not kernel.listed
+    return is_product and is_dealt and has_steps and kernel.turns(loop) == 1
 
 
 def _changes(name: Name, loop: ir.Loop, kernel: ir.Kernel) -> bool:
