@@ -397,7 +397,8 @@ def test_a_scatter_out_of_range_is_refused(given):
 
 
 def test_every_converter_has_a_case():
-    assert {case.values[0] for case in CASES} | BY_NUMPY.keys() == {
+    apart = {"LinearAttention"}  # in test_language_operators.py
+    assert {case.values[0] for case in CASES} | BY_NUMPY.keys() | apart == {
         kind for kind in converters() if "." not in kind
     }
 

@@ -140,7 +140,7 @@ def test_a_program_gives_the_values_and_cycles_of_itself_written_out(seed):
     flat = written_out(build.program)
     assert build.program.stacks and not flat.stacks
     assert build.timing().ends == PlainClock(flat).run()
-    assert_close(only(build.run(net.feeds)), only(run_plainly(flat, net.feeds)))
+    assert_close(only(build.run(net.feeds).outputs), only(run_plainly(flat, net.feeds)))
 
 
 def test_the_texts_parse_back():

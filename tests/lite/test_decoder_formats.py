@@ -112,7 +112,7 @@ def test_a_decoder_needs_no_calibration(precision, most):
     assert 0 < np.linalg.norm(first - wanted) / np.linalg.norm(wanted) < most
     assert narrow.report.step.macs.keys() == {precision, "bfloat16"}
     assert narrow.report.notes == [
-        f"Attention and recurrences are in bfloat16 and not {precision}."
+        f"Attention, routers and recurrences are in bfloat16 and not {precision}."
     ]
 
 

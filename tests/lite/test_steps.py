@@ -210,7 +210,7 @@ def test_a_step_gives_the_values_and_cycles_of_itself_written_out(seed):
     states = {own.name: floats(*own.shape).astype(own.dtype) for own in flat.outputs if own.kept}
     before = {name: state.copy() for name, state in states.items()}
     want = run_plainly(flat, feeds | before)
-    for name, got in build.run(feeds | states, arguments).items():
+    for name, got in build.run(feeds | states, arguments).outputs.items():
         assert_close(
             got.astype(np.float32), want[name].astype(np.float32), 0.02 if seed % 2 else 2e-5
         )
