@@ -22,7 +22,8 @@ from lite_mlu.network import Network
 from lite_mlu.network.ir import all_operators
 from lite_mlu.network.options import ImageInput, Options
 from lite_mlu.quantization.calibration import DEFAULT_METHOD, calibrate
-from lite_mlu.reading import read_archive, read_model
+from lite_mlu.reading import read_archive, read_configured, read_model
+from lite_mlu.tracing.export import export_module, export_program
 from mlu_bridges.registry import converters
 from mlu_sim.chip import DEFAULT_CHIP, Chip, load_chip
 from mlu_sim.dtypes import Shape
@@ -35,8 +36,13 @@ class TorchModule(Protocol):
     training: bool
 
 
+class TorchProgram(Protocol):
+    @property
+    def graph_signature(self) -> object: ...
+
+
 def load(
-    model: PathLike | onnx.ModelProto | TorchModule,
+    model: PathLike | onnx.ModelProto | TorchModule | TorchProgram,
     chip: PathLike | Chip | None = None,
     overrides: Mapping[str, object] | None = None,
     precision: str | None = None,
@@ -59,18 +65,21 @@ def load(
     expert_skew: float | None = None,
     narrow_activations: bool | None = None,
     example_inputs: object = None,
+    dynamic_shapes: object = None,
 ) -> Model:
     """Read a model for a chip. docs/api.md describes the options.
 
     An option that is None takes its default, or for a .lmlu file the value that was saved.
     """
+    traced = None
     if pytorch.is_module(model):
-        model = pytorch.exported(model, example_inputs)
-    elif example_inputs is not None:
+        traced = export_module(model, example_inputs, dynamic_shapes).network()
+    elif example_inputs is not None or dynamic_shapes is not None:
         raise Error(
-            "example_inputs is for a PyTorch module. Give other models' shapes to `estimate`."
+            "example_inputs is for a PyTorch module, as is dynamic_shapes. "
+            "Give other models' shapes to `estimate`."
         )
-    network, saved, shapes = read_with_options(model)
+    network, saved, shapes = read_with_options(traced or model)
     chosen = {
         "chip": load_chip(chip or saved.chip, overrides),
         "precision": precision,
@@ -103,8 +112,12 @@ def load(
 
 
 def read_with_options(model: object) -> tuple[Network, Options, dict[str, Shape]]:
-    if isinstance(model, onnx.ModelProto):
+    if isinstance(model, Network):
+        network = model
+    elif isinstance(model, onnx.ModelProto):
         network = from_proto(model)
+    elif pytorch.is_program(model):
+        network = export_program(model).network()
     elif not isinstance(model, str | os.PathLike):
         raise Error(
             "A model is a path, an onnx.ModelProto or a PyTorch module, "
@@ -113,7 +126,7 @@ def read_with_options(model: object) -> tuple[Network, Options, dict[str, Shape]
     elif archive.is_archive(Path(model)):
         return read_archive(Path(model))
     elif name := hub.name_in(model):
-        network = hub.read_from_hub(name)
+        network = hub.read_from_hub(name, read_configured)
     else:
         network = read_model(Path(model))
     return network, Options(chip=load_chip(DEFAULT_CHIP)), {}

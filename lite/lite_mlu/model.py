@@ -53,7 +53,7 @@ class Model:
         self, network: Network, options: Options, default_shapes: Mapping[str, Shape] | None = None
     ) -> None:
         self.original, self.options = network, options
-        self.default_shapes = dict(default_shapes or {})
+        self.default_shapes = dict(default_shapes or network.example_shapes or {})
         precision = options.for_bridges(is_decoder=Decoder.of(network) is not None)
         precision = replace(precision, has_weights=network.has_weights)
         recipe, wanted = Recipe.of(options, precision), precision.default

@@ -7,9 +7,11 @@ from lite_mlu.frontends.archive import NAIVE_BUFFER
 from lite_mlu.frontends.lookalikes import refuse_lookalike
 from lite_mlu.frontends.onnx_format import read_onnx
 from lite_mlu.frontends.paddle.files import find_paddle_files, read_naive_buffer, read_paddle
-from lite_mlu.language.folder import CONFIG_FILE, drop_unknown_settings, read_folder
+from lite_mlu.language.folder import CONFIG_FILE, drop_unknown_settings, is_of_a_family, read_folder
 from lite_mlu.network import Network
 from lite_mlu.network.options import Options
+from lite_mlu.tracing.export import PROGRAM_SUFFIX, read_program
+from lite_mlu.tracing.pretrained import read_pretrained
 from mlu_sim.dtypes import Shape
 from mlu_sim.errors import Error
 from mlu_sim.files import reading
@@ -19,7 +21,7 @@ def read_model(path: Path) -> Network:
     """`path` is a model file, a model's folder, or the prefix of a Paddle model's files."""
     with reading(path, "a model"):
         if path.name == CONFIG_FILE:
-            return read_folder(path.parent)
+            return read_configured(path.parent)
         if files := find_paddle_files(path):
             return read_paddle(*files)
         if not path.is_dir():
@@ -32,10 +34,16 @@ def read_model(path: Path) -> Network:
     if found:
         return _read_file(found[0])
     if (path / CONFIG_FILE).exists():
-        return read_folder(path)
+        return read_configured(path)
     for file in entries:
         refuse_lookalike(file)
     raise Error(f"The folder {path} holds no model.")
+
+
+def read_configured(folder: Path, reads_tensors: bool = True) -> Network:
+    """A Hugging Face folder."""
+    read = read_folder if is_of_a_family(folder) else read_pretrained
+    return read(folder, reads_tensors)
 
 
 def read_archive(path: Path) -> tuple[Network, Options, dict[str, Shape]]:
@@ -43,8 +51,8 @@ def read_archive(path: Path) -> tuple[Network, Options, dict[str, Shape]]:
 
 
 def _read_unpacked(path: Path) -> Network:
-    if path.name == CONFIG_FILE:  # released versions stored any key that they did not know
-        drop_unknown_settings(path)
+    if path.name == CONFIG_FILE and is_of_a_family(path.parent):
+        drop_unknown_settings(path)  # released versions stored any key that they did not know
     return read_model(path)
 
 
@@ -54,4 +62,5 @@ def _named(files: list[Path], suffix: str) -> list[Path]:
 
 def _read_file(path: Path) -> Network:
     refuse_lookalike(path)
-    return read_naive_buffer(path) if path.suffix.lower() == NAIVE_BUFFER else read_onnx(path)
+    readers = {NAIVE_BUFFER: read_naive_buffer, PROGRAM_SUFFIX: read_program}
+    return readers.get(path.suffix.lower(), read_onnx)(path)

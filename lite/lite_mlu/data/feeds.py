@@ -8,7 +8,7 @@ import numpy as np
 
 from lite_mlu.frontends.pytorch import as_array
 from lite_mlu.network import Input
-from lite_mlu.network.ir import in_use
+from lite_mlu.network.ir import ANY_SIZE, in_use
 from mlu_sim import limits
 from mlu_sim.dtypes import FLOAT64, Array, Shape, is_float
 from mlu_sim.errors import Error, suggestion
@@ -32,7 +32,22 @@ def check_names(inputs: Sequence[Input], given: object, complete: bool = True) -
 def conform(inputs: Sequence[Input], feeds: Mapping[str, Any]) -> dict[str, Array]:
     """The arrays in the model's order and types. The user's own are never changed."""
     check_names(inputs, feeds)
-    return {spec.name: _array(spec, feeds[spec.name]) for spec in in_use(inputs, feeds)}
+    arrays = {spec.name: _array(spec, feeds[spec.name]) for spec in in_use(inputs, feeds)}
+    _check_traced_axes(inputs, {name: array.shape for name, array in arrays.items()})
+    return arrays
+
+
+def _check_traced_axes(inputs: Sequence[Input], shapes: Mapping[str, Shape]) -> None:
+    """A traced graph holds only while the axes that share a name are equal."""
+    first: dict[object, tuple[str, int]] = {}
+    for spec in (spec for spec in inputs if spec.sizes):
+        for axis, size in zip(spec.shape or (), shapes[spec.name], strict=True):
+            other, expected = first.setdefault(axis, (spec.name, size))
+            if size != expected:
+                raise Error(
+                    f"The input {spec.name!r} has shape {list(shapes[spec.name])}, and {other!r} "
+                    f"has {list(shapes[other])}. The model needs their axis {axis} to be equal."
+                )
 
 
 def _array(spec: Input, value: Any) -> Array:
@@ -91,6 +106,14 @@ def check_shape(spec: Input, shape: Shape) -> None:
         spec.binding or len(shape) != len(spec.shape or ()) or _other_layout(spec, shape)
     ):
         raise Error(fault)
+    for axis, (size, allowed) in enumerate(zip(shape, spec.sizes, strict=False)):
+        if size not in allowed:
+            most = f"to {allowed[-1]}" if allowed.stop < ANY_SIZE.stop else "up"
+            raise Error(
+                f"The input {spec.name!r} has shape {list(shape)}, and its traced graph holds for "
+                f"sizes from {allowed.start} {most} along axis {axis}. "
+                "Load the module with example_inputs of this shape."
+            )
 
 
 def complete_shapes(
@@ -121,6 +144,7 @@ def complete_shapes(
         shapes[spec.name] = tuple(1 if size is None else size for size in sizes)
     for spec in inputs:
         check_shape(spec, shapes[spec.name])
+    _check_traced_axes(inputs, shapes)
     return {spec.name: shapes[spec.name] for spec in inputs}
 
 

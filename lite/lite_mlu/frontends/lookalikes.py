@@ -14,10 +14,9 @@ _PYTORCH = (
 )
 _ADVICE = {
     **dict.fromkeys((".pdparams", ".pdopt", ".pdema", ".pdstates"), PADDLE_CHECKPOINT),
-    **dict.fromkeys((".pt", ".pth", ".pt2"), _PYTORCH),
-    ".safetensors": "holds weights and no graph. For a language model, name the folder that also "
-    "has its config.json. Export any other model to ONNX, with `optimum-cli export onnx` or "
-    "torch.onnx.export.",
+    **dict.fromkeys((".pt", ".pth"), _PYTORCH),
+    ".safetensors": "holds weights and no graph. Name the folder that also has its config.json, "
+    "or pass the module to lite_mlu.load with example_inputs=.",
     ".tflite": "is a TensorFlow Lite model. Convert it with "
     "`python -m tf2onnx.convert --tflite FILE --output model.onnx`.",
 }

@@ -2,9 +2,13 @@
 
 import functools
 import io
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
@@ -20,45 +24,72 @@ from lite_mlu.frontends.onnx_tensors import Tensors
 from lite_mlu.frontends.onnx_writing import Unwritten, store_apart
 from lite_mlu.frontends.raw import check_downloaded
 from lite_mlu.network import Input, Network, checked, distinct
+from lite_mlu.network.ir import ANY_SIZE
 from mlu_bridges.graph.constants import Constant
-from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.files import reading
 
 OLDEST_OPSET = 7
 _DAMAGE = (DecodeError, ValueError, TypeError, KeyError, RuntimeError, onnx.checker.ValidationError)
 _WEIGHTS_FILE = "weights.bin"
+_SIZES = re.compile(r"(\d+)\.\.(\d+)")
 
 
 def read_onnx(path: Path) -> Network:
     check_downloaded(path)
     rest = ModelProto()
     with reading(path, "an ONNX model", *_DAMAGE), path.open("rb") as file:
-        return _network(rest, initializers(file, rest), str(path), path.parent)
+        reader = Tensors(str(path), path.parent)
+        weights = {
+            own.name: reader.constant(own) if array is None else Constant.stored(array)
+            for own, array in initializers(file, rest)
+        }
+        return _network(rest, weights, str(path), reader)
 
 
 def from_proto(proto: ModelProto) -> Network:
+    return with_weights(proto, {}, "the model")
+
+
+def with_weights(proto: ModelProto, given: Mapping[str, Constant | None], source: str) -> Network:
+    """Its inputs of these names are weights. With one that is None, it can only be estimated."""
     rest = ModelProto()
     rest.CopyFrom(proto)
-    del rest.graph.initializer[:]
+    del rest.graph.initializer[:], rest.graph.input[:]
+    rest.graph.input.extend(info for info in proto.graph.input if info.name not in given)
+    reader = Tensors(source)
     try:
-        return _network(rest, ((own, None) for own in proto.graph.initializer), "the model", None)
+        weights = {own.name: reader.constant(own) for own in proto.graph.initializer}
+        for info in (info for info in proto.graph.input if info.name in given):
+            weights[info.name] = given[info.name] or _stand_in(info)
+        network = _network(rest, weights, source, reader)
     except _DAMAGE as fault:
         raise Error(f"The model is not valid ONNX: {fault}") from None
+    return replace(network, has_weights=all(given.values()))
+
+
+def _stand_in(info: onnx.ValueInfoProto) -> Constant:
+    tensor = info.type.tensor_type
+    zero = np.zeros((), helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    return Constant.stored(np.broadcast_to(zero, [dim.dim_value for dim in tensor.shape.dim]))
+
+
+class FreeAxis(NamedTuple):
+    name: str  # which those that have to be equal share
+    sizes: range
+
+
+def note_sizes(info: onnx.ValueInfoProto, axes: Mapping[int, FreeAxis]) -> None:
+    """ONNX has no field for the sizes that a free axis may take, so they go in its denotation."""
+    for number, (name, sizes) in axes.items():
+        dim = info.type.tensor_type.shape.dim[number]
+        dim.dim_param, dim.denotation = name, f"{sizes.start}..{sizes[-1]}"
 
 
 def _network(
-    proto: ModelProto,
-    tensors: Iterable[tuple[TensorProto, Array | None]],
-    source: str,
-    folder: Path | None,
+    proto: ModelProto, weights: dict[str, Constant], source: str, reader: Tensors
 ) -> Network:
-    """`proto` lacks its initializers, which are the `tensors`. This changes it."""
-    reader = Tensors(source, folder)
-    weights = {
-        own.name: reader.constant(own) if array is None else Constant.stored(array)
-        for own, array in tensors
-    }
+    """`proto` lacks its initializers, which are the `weights`. This changes both."""
     if not proto.HasField("graph") or not proto.opset_import:
         raise Error(f"{source} is not an ONNX model: it has no graph or no opset.")
     graph = proto.graph
@@ -109,7 +140,9 @@ def _input(info: onnx.ValueInfoProto, source: str, optional: bool) -> Input:
     sizes = (d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim)
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
     shape = tuple(sizes) if tensor.HasField("shape") else None
-    return Input(info.name, dtype, shape, optional=optional)
+    noted = [_SIZES.fullmatch(str(dim.denotation)) for dim in tensor.shape.dim]
+    allowed = tuple(range(int(own[1]), int(own[2]) + 1) if own else ANY_SIZE for own in noted)
+    return Input(info.name, dtype, shape, optional=optional, sizes=allowed if any(noted) else ())
 
 
 def _files(skeleton: bytes, weights: Mapping[str, Constant]) -> dict[str, bytes]:

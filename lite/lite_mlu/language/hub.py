@@ -3,10 +3,11 @@
 import functools
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from lite_mlu.language.folder import CONFIG_FILE, read_folder
+from lite_mlu.language.folder import CONFIG_FILE
 from lite_mlu.network import Network
 from mlu_sim.errors import Error
 
@@ -38,12 +39,12 @@ def fetched(name: str, *patterns: str) -> Path:
         raise Error(f"There is no folder {name}, and the hub does not give it: {cause}") from None
 
 
-def read_from_hub(name: str) -> Network:
+def read_from_hub(name: str, read_folder: Callable[[Path, bool], Network]) -> Network:
     """From its configuration alone, so the estimates do not depend on what the cache holds."""
 
     @functools.cache
     def with_weights() -> Network:
-        return replace(read_folder(fetched(name, *_WEIGHT_FILES)), source=name)
+        return replace(read_folder(fetched(name, *_WEIGHT_FILES), True), source=name)
 
-    network = read_folder(fetched(name, CONFIG_FILE), reads_tensors=False)
+    network = read_folder(fetched(name, CONFIG_FILE), False)
     return replace(network, source=name, with_weights=with_weights)

@@ -5,9 +5,9 @@ import importlib
 import pkgutil
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from lite_mlu.language.settings import ADVICE, Settings
+from lite_mlu.language.settings import Settings
 from mlu_bridges.registry import converters
 from mlu_sim.errors import Error
 
@@ -41,11 +41,3 @@ def families() -> Mapping[str, type[Settings]]:
 
 def users_families() -> list[type[Settings]]:
     return list(_users.values())
-
-
-def family_of(config: Mapping[str, Any]) -> type[Settings]:
-    kind = config.get("model_type")
-    if not (isinstance(kind, str) and kind in families()):
-        known = ", ".join(sorted(families()))
-        raise Error(f"Its model_type {kind!r} is not one of {known}. {ADVICE}")
-    return families()[kind]

@@ -113,9 +113,6 @@ class Settings(BaseModel):
             settings = cls.model_validate({**cls.defaults, **keys})
         except ValidationError as invalid:
             raise Error(describe_invalid(invalid)) from None
-        for name in settings.architectures or ():
-            if not name.endswith(("ForCausalLM", "Model")):
-                raise Error(f"lite-mlu does not implement the architecture {name}. {ADVICE}")
         return settings
 
     @property

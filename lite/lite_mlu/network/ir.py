@@ -10,9 +10,10 @@ from typing import Any
 
 from mlu_bridges.graph.constants import Constant
 from mlu_sim import limits
-from mlu_sim.dtypes import DType
+from mlu_sim.dtypes import DType, Shape
 from mlu_sim.errors import Error
 
+ANY_SIZE = range(1, 1 << 31)
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
@@ -83,6 +84,7 @@ class Input:
     binding: bool = True  # whether its sizes are more than hints
     optional: bool = False  # whether the model has a default value for it
     window: int | None = None  # of a cache: a query sees only so many tokens, its own included
+    sizes: tuple[range, ...] = ()  # of each axis, if its graph was traced and holds only for those
 
     @property
     def channels_last(self) -> bool:
@@ -112,6 +114,7 @@ class Network:
     with_weights: Callable[[], Network] | None = None  # if they have yet to be fetched
     # Of a decoder: once a text outgrows so many tokens, its cache has to be computed afresh.
     restarts_after: int | None = None
+    example_shapes: Mapping[str, Shape] | None = None  # those that it was traced with
 
 
 def checked(network: Network) -> Network:

@@ -91,7 +91,8 @@ class Planner:
     def check_runnable(self) -> None:
         if not self.network.has_weights:
             raise Error(
-                f"{self.network.source} has no weights in safetensors, so it can only be estimated."
+                f"{self.network.source} has no weights in safetensors or in memory, "
+                "so it can only be estimated."
             )
         if self.strategy.recipe.guesses:
             raise Error(NEEDS_CALIBRATION)

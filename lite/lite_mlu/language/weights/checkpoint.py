@@ -63,9 +63,9 @@ class Checkpoint:
         """Without any files, the weights are taken to have the `assumed` type."""
         self._folder = folder
         self.assumed = assumed
-        shards = _shards(folder) if reads_tensors else []
+        shards = shards_in(folder) if reads_tensors else []
         self.has_weights = bool(shards)
-        listed = [own for path in shards for own in _listed(path)] or _outlined(folder)
+        listed = [own for path in shards for own in listed_in(path)] or _outlined(folder)
         self._stored = {_PREFIXES.sub("", name): (name, tensor) for name, tensor in listed}
         self._used: dict[str, Tensor] = {}
         self._floats: dict[str, Constant] = {}
@@ -119,7 +119,7 @@ class Checkpoint:
         return {_OUTLINE_FILE: json.dumps(listed).encode()}
 
 
-def _listed(path: Path) -> Iterator[tuple[str, Tensor]]:
+def listed_in(path: Path) -> Iterator[tuple[str, Tensor]]:
     """The library checks the file, but does not say where each tensor lies."""
     file = WeightFile(path)
     with reading(path, "safetensors", *_DAMAGE), safetensors.safe_open(path, "numpy") as checked:
@@ -143,7 +143,7 @@ def _outlined(folder: Path) -> list[tuple[str, Tensor]]:
         return [(name, Tensor(*form, functools.partial(zeros, *form))) for name, form in forms]
 
 
-def _shards(folder: Path) -> list[Path]:
+def shards_in(folder: Path) -> list[Path]:
     index = folder / _INDEX_FILE
     if (folder / WEIGHTS_FILE).exists():
         return [folder / WEIGHTS_FILE]

@@ -1,0 +1,1 @@
+"""Models that PyTorch traces: modules, exported programs, and folders of transformers."""
