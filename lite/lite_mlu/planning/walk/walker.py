@@ -15,6 +15,7 @@ from lite_mlu.planning.bounded.bounds import Bounds
 from lite_mlu.planning.bounded.growth import Growths, shown
 from lite_mlu.planning.bounded.tracking import begin
 from lite_mlu.planning.control.host_macs import has_plain_bodies, macs_inside
+from lite_mlu.planning.control.sequences import MAKERS, Sequences
 from lite_mlu.planning.control.splicing import (
     Splice,
     branch,
@@ -88,7 +89,7 @@ class Walk:
         known: Mapping[str, Known],
         strategy: Strategy,
         blocks: Sequence[Block] = (),
-        wanted: Iterable[str] = (),
+        wanted: Sequence[str] = (),
     ) -> None:
         """Of a block, only the body is visited. The `wanted` values are looked up afterwards."""
         self._known = known
@@ -122,6 +123,7 @@ class Walk:
         # The given values that would settle some of that. A few integers are worth a build each.
         self.decisive: set[str] = set()
         self._sources = {n: {n} for n, value in self.values.items() if _is_a_setting(value)}
+        self._sequences = Sequences()
         self._pending = pending[::-1]
         self._operators = len(self._pending)
         while self._pending:
@@ -130,6 +132,7 @@ class Walk:
                 self._repeat(item)
             else:
                 self._visit_by_name(item)
+        self._make_real([*wanted, *sorted(strategy.taps)])
 
     @property
     def host_macs(self) -> Macs:
@@ -161,9 +164,32 @@ class Walk:
 
     def _visit_by_name(self, op: SourceOp) -> None:
         try:
-            self._visit(op)
+            if splice := self._without_sequences(op):
+                self._splice(splice)
+            else:
+                self._make_real(op.reads)
+                self._visit(op)
         except Error as fault:
             raise Error(f"{op}: {fault}") from None
+
+    def _without_sequences(self, op: SourceOp) -> Splice | None:
+        if not (op.kind in MAKERS or self._sequences.are_read_by(op)):
+            return None
+        if self.strategy.held_back(op):
+            return None
+        if not op.bodies:
+            return self._sequences.spliced(op, self.values)
+        inputs = [self.values.get(name, Value(None)) if name else None for name in op.inputs]
+        if op.kind == "If" and (condition := number_in(inputs[0])) is not None:
+            return branch(op, bool(condition))
+        trips = known_trips(op, inputs) if op.kind == "Loop" and not has_inner_loops(op) else None
+        is_unrolled = trips and is_short(trips, len(op.bodies[0].operators))
+        return unrolled(op, range(trips)) if trips and is_unrolled else None
+
+    def _make_real(self, names: Iterable[str]) -> None:
+        """Have the host put together the sequences among them."""
+        for maker in filter(None, map(self._sequences.on_the_host, names)):
+            self._visit(maker)
 
     def _visit(self, op: SourceOp) -> None:
         if cause := next((self._unknown[name] for name in op.reads if name in self._unknown), None):
