@@ -68,7 +68,7 @@ def _product(
     return lite_quantize(g, out, steps("Out0_scale", "Output0_scale", "output_scale")[0])
 
 
-def _fused_activation(g: Emitter, op: PaddleCall, x: Value) -> Value:
+def fused_activation(g: Emitter, op: PaddleCall, x: Value) -> Value:
     named = [op.get(name, "") for name in ("act_type", "activation_type", "fuse_activation")]
     named[0] *= op.get("with_act", False)
     flagged = [
@@ -89,7 +89,7 @@ def _fused_activation(g: Emitter, op: PaddleCall, x: Value) -> Value:
     return activate(g, kind, x, setting) if kind else x
 
 
-def _window(op: PaddleCall, x: Value, w: Value) -> dict[str, Any]:
+def window_of(op: PaddleCall, x: Value, w: Value) -> dict[str, Any]:
     """SAME padding, also that of a transposed convolution, is for the input and has no dilation."""
     ones = [1] * (x.rank - 2)
     strides = op.ints("strides") or ones
@@ -107,11 +107,11 @@ def conv(g: Emitter, op: PaddleCall) -> Value:
     def compute(x: Value, w: Value) -> Value:
         x = op.channels_first(x)
         bias = op.optional("Bias") and g("Reshape", op["Bias"], [-1])
-        out = op.own_layout(g("Conv", x, w, bias, **_window(op, x, w)))
+        out = op.own_layout(g("Conv", x, w, bias, **window_of(op, x, w)))
         if residual := op.optional("ResidualData"):
             op.ignore("fuse_residual_connection")
             out = g("Add", out, residual)
-        return _fused_activation(g, op, out)
+        return fused_activation(g, op, out)
 
     return _product(g, op, ("Input", "Filter"), 0, compute)
 
@@ -120,7 +120,7 @@ def conv(g: Emitter, op: PaddleCall) -> Value:
 def conv_transpose(g: Emitter, op: PaddleCall) -> Value:
     def compute(x: Value, w: Value) -> Value:
         x = op.channels_first(x)
-        window = _window(op, x, w)
+        window = window_of(op, x, w)
         extra = op.ints("output_padding") or [0] * (x.rank - 2)
         pads = window["pads"]
         for i, size in enumerate(op.ints("output_size")):
@@ -129,7 +129,7 @@ def conv_transpose(g: Emitter, op: PaddleCall) -> Value:
             )
             extra = [*extra[:i], size - reach + pads[i] + pads[x.rank - 2 + i], *extra[i + 1 :]]
         out = g("ConvTranspose", x, w, op.optional("Bias"), **window, output_padding=extra)
-        return _fused_activation(g, op, op.own_layout(out))
+        return fused_activation(g, op, op.own_layout(out))
 
     return _product(g, op, ("Input", "Filter"), 1, compute)
 
@@ -140,8 +140,8 @@ def deformable_conv(g: Emitter, op: PaddleCall) -> Value:
     op.ignore("im2col_step")  # how many images its kernel takes at once
     operands = x, w, op["Offset"], op.optional("Bias"), op.optional("Mask")
     sets = op.get("deformable_groups", 1)
-    return _fused_activation(
-        g, op, g("DeformConv", *operands, **_window(op, x, w), offset_group=sets)
+    return fused_activation(
+        g, op, g("DeformConv", *operands, **window_of(op, x, w), offset_group=sets)
     )
 
 
@@ -167,7 +167,7 @@ def fc(g: Emitter, op: PaddleCall) -> Value:
         out = _flat_product(g, x, w, split, 1)
         if bias := op.optional("Bias"):
             out = g("Add", out, g("Reshape", bias, [-1]))
-        return _fused_activation(g, op, out)
+        return fused_activation(g, op, out)
 
     return _product(g, op, ("Input", "W"), -1, compute)
 
