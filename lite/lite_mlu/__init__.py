@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lite_mlu.loading import load
     from lite_mlu.model import Model, Result
     from lite_mlu.network.options import ImageInput
+    from lite_mlu.quantization.accuracy import accuracy
     from lite_mlu.quantization.comparison import compare
     from lite_mlu.quantization.widening import widen
     from lite_mlu.reports.report import Report
@@ -28,6 +29,7 @@ __all__ = [
     "Model",
     "Report",
     "Result",
+    "accuracy",
     "bridge",
     "compare",
     "estimate_generation",
@@ -42,6 +44,7 @@ __all__ = [
 
 # Imported on first use, so that `lite-mlu --help` starts at once.
 _HOMES = {
+    "accuracy": "lite_mlu.quantization.accuracy",
     "bridge": "mlu_bridges.registry",
     "estimate_generation": "lite_mlu.language.generation.estimate",
     "estimate_step": "lite_mlu.language.generation.estimate",

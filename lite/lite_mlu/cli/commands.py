@@ -90,12 +90,28 @@ def ops(
 @app.command()
 @with_groups
 def compare(
-    path: ModelPath, chip: ChipFlags, how: CompileFlags, data: InputFlags, reports: ReportFlags
+    path: ModelPath,
+    chip: ChipFlags,
+    how: CompileFlags,
+    data: InputFlags,
+    reports: ReportFlags,
+    labels: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Give the top-1 accuracy over --input, by these labels."),
+    ] = None,
+    precisions: Annotated[
+        str | None, typer.Option(metavar="P1,P2", help="With --labels, a row for each of these.")
+    ] = None,
 ) -> None:
-    """Show each layer's error against the host reference, the worst first."""
-    from lite_mlu.cli import actions, job
+    """Show each layer's error against the host reference, or the accuracy over labelled data."""
+    from lite_mlu.cli import actions, job, scoring
 
-    actions.compare_layers(job.Job(path, chip, how, data, reports.paths), reports)
+    if labels:
+        scoring.score(job.Job(path, chip, how, data, reports.paths), reports, labels, precisions)
+    elif precisions:
+        raise typer.BadParameter("It needs --labels.", param_hint="--precisions")
+    else:
+        actions.compare_layers(job.Job(path, chip, how, data, reports.paths), reports)
 
 
 @app.command()
