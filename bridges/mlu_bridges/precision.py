@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from mlu_sim.formats import Format
+from mlu_sim.formats import FORMATS, Format
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Precision:
     weights: Format | None = None
     is_sparse: bool = False  # whether weights are pruned to 2:4
     per_token: bool = False  # whether integers, too, find their scales at run time
+    token_layers: frozenset[str] = frozenset()  # those that do so in int8 in any case
     has_weights: bool = True  # whether the constants are worth a look for 2:4
 
     def of(self, layer: str) -> Format | None:
@@ -28,6 +29,11 @@ class Precision:
         wanted = self.of(layer)
         return wanted if wanted and wanted.is_integer and not self.per_token else None
 
+    def scales_each_token(self, layer: str) -> bool:
+        """Whether it takes all but the range of its rows from a table."""
+        return layer in self.token_layers and self.calibrated(layer) is FORMATS["int8"]
+
     def scaled_at_run_time(self, layer: str) -> Format | None:
         wanted = self.of(layer)
-        return wanted if wanted and self.finds_scales(wanted) else None
+        finds = wanted and (self.finds_scales(wanted) or self.scales_each_token(layer))
+        return wanted if finds else None

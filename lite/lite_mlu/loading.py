@@ -149,6 +149,7 @@ def from_network(
     named = {
         *options.layer_precision,
         *options.wide_layers,
+        *options.token_layers,
         *(entry.layer for entry in options.scales),
     }
     for name in sorted(named - set(layers)):

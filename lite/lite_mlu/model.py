@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from lite_mlu.data.feeds import complete_shapes, conform, mismatch
+from lite_mlu.data.feeds import complete_shapes, conform, items_in, mismatch
 from lite_mlu.frontends.archive import write_archive
 from lite_mlu.frontends.host_rules import reason_to_hold
 from lite_mlu.frontends.onnx_writing import write_onnx
 from lite_mlu.frontends.scale_table import write_scales
 from lite_mlu.host.macs import Macs
+from lite_mlu.host.runner import can_run
 from lite_mlu.network import Input, Network, SourceOp
 from lite_mlu.network.decoder import MASK, Decoder
 from lite_mlu.network.image_input import with_image_input
@@ -29,15 +31,19 @@ from lite_mlu.planning.export import as_onnx
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan import ChipStep, HostStep, Outcome, Plan
 from lite_mlu.planning.planner import NEEDS_CALIBRATION, Planner
+from lite_mlu.planning.precision.clipping import worst_clipping
 from lite_mlu.planning.precision.rounding import Recipe
 from lite_mlu.planning.steps import Step
 from lite_mlu.planning.walk.walker import Strategy
 from lite_mlu.reports.report import HostOp, Report
+from mlu_bridges.registry import converters
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
 from mlu_sim.formats import FORMATS
+from mlu_sim.isa.index import ceil_div
 
 _DEFAULT_PROMPT = 16  # tokens
+_EXAMINED_ITEMS = 2
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,7 @@ class Model:
             expert_skew=options.expert_skew,
         )
         self._planner = Planner(self.network, self.strategy)
+        self._examined: set[tuple[Shape, ...]] = set()
 
     @cached_property
     def _short_prompt(self) -> dict[str, Shape]:
@@ -122,6 +129,7 @@ class Model:
         arrays = conform(self.network.inputs, feeds)
         shapes = {name: array.shape for name, array in arrays.items()}
         values, plans, _ = self.runnable.outcome(arrays)
+        self._warn_of_clipping(arrays)
         outputs = {}
         taken = set(map(id, arrays.values()))
         for label, name in self.network.outputs.items():
@@ -135,6 +143,20 @@ class Model:
             outputs[label] = value.copy() if shared else value
             taken.add(id(value))
         return Result(outputs, self.report_of(plans, shapes))
+
+    def _warn_of_clipping(self, arrays: Mapping[str, Array]) -> None:
+        """It takes a float run on the host, so it looks at a few items, once for each shape."""
+        shapes = tuple(array.shape for array in arrays.values())
+        usual, strategy = self.options.clipping, self.strategy
+        if usual is None or not self.options.formats or shapes in self._examined:
+            return
+        self._examined.add(shapes)
+        if items := items_in(self.network.inputs, arrays):
+            step = ceil_div(items, _EXAMINED_ITEMS)
+            arrays = {name: array[::-step].copy() for name, array in arrays.items()}
+        run = self.runnable.host_twin(taps_watched=True).run(arrays)
+        if warning := worst_clipping(run, strategy.recipe, strategy.precision).warning(usual):
+            warnings.warn(warning, stacklevel=3)
 
     def outcome(self, arrays: Mapping[str, Array]) -> Outcome:
         """Of a run on inputs that have their declared types, without its report."""
@@ -296,6 +318,13 @@ class Model:
         return Report(self.options.chip, timings, host_ops, context, users, outlines, notes)
 
     def host_twin(self, **changes: Any) -> Planner:
-        """Runs the same network wholly on the host, as a reference."""
-        strategy = Strategy(self.options.chip, held_back=lambda op: "It is the reference.")
+        """Runs the same network on the host, as a reference."""
+        strategy = Strategy(self.options.chip, held_back=_why_on_the_host)
         return Planner(self.network, replace(strategy, **changes))
+
+
+def _why_on_the_host(op: SourceOp) -> str | None:
+    """What only a user's converter knows has its own float run on the chip for a reference."""
+    bridge = converters().get(op.kind)
+    is_users = bridge and not bridge.is_built_in and not can_run(op.kind, op.version)
+    return None if is_users else "It is the reference."

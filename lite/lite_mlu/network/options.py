@@ -103,6 +103,9 @@ class Calibration(NamedTuple):
     scales: tuple[ScaleEntry, ...]
     roundings: tuple[WeightEntry, ...] = ()
     wide_layers: tuple[str, ...] = ()  # those that int8 would cost too much accuracy
+    token_layers: tuple[str, ...] = ()  # those that find a scale for each row at run time
+    held_back_error: float | None = None  # relative L2, on items that had no part in the table
+    clipping: float | None = None  # the most that a range cut off a value there, as relative L2
 
 
 class Options(_Record):
@@ -115,6 +118,9 @@ class Options(_Record):
     scales: tuple[ScaleEntry, ...] = ()
     roundings: tuple[WeightEntry, ...] = ()
     wide_layers: tuple[str, ...] = ()
+    token_layers: tuple[str, ...] = ()
+    held_back_error: float | None = None
+    clipping: float | None = None
     narrow_activations: bool = True
     host_rules: tuple[HostRule, ...] = ()
     min_subgraph_size: int = Field(default=1, ge=1)
@@ -140,7 +146,7 @@ class Options(_Record):
 
     @property
     def calibration(self) -> Calibration:
-        return Calibration(self.scales, self.roundings, self.wide_layers)
+        return Calibration(*(getattr(self, name) for name in Calibration._fields))
 
     def for_bridges(self, is_decoder: bool) -> Precision:
         wider = (FORMATS[name] for name in ("int16", "float16", "float32"))
@@ -154,6 +160,7 @@ class Options(_Record):
             FORMATS.get(self.weights),
             is_sparse=self.sparsity == "2:4",
             per_token=is_decoder and not self.scales if self.per_token is None else self.per_token,
+            token_layers=frozenset(self.token_layers),
         )
 
     def changed(self, **changes: Any) -> "Options":

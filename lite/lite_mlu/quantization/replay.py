@@ -4,10 +4,11 @@ import contextlib
 import logging
 import pickle
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, Any, TypeAlias, TypeVar
+from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 
-from lite_mlu.data.feeds import conform
+from lite_mlu.data.feeds import conform, items_in
 from lite_mlu.network import Input
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
@@ -18,8 +19,12 @@ _log = logging.getLogger(__name__)
 
 
 def in_steps(items: Sequence[T], doing: str) -> Iterator[T]:
+    start = time.monotonic()
     for done, item in enumerate(items):
-        _log.info(f"{doing}: %d of %d", done + 1, len(items), extra={"share": done / len(items)})
+        left = (time.monotonic() - start) / done * (len(items) - done) if done else 0
+        remark = f", about {left:.0f} s left" * (left >= 1)
+        share = {"share": done / len(items)}
+        _log.info(f"{doing}: %d of %d%s", done + 1, len(items), remark, extra=share)
         yield item
 
 
@@ -31,22 +36,61 @@ def naming_the_batch(number: int) -> Iterator[None]:
         raise Error(f"Calibration batch {number + 1}: {fault}") from None
 
 
-class Replay:
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._offsets: list[int] = []
+class _Part(NamedTuple):
+    number: int  # of its batch
+    offset: int
+    items: range
+    is_divisible: bool  # whether its items can run apart
 
-    def append(self, feeds: Feeds) -> None:
-        self._offsets.append(self._file.tell())
-        pickle.dump(feeds, self._file)
+
+class Replay:
+    def __init__(self, file: IO[bytes], parts: Iterable[_Part]) -> None:
+        self._file = file
+        self._parts = [part for part in parts if part.items]
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._parts)
 
-    def __getitem__(self, number: int) -> Feeds:
-        self._file.seek(self._offsets[number])
+    @property
+    def items(self) -> int:
+        return sum(len(part.items) for part in self._parts)
+
+    def number_of(self, index: int) -> int:
+        return self._parts[index].number
+
+    def __getitem__(self, index: int) -> Feeds:
+        part = self._parts[index]
+        self._file.seek(part.offset)
         feeds: Feeds = pickle.load(self._file)
-        return feeds
+        if not part.is_divisible:
+            return feeds
+        return {name: array[part.items.start : part.items.stop] for name, array in feeds.items()}
+
+    def held_back(self, one_in: int) -> tuple["Replay", "Replay"]:
+        """The rest, and the last of each so many items or batches."""
+        if len(self) >= one_in:
+            held = self._parts[one_in - 1 :: one_in]
+            rest = [part for part in self._parts if part not in held]
+            return Replay(self._file, rest), Replay(self._file, held)
+        *others, last = self._parts
+        count = min(self.items // one_in, len(last.items))
+        cut = len(last.items) - count
+        rest = [*others, last._replace(items=last.items[:cut])]
+        return Replay(self._file, rest), Replay(self._file, [last._replace(items=last.items[cut:])])
+
+    def pieces(self, count: int, elements: int) -> "Replay":
+        """So many, spread over the data, each of about so many elements at most."""
+        most = max(min(self.items // count, elements // self._elements_in_an_item), 1)
+        pieces = [
+            part._replace(items=part.items[start : start + most])
+            for part in self._parts
+            for start in range(0, len(part.items), most)
+        ]
+        return Replay(self._file, pieces[:: max(len(pieces) // count, 1)][:count])
+
+    @property
+    def _elements_in_an_item(self) -> int:
+        return max(sum(array.size for array in self[0].values()) // len(self._parts[0].items), 1)
 
 
 @contextlib.contextmanager
@@ -58,12 +102,14 @@ def recorded(inputs: Sequence[Input], data: Iterable[Mapping[str, Any]]) -> Iter
             f"Calibration data is a path or an iterable of dicts, not {type(data).__name__}."
         )
     with tempfile.TemporaryFile() as file:
-        replay = Replay(file)
+        parts = []
         for number, feeds in enumerate(data):
             with naming_the_batch(number):
                 arrays = conform(inputs, feeds)
             if any(array.size for array in arrays.values()):
-                replay.append(arrays)
-        if not len(replay):
+                items = items_in(inputs, arrays)
+                parts.append(_Part(number, file.tell(), range(items or 1), bool(items)))
+                pickle.dump(arrays, file)
+        if not parts:
             raise Error("The calibration data is empty.")
-        yield replay
+        yield Replay(file, parts)

@@ -78,6 +78,11 @@ class _Coding(NamedTuple):
     factors: tuple[float, ...]
 
 
+def _divided(g: Emitter, x: Value, factors: tuple[float, ...], axis: int | None) -> Value:
+    x = x if x.dtype == FLOAT32 else g("Cast", x, to=FLOAT32)
+    return g("Mul", x, along(1 / np.array(factors, FLOAT32), axis, x.rank)) if factors else x
+
+
 class Rounder:
     """For one walk. A value is quantized once for all the products that want it alike."""
 
@@ -167,7 +172,21 @@ class Rounder:
             codes, _ = self._weights(whole, number_format.element, (), None)
             return g.const(codes.reshaped(x.shape)), ()
         coding = self._coding(site, number_format, x, axis)
+        if axis == x.rank - 1 and self._precision.scales_each_token(site.layer):
+            return self._by_tokens(g, x, coding.factors), coding.factors
         return self._round(g, x, coding, axis), coding.factors
+
+    def _by_tokens(self, g: Emitter, x: Value, factors: tuple[float, ...]) -> Value:
+        """On the chip, the product itself rounds each row."""
+        key = x.tensor.name, _Coding(FLOAT32, 0, 0, factors)
+        if key not in self._rounded:
+            x = _divided(g, x, factors, x.rank - 1)
+            if self.recipe.on_host:
+                peaks = g("ReduceMax", g("Abs", x), np.array([-1]), keepdims=1)
+                steps = g("Max", g("Div", peaks, 127.0), float(np.finfo(FLOAT32).tiny))
+                x = g("Mul", g("Round", g("Div", x, steps)), steps)
+            self._rounded[key] = x
+        return self._rounded[key]
 
     def _coding(self, site: Site, number_format: Format, x: Value, axis: int | None) -> _Coding:
         entry = self.recipe.scales.get((*site, number_format.name))
@@ -190,9 +209,7 @@ class Rounder:
     def _round(self, g: Emitter, x: Value, coding: _Coding, axis: int | None) -> Value:
         key = x.tensor.name, coding
         if key not in self._rounded:
-            x = x if x.dtype == FLOAT32 else g("Cast", x, to=FLOAT32)
-            if coding.factors:
-                x = g("Mul", x, along(1 / np.array(coding.factors, FLOAT32), axis, x.rank))
+            x = _divided(g, x, coding.factors, axis)
             parameters = np.array(coding.scale, FLOAT32), np.array(coding.zero, coding.dtype)
             codes = g("QuantizeLinear", x, *parameters)
             self._rounded[key] = g("DequantizeLinear", codes, *parameters)
