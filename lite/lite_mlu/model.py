@@ -27,7 +27,7 @@ from lite_mlu.network.image_input import with_image_input
 from lite_mlu.network.ir import in_use
 from lite_mlu.network.narrow_cache import with_narrow_cache
 from lite_mlu.network.options import Options
-from lite_mlu.planning.export import as_onnx
+from lite_mlu.planning.export import as_onnx, with_narrow_weights
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan import ChipStep, HostStep, Outcome, Plan
 from lite_mlu.planning.planner import NEEDS_CALIBRATION, Planner
@@ -230,26 +230,37 @@ class Model:
         return Planner(self.network, replace(self.strategy, waits=False), self._planner.builds)
 
     def save(
-        self, path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]] | None = None
+        self,
+        path: str | os.PathLike[str],
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        narrow_only: bool = False,
     ) -> None:
-        """Write a .lmlu file, with `shapes` as its defaults, or a quantized .onnx file for them."""
-        self.check_calibrated()
-        if Path(path).suffix.lower() == ".onnx":
-            self.runnable._export(Path(path), self.shapes(shapes))
-            return
-        defaults = self.shapes(shapes) if shapes else self.default_shapes
-        write_archive(Path(path), self.runnable.original, self.options, defaults)
+        """Write a .lmlu file, with `shapes` as its defaults, or a quantized .onnx file for them.
 
-    def _export(self, path: Path, shapes: Mapping[str, Shape]) -> None:
+        With `narrow_only` a .lmlu file, too, holds the quantized model for those shapes alone.
+        """
+        self.check_calibrated()
+        model = self.runnable
+        if Path(path).suffix.lower() == ".onnx":
+            known = self._known_for_export(shapes, "An .onnx file", "Name a .lmlu file.")
+            write_onnx(Path(path), as_onnx(model.network, known, model.strategy))
+        elif narrow_only:
+            known = self._known_for_export(shapes, "A file of narrow weights", "Save it whole.")
+            network, by_tokens = with_narrow_weights(model.network, known, model.strategy)
+            write_archive(Path(path), network, self.options.once_quantized(by_tokens), {})
+        else:
+            defaults = self.shapes(shapes) if shapes else self.default_shapes
+            write_archive(Path(path), model.original, self.options, defaults)
+
+    def _known_for_export(
+        self, shapes: Mapping[str, Sequence[int]] | None, what: str, remedy: str
+    ) -> dict[str, Known]:
         precision = self.strategy.precision
         has_others = precision.weights or precision.is_sparse
         has_others = has_others or any(map(precision.finds_scales, self.options.formats))
         if has_others or not (precision.default and precision.default.is_integer):
-            raise Error(
-                "An .onnx file takes --precision int8 or int16 alone, with calibration. "
-                "Name a .lmlu file."
-            )
-        write_onnx(path, as_onnx(self.network, self._known(shapes), self.strategy))
+            raise Error(f"{what} takes --precision int8 or int16 alone, with calibration. {remedy}")
+        return self._known(self.shapes(shapes))
 
     def _known(self, shapes: Mapping[str, Shape]) -> dict[str, Known]:
         return {i.name: (i.dtype, shapes[i.name]) for i in in_use(self.network.inputs, shapes)}

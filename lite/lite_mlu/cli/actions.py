@@ -123,12 +123,14 @@ def step(
         tables.show_report(report)
 
 
-def compile_model(job: Job, reports: ReportFlags, emit: str | None, output: Path | None) -> None:
+def compile_model(
+    job: Job, reports: ReportFlags, emit: str | None, output: Path | None, narrow_only: bool
+) -> None:
     model = job.model
     if output and not emit:
         shaped = job.data.files or job.data.shapes or model.has_default_shapes
         plan = model.plan(job.shapes, or_part=True) if shaped else None
-        model.save(output, job.shapes if shaped else None)
+        model.save(output, job.shapes if shaped else None, narrow_only)
         if plan is None or plan.need_for_data:
             note(f"Saved {output}. Its cycles are known only once it has its inputs.")
             return

@@ -57,6 +57,10 @@ def compile_(
             help="Write what --emit prints, or a .lmlu or .onnx file.",
         ),
     ] = None,
+    narrow_only: Annotated[
+        bool,
+        typer.Option("--narrow-only", help="Leave the float weights out of the .lmlu file."),
+    ] = False,
 ) -> None:
     """Partition a model and count its cycles, without computing values."""
     from lite_mlu.cli import actions, job
@@ -66,7 +70,7 @@ def compile_(
             "Without --emit, the name ends in .lmlu or .onnx.", param_hint="-o"
         )
     actions.compile_model(
-        job.Job(path, chip, how, data, [*reports.paths, output]), reports, emit, output
+        job.Job(path, chip, how, data, [*reports.paths, output]), reports, emit, output, narrow_only
     )
 
 

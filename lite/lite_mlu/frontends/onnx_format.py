@@ -52,7 +52,7 @@ def from_proto(proto: ModelProto) -> Network:
 
 
 def with_weights(proto: ModelProto, given: Mapping[str, Constant | None], source: str) -> Network:
-    """Its inputs of these names are weights. With one that is None, it can only be estimated."""
+    """They replace its inputs of those names. If one is None, it can only be estimated."""
     rest = ModelProto()
     rest.CopyFrom(proto)
     del rest.graph.initializer[:], rest.graph.input[:]
@@ -60,8 +60,8 @@ def with_weights(proto: ModelProto, given: Mapping[str, Constant | None], source
     reader = Tensors(source)
     try:
         weights = {own.name: reader.constant(own) for own in proto.graph.initializer}
-        for info in (info for info in proto.graph.input if info.name in given):
-            weights[info.name] = given[info.name] or _stand_in(info)
+        infos = {info.name: info for info in proto.graph.input}
+        weights |= {name: own or _stand_in(infos[name]) for name, own in given.items()}
         network = _network(rest, weights, source, reader)
     except _DAMAGE as fault:
         raise Error(f"The model is not valid ONNX: {fault}") from None

@@ -1,6 +1,6 @@
 """The choices that a user makes when loading a model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import (
@@ -162,6 +162,11 @@ class Options(_Record):
             per_token=is_decoder and not self.scales if self.per_token is None else self.per_token,
             token_layers=frozenset(self.token_layers),
         )
+
+    def once_quantized(self, by_tokens: Sequence[str]) -> "Options":
+        """For the model with its quantizers written in. Only these layers still lack theirs."""
+        kept = {key: getattr(self, key) for key in ("chip", "grouping", "without")}
+        return Options(**kept, layer_precision=dict.fromkeys(by_tokens, "int8"), per_token=True)
 
     def changed(self, **changes: Any) -> "Options":
         return Options(**dict(self) | changes)

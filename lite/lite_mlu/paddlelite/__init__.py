@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lite_mlu.paddlelite.config import CxxConfig, MobileConfig
+from lite_mlu.paddlelite.opt import Opt
 from lite_mlu.paddlelite.places import (
     DataLayoutType,
     MLUCoreVersion,
@@ -25,6 +26,7 @@ __all__ = [
     "LightPredictor",
     "MLUCoreVersion",
     "MobileConfig",
+    "Opt",
     "Place",
     "PowerMode",
     "PrecisionType",

@@ -10,6 +10,7 @@ import onnx.version_converter
 from onnx import helper, numpy_helper
 
 from lite_mlu.expansions.emitter import OPSET, Value
+from lite_mlu.frontends.onnx_format import with_weights
 from lite_mlu.frontends.onnx_writing import Unwritten
 from lite_mlu.host.detection import KERNELS
 from lite_mlu.network import Network
@@ -39,6 +40,22 @@ def as_onnx(network: Network, known: Mapping[str, Known], strategy: Strategy) ->
     if any(value.node is None for value in outputs.values()):
         _describe_by_a_run(parts.model.graph.output, network, known, strategy)
     return parts
+
+
+def with_narrow_weights(
+    network: Network, known: Mapping[str, Known], strategy: Strategy
+) -> tuple[Network, list[str]]:
+    """The same as a network, and its products that have yet to find a scale for each row."""
+    recipe = replace(strategy.recipe, leaves_tokens=True)
+    proto, weights = as_onnx(network, known, replace(strategy, recipe=recipe))
+    by_tokens = [
+        node.name
+        for node in proto.graph.node
+        if node.op_type == "MatMul"
+        and strategy.precision.scales_each_token(node.name.rpartition(":")[0])
+    ]
+    constants = {name: Constant.stored(array) for name, array in weights.items()}
+    return with_weights(proto, constants, network.source), by_tokens
 
 
 def _describe_by_a_run(

@@ -41,6 +41,7 @@ class Recipe:
     roundings: Mapping[Key, WeightEntry] = field(default_factory=dict)
     guesses: bool = False  # any scales will do, since only cycles are wanted
     on_host: bool = False  # the host rounds too, to show what the chip would compute
+    leaves_tokens: bool = False  # even then, rows that find their own scales stay in floats
     storage: Format | None = None  # of results that can stay narrow
     # The layers whose results do, each with its channels' axis. None: not known yet.
     stored: Mapping[str, int | None] | None = None
@@ -181,7 +182,7 @@ class Rounder:
         key = x.tensor.name, _Coding(FLOAT32, 0, 0, factors)
         if key not in self._rounded:
             x = _divided(g, x, factors, x.rank - 1)
-            if self.recipe.on_host:
+            if self.recipe.on_host and not self.recipe.leaves_tokens:
                 peaks = g("ReduceMax", g("Abs", x), np.array([-1]), keepdims=1)
                 steps = g("Max", g("Div", peaks, 127.0), float(np.finfo(FLOAT32).tiny))
                 x = g("Mul", g("Round", g("Div", x, steps)), steps)
