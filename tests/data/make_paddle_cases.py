@@ -445,6 +445,27 @@ CASES += [statistics_of_the_batch] if PIR else [suppression, legacy, quantizers]
 CASES += RARE_CALLS
 
 
+def tensor_arrays(x):
+    def step(i, h, parts):
+        h = paddle.tanh(h) + 1
+        return i + 1, h, paddle.tensor.array_write(h, i, parts)
+
+    first, one = paddle.zeros([1], "int64"), paddle.ones([1], "int64")
+    start = [first, x[0, 0], paddle.tensor.create_array("float32")]
+    _, _, parts = paddle.static.nn.while_loop(lambda i, *_: i < 3, step, start)
+    paddle.tensor.array_write(x[0, 1], one, parts)
+    return [
+        paddle.tensor.array_read(parts, one + 1),
+        paddle.tensor.array_length(parts),
+        paddle.tensor.manipulation.tensor_array_to_tensor(parts, axis=1)[0],
+        *paddle.nn.RNN(paddle.nn.GRUCell(7, 5))(x[:, 0]),
+        *paddle.nn.RNN(paddle.nn.SimpleRNNCell(7, 3), is_reverse=True)(x[:, 1]),
+    ]
+
+
+CASES += [tensor_arrays]
+
+
 def export(case):
     main, startup, x = paddle.static.Program(), paddle.static.Program(), normal(2, 4, 6, 7)
     with paddle.static.program_guard(main, startup):

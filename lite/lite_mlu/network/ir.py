@@ -13,6 +13,7 @@ from mlu_sim import limits
 from mlu_sim.dtypes import DType, Shape
 from mlu_sim.errors import Error
 
+SEQUENCE_WRITE = "lite.SequenceWrite"  # puts a member at a position, which may be the next one
 ANY_SIZE = range(1, 1 << 31)
 _CHANNEL_COUNTS = (1, 3, 4)
 

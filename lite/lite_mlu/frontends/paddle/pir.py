@@ -1,6 +1,7 @@
 """Paddle 3's JSON program. Its operators are renamed to their ProgramDesc twins."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from mlu_sim.dtypes import BFLOAT16, BOOL, UINT8, DType
 from mlu_sim.errors import Error
 
 _DIALECTS = {"0": "builtin", "1": "pd_op"}
+_IN_PLACE = {"array_write_": 0, "increment_": 0, "assign_out_": 1}  # the operand that changes
 _ELEMENTS: dict[str, DType] = {
     **{f"0.t_i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"0.t_f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
@@ -43,6 +45,7 @@ class _Reader:
         self.fetches: list[tuple[int, str, str]] = []
         # By id: the variables behind a value, which are several if it is a list.
         self._values: dict[int, list[str]] = {0: []}
+        self._overwritten: list[str] = []
 
     def block(self, region: dict[str, Any]) -> Block:
         block = region["blocks"][0]
@@ -96,14 +99,25 @@ class _Reader:
         dialect, _, name = op["#"].partition(".")
         type_ = f"{_DIALECTS.get(dialect, dialect)}.{name}"
         results = {result["%"]: _variables(name, result) for result in op["O"]}
+        if name in _IN_PLACE:
+            target = operands[_IN_PLACE[name]]
+            results = dict.fromkeys(results, target)
+            operands = operands[:1] if name == "assign_out_" else operands
+            self._overwritten += target
         self._values |= results
         if name not in ("if", "while"):
             return _op(type_, name, operands, list(results.values()), attributes)
         condition, *carried = (variable for (variable,) in operands)
-        outputs = [variable for (variable,) in results.values()]
+        outside = {variable for variables in self._values.values() for variable in variables}
+        start = len(self._overwritten)
         blocks = list(map(self.block, op["regions"]))
+        # What a block changes in place leaves it as a further result.
+        changed = [own for own in dict.fromkeys(self._overwritten[start:]) if own in outside]
+        outputs = [*(variable for (variable,) in results.values()), *changed]
+        blocks = [replace(block, outputs=[*block.outputs, *changed]) for block in blocks]
         if name == "while":
-            return while_loop(type_, condition, carried, blocks[0], outputs)
+            body = replace(blocks[0], inputs=[*blocks[0].inputs, *changed])
+            return while_loop(type_, condition, [*carried, *changed], body, outputs)
         true, false = blocks
         return Control(type_, "If", [condition], outputs, [true, false])
 

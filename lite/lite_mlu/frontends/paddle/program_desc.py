@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lite_mlu.frontends.paddle.arrays import creations
 from lite_mlu.frontends.paddle.messages import DATA_TYPES, TENSOR_KIND, message_class
 from lite_mlu.frontends.paddle.program import (
     Block,
@@ -36,7 +37,7 @@ def from_message(message: Any) -> PaddleProgram:
         v.name for v in variables.values() if v.persistable and v.type.kind == TENSOR_KIND
     ]
     blocks = {number: list(map(_op, block.ops)) for number, block in enumerate(message.blocks)}
-    ops = blocks.pop(0)
+    ops = creations(op for block in blocks.values() for op in block) + blocks.pop(0)
     program.statements = _statements(ops, blocks, set(program.parameters))
     for op in sorted(ops, key=lambda op: op.attributes.get("col", 0)):
         if op.kind == "feed":

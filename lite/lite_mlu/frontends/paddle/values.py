@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from lite_mlu.frontends.paddle import arrays
 from lite_mlu.frontends.paddle.program import (
     MAIN_RESULTS,
     REWRITTEN,
@@ -77,9 +78,16 @@ class _Namer:
         }
 
     def operators(self, statements: Iterable[Statement], scope: Scope) -> tuple[SourceOp, ...]:
-        return tuple(
-            self._plain(own, scope) if isinstance(own, PaddleOp) else self._control(own, scope)
-            for own in statements
+        return tuple(op for own in statements for op in self._translated(own, scope))
+
+    def _translated(self, statement: Statement, scope: Scope) -> list[SourceOp]:
+        if isinstance(statement, Control):
+            return [self._control(statement, scope)]
+        if (operands := arrays.operands_of(statement)) is None:
+            return [self._plain(statement, scope)]
+        inputs = _read(scope, operands)
+        return arrays.as_sequence_ops(
+            statement, inputs, *self._write(scope, statement.outputs["Out"])
         )
 
     def _write(self, scope: Scope, variables: Iterable[str]) -> tuple[str, ...]:

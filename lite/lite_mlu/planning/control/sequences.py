@@ -6,12 +6,24 @@ import numpy as np
 from onnx import TensorProto
 
 from lite_mlu.expansions.emitter import OPSET, Value
-from lite_mlu.network import SourceOp
-from lite_mlu.planning.control.splicing import MOST_UNROLLED, Splice, number_in
+from lite_mlu.network import SourceOp, ir
+from lite_mlu.planning.control.splicing import (
+    MOST_UNROLLED,
+    Splice,
+    branch,
+    has_inner_loops,
+    is_plain_while,
+    is_short,
+    known_trips,
+    next_trip,
+    number_in,
+    unrolled,
+)
 from mlu_bridges.refusals import valid
 from mlu_sim.dtypes import INT64
 
-MAKERS = "SequenceEmpty", "SequenceConstruct", "SplitToSequence"
+_MAKERS = "SequenceEmpty", "SequenceConstruct", "SplitToSequence"
+_MOST_IN_WHILE_LOOPS = 8 * MOST_UNROLLED  # operators
 
 
 class Sequences:
@@ -19,9 +31,7 @@ class Sequences:
         self._members: dict[str, list[str]] = {}
         self._makers: dict[str, SourceOp] = {}  # of those that the host does not have
         self._types: dict[str, int] = {}  # as ONNX numbers them, of those that started empty
-
-    def are_read_by(self, op: SourceOp) -> bool:
-        return not self._members.keys().isdisjoint(op.reads)
+        self._trips = 0
 
     def on_the_host(self, name: str) -> SourceOp | None:
         """What makes a real sequence of it, for a reader that needs one. This is given once."""
@@ -33,7 +43,24 @@ class Sequences:
         return SourceOp(maker.name, maker.type, kind, OPSET, members, (name,), attributes)
 
     def spliced(self, op: SourceOp, values: Mapping[str, Value]) -> Splice | None:
-        """Operators on tensors that do its work, if it is one on such a sequence."""
+        """Operators on tensors that do its work, if it makes or reads such a sequence."""
+        if op.kind not in _MAKERS and self._members.keys().isdisjoint(op.reads):
+            return None
+        return self._opened(op, values) if op.bodies else self._on_members(op, values)
+
+    def _opened(self, op: SourceOp, values: Mapping[str, Value]) -> Splice | None:
+        inputs = [values.get(name, Value(None)) if name else None for name in op.inputs]
+        length = len(op.bodies[0].operators)
+        if op.kind == "If" and (condition := number_in(inputs[0])) is not None:
+            return branch(op, bool(condition))
+        if is_plain_while(op) and (condition := number_in(inputs[1])) is not None:
+            self._trips += 1
+            is_affordable = self._trips * length <= _MOST_IN_WHILE_LOOPS
+            return next_trip(op, bool(condition), self._trips) if is_affordable else None
+        trips = known_trips(op, inputs) if op.kind == "Loop" and not has_inner_loops(op) else None
+        return unrolled(op, range(trips)) if trips and is_short(trips, length) else None
+
+    def _on_members(self, op: SourceOp, values: Mapping[str, Value]) -> Splice | None:
         splice = Splice(op)
         members = self._members.get(op.inputs[0]) if op.inputs else None
         match op.kind:
@@ -49,7 +76,7 @@ class Sequences:
                 return None
         assert members is not None
         match op.kind:
-            case "Identity":
+            case "Identity" | "paddle.assign":
                 if not members:
                     self._types[op.outputs[0]] = self._types[op.inputs[0]]
                 return self._making(splice, members)
@@ -64,6 +91,8 @@ class Sequences:
                 return self._making(splice, rest) if rest else None  # its type would be lost
             case "SequenceInsert" if (at := _position(op, 2, values, members)) is not None:
                 return self._making(splice, [*members[:at], op.inputs[1], *members[at:]])
+            case ir.SEQUENCE_WRITE if (at := _position(op, 2, values, members)) is not None:
+                return self._making(splice, [*members[:at], op.inputs[1], *members[at + 1 :]])
         return None
 
     def _making(self, splice: Splice, members: list[str]) -> Splice:
@@ -76,7 +105,7 @@ def _position(
     op: SourceOp, slot: int, values: Mapping[str, Value], members: list[str]
 ) -> int | None:
     """From the start. Without one it is the last, which for an insertion is past the members."""
-    last = len(members) - (op.kind != "SequenceInsert")
+    last = len(members) - (op.kind not in ("SequenceInsert", ir.SEQUENCE_WRITE))
     name = op.inputs[slot] if slot < len(op.inputs) else ""
     given = number_in(values.get(name)) if name else last
     if given is None:

@@ -23,9 +23,11 @@ class Splice:
     op: SourceOp
     operators: list[SourceOp] = field(default_factory=list)
     constants: dict[str, Constant] = field(default_factory=dict)
+    label: str = ""  # tells apart the splices of one operator
 
     def _fresh(self) -> str:
-        return f"{self.op.outputs}{self.op.name}:{len(self.operators) + len(self.constants)}"
+        count = len(self.operators) + len(self.constants)
+        return f"{self.op.outputs}{self.op.name}{self.label}:{count}"
 
     def const(self, value: Any) -> str:
         name = self._fresh()
@@ -120,6 +122,26 @@ def unrolled(op: SourceOp, trips: range) -> Splice:
         rows.append([splice.emit("Unsqueeze", name, splice.const([0])) for name in row])
     stacks = [splice.emit("Concat", *column, axis=0) for column in zip(*rows, strict=True)]
     return splice.give(carried + stacks)
+
+
+def next_trip(op: SourceOp, goes_on: bool, trip: int) -> Splice:
+    """Of a plain while loop: one trip, and the loop again for the rest."""
+    splice = Splice(op, label=f" trip {trip}")
+    if not goes_on:
+        return splice.give(op.inputs[2:])
+    counters = splice.const(np.array(trip, INT64)), splice.const(True)
+    results = splice.call(op.bodies[0], [*counters, *op.inputs[2:]])
+    splice.operators.append(replace(op, inputs=("", *results)))
+    return splice
+
+
+def is_plain_while(op: SourceOp) -> bool:
+    """Whether only its condition ends it, and it neither stacks results nor counts its trips."""
+    body = op.bodies[0]
+    if op.kind != "Loop" or len(op.inputs) < 2 or op.inputs[0] or not body.inputs:
+        return False
+    read = {*body.outputs, *(name for own in body.operators for name in own.reads)}
+    return len(body.outputs) == len(op.inputs) - 1 and body.inputs[0] not in read
 
 
 def scan_as_loop(op: SourceOp, trips: int, inputs: Sequence[Value | None]) -> Splice:

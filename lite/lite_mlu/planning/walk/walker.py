@@ -15,7 +15,7 @@ from lite_mlu.planning.bounded.bounds import Bounds
 from lite_mlu.planning.bounded.growth import Growths, shown
 from lite_mlu.planning.bounded.tracking import begin
 from lite_mlu.planning.control.host_macs import has_plain_bodies, macs_inside
-from lite_mlu.planning.control.sequences import MAKERS, Sequences
+from lite_mlu.planning.control.sequences import Sequences
 from lite_mlu.planning.control.splicing import (
     Splice,
     branch,
@@ -164,27 +164,13 @@ class Walk:
 
     def _visit_by_name(self, op: SourceOp) -> None:
         try:
-            if splice := self._without_sequences(op):
+            if splice := self._sequences.spliced(op, self.values):
                 self._splice(splice)
             else:
                 self._make_real(op.reads)
                 self._visit(op)
         except Error as fault:
             raise Error(f"{op}: {fault}") from None
-
-    def _without_sequences(self, op: SourceOp) -> Splice | None:
-        if not (op.kind in MAKERS or self._sequences.are_read_by(op)):
-            return None
-        if self.strategy.held_back(op):
-            return None
-        if not op.bodies:
-            return self._sequences.spliced(op, self.values)
-        inputs = [self.values.get(name, Value(None)) if name else None for name in op.inputs]
-        if op.kind == "If" and (condition := number_in(inputs[0])) is not None:
-            return branch(op, bool(condition))
-        trips = known_trips(op, inputs) if op.kind == "Loop" and not has_inner_loops(op) else None
-        is_unrolled = trips and is_short(trips, len(op.bodies[0].operators))
-        return unrolled(op, range(trips)) if trips and is_unrolled else None
 
     def _make_real(self, names: Iterable[str]) -> None:
         """Have the host put together the sequences among them."""
