@@ -2,6 +2,7 @@
 
 uv run --group models python benchmarks/calibration.py errors MODEL CALIBRATION.npz TEST.npz
 uv run --group models python benchmarks/calibration.py time RESNET50.onnx
+uv run --extra torch python benchmarks/calibration.py folder FOLDER CALIBRATION.npz TEST.npz
 """
 
 import sys
@@ -80,6 +81,33 @@ def errors(path: Path, calibration: Path, test: Path) -> None:
         print(f"onnxruntime's quantizer, the best of four ways: {min(map(error, theirs)):.2%}")
 
 
+def of_a_folder(path: Path, calibration: Path, test: Path) -> None:
+    """Both quantizers get the graph that PyTorch exports."""
+    exact = lite_mlu.load(path)
+    seen, feeds = (read_feeds(file, exact.inputs) for file in (calibration, test))
+    wanted = next(iter(exact.run(feeds).outputs.values()))
+
+    def show(who: str, got: Any, seconds: float) -> None:
+        error = distance(got, wanted).relative_error
+        agreement = (got.argmax(-1) == wanted.argmax(-1)).mean()
+        print(f"{who}: {error:.1%} off, {agreement:.0%} agree, {seconds:.0f} s", flush=True)
+
+    start = time.perf_counter()
+    model = lite_mlu.load(path, precision="int8", calibration=seen)
+    seconds = time.perf_counter() - start
+    result = model.run(feeds)
+    show("lite-mlu", next(iter(result.outputs.values())), seconds)
+    print(f"MACs: {result.report.macs}; held back: {model.options.held_back_error}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in exact.original.files().items():
+            Path(folder, name).write_bytes(content)
+        start = time.perf_counter()
+        for file in _by_onnxruntime(Path(folder, "model.onnx"), seen, Path(folder)):
+            seconds = time.perf_counter() - start
+            show("onnxruntime", session(file, 1).run(None, feeds)[0], seconds)
+            start = time.perf_counter()
+
+
 def _calibrate(path: Path, images: int) -> tuple[float, float]:
     inputs = lite_mlu.load(path).inputs
     batches = (random_feeds(inputs, {inputs[0].name: (1, 3, 224, 224)}) for _ in range(images))
@@ -95,5 +123,5 @@ def times(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    sections = {"errors": errors, "time": times}
+    sections = {"errors": errors, "folder": of_a_folder, "time": times}
     sections[sys.argv[1]](*map(Path, sys.argv[2:]))

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from lite_mlu.data.feeds import complete_shapes, conform, items_in, mismatch
+from lite_mlu.data.feeds import complete_shapes, conform, mismatch
 from lite_mlu.frontends.archive import write_archive
 from lite_mlu.frontends.host_rules import reason_to_hold
 from lite_mlu.frontends.onnx_writing import write_onnx
@@ -151,12 +151,30 @@ class Model:
         if usual is None or not self.options.formats or shapes in self._examined:
             return
         self._examined.add(shapes)
-        if items := items_in(self.network.inputs, arrays):
+        if items := self.items_in(arrays):
             step = ceil_div(items, _EXAMINED_ITEMS)
             arrays = {name: array[::-step].copy() for name, array in arrays.items()}
         run = self.runnable.host_twin(taps_watched=True).run(arrays)
         if warning := worst_clipping(run, strategy.recipe, strategy.precision).warning(usual):
             warnings.warn(warning, stacklevel=3)
+
+    def items_in(self, arrays: Mapping[str, Array]) -> int | None:
+        """The size of the batch, if a part of it could run alone."""
+        lengths = {array.shape[:1] for array in arrays.values()}
+        if len(lengths) != 1 or not (length := lengths.pop()):
+            return None
+        fewer = {name: (max(length[0] - 1, 1), *array.shape[1:]) for name, array in arrays.items()}
+        try:
+            self.shapes({name: (1, *shape[1:]) for name, shape in fewer.items()})
+            if length[0] > 1:  # many a model that declares a free batch works for one size alone
+                self._twin.first_plan(self._known(fewer))
+        except Error:
+            return None
+        return length[0]
+
+    @cached_property
+    def _twin(self) -> Planner:
+        return self.host_twin()
 
     def outcome(self, arrays: Mapping[str, Array]) -> Outcome:
         """Of a run on inputs that have their declared types, without its report."""

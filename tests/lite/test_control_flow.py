@@ -135,7 +135,7 @@ def test_a_loop_may_carry_a_sequence():
     body.input.append(helper.make_tensor_sequence_value_info("s", FLOAT, None))
     rows = net.Loop(np.int64(3), np.array(True), net.SequenceEmpty(), body=body)
     net.Neg(net.ConcatFromSequence(rows, axis=0))
-    check(net, host=["SequenceEmpty", "SequenceInsert", "ConcatFromSequence", "Loop"])
+    check(net)
 
 
 def test_a_branch_that_calibration_never_took_stays_in_floats(tmp_path):

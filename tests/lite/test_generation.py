@@ -134,7 +134,7 @@ def test_a_configuration_alone_estimates_but_does_not_run(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"model_type": "gemma"}, "model_type 'gemma'.*Export"),
+        ({"model_type": "gemma"}, "model_type 'gemma'.*torch"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_parameters": {"rope_type": "default", "mrope_section": [1]}}, "mrope_section"),
         ({"attention_chunk_size": 8}, "attention_chunk_size = 8"),

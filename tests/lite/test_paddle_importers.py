@@ -47,6 +47,35 @@ def lite_int8_fc(p):
     ) * 0.03
 
 
+def lite_sparse_conv(p):
+    """Three filters: both channels, none, and the second. Each list is padded to four entries."""
+    step = 4 * 4 * 5
+    y = p.add(
+        "sparse_conv2d",
+        slot="Output",
+        Input="x",
+        NonZeroWeights=np.float32([2, 3, 0, 0, 5, 0, 0, 0]),
+        OcNonZeros=np.int32([2, 4, 5]),
+        Diffs=np.int32([step, step, 0, step, 0, 0, 0, 0]),
+        first_ic=0,
+    )
+    return y, np.einsum("nchw,oc->nohw", X, [[2, 3], [0, 0], [0, 5]])
+
+
+def lite_sparse_conv_in_pairs(p):
+    y = p.add(
+        "sparse_conv2d",
+        slot="Output",
+        Input="x",
+        NonZeroWeights=np.float32([2, 3, 5, 7]),
+        OcNonZeros=np.int32([1, 3, 0]),
+        Diffs=np.int32([-80, 80, 0]),
+        first_ic=1,
+        flag_semi=1,
+    )
+    return y, np.einsum("nchw,oc->nohw", X, [[0, 2], [0, 3], [5, 7]])
+
+
 def lite_int8_conv(p):
     codes = integers(np.int8, 3, 2, 1, 1)
     x = p.add("calib", Input="x", scale=0.02, **{KERNEL: "calib/fp32_to_int8"})
@@ -176,6 +205,8 @@ WRITTEN = [
     lite_float16,
     lite_int8_fc,
     lite_int8_conv,
+    lite_sparse_conv,
+    lite_sparse_conv_in_pairs,
     weight_only,
     fake_quantized_product,
     onednn,

@@ -148,3 +148,25 @@ def test_a_saved_model_keeps_its_settings_in_a_mobile_config(folder):
     predictor.run()
     assert_close(predictor.get_output(0).numpy(), expected(x))
     assert predictor.report.chip.cores == 4
+
+
+@pytest.mark.parametrize(("quantizes", "tolerance"), [(False, 2e-5), (True, 2e-2)])
+def test_opt_writes_what_a_mobile_config_reads(folder, quantizes, tolerance):
+    opt = lite.Opt()
+    opt.set_quant_model(quantizes)
+    opt.set_quant_type("QUANT_INT8")
+    opt.run_optimize(str(folder), "", "", "naive_buffer", "arm", str(folder / "out"))
+    config = lite.MobileConfig()
+    config.set_model_from_file(str(folder / "out.nb"))
+    model, x = config.load(), floats(1, 3, 6, 5)
+    assert model.options.weights == ("int8" if quantizes else "model")
+    assert_close(only(model.run({"x": x}).outputs), expected(x), tolerance)
+
+
+def test_opt_lists_operators_and_says_what_it_lacks(folder, capsys):
+    opt = lite.Opt()
+    opt.print_supported_ops()
+    assert "conv2d" in capsys.readouterr().out.split()
+    opt.set_model_dir(str(folder))
+    with pytest.raises(lite_mlu.Error, match="set_optimize_out"):
+        opt.run()

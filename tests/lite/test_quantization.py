@@ -171,7 +171,7 @@ def test_the_scale_table_as_people_save_it(tmp_path):
         ("low = 0.0", "low = nan", "finite"),
         ('"fc1"', '"fc0"', "another int8 range"),
         ('"fc1"', '"fc7"', "no layer 'fc7'"),
-        ("version = 2", "version = 3", "version = 1 or 2"),
+        ("version = 3", "version = 4", "a version up to 3"),
         ("]\n", "", "not a scale table"),
     ],
 )

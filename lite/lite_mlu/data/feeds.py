@@ -170,12 +170,3 @@ def random_feeds(inputs: Sequence[Input], shapes: Mapping[str, Shape]) -> dict[s
             )
         feeds[spec.name] = np.asarray(values).astype(spec.dtype)
     return feeds
-
-
-def items_in(inputs: Sequence[Input], arrays: Mapping[str, Array]) -> int | None:
-    """The size of the batch, if any part of it could run alone."""
-    given = [spec for spec in inputs if spec.name in arrays]
-    is_free = all(spec.shape and not isinstance(spec.shape[0], int) for spec in given)
-    is_free = is_free and all(1 in spec.sizes[0] for spec in given if spec.sizes)
-    lengths = {len(arrays[spec.name]) for spec in given} if is_free else set()
-    return lengths.pop() if len(lengths) == 1 else None

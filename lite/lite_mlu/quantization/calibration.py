@@ -35,6 +35,7 @@ DEFAULT_METHOD = "mse"
 _HEADROOM: dict[Literal["int8", "int16"], int] = {"int8": 1, "int16": 2}
 _FINER = 0.9
 _HELD_BACK = 8  # one item in so many
+_MOST_HELD_BACK = 64
 _PIECES, _PIECE_ELEMENTS = 8, 160_000  # of the data, on which the error is measured
 _FILLER = -1e9  # masks add this, or less, to what is to be dropped
 
@@ -163,10 +164,11 @@ def calibrate(
 ) -> Calibration:
     """For both integer formats, or for int4 weights."""
     choose = lookup(method, METHODS, "calibration method")
-    with threadpool_limits(host_threads(), "blas"), recorded(model.network.inputs, data) as whole:
+    with threadpool_limits(host_threads(), "blas"), recorded(model, data) as whole:
         survey = _Survey(model, whole[0])
         has_ranges = model.options.precision in _HEADROOM and not model.options.per_token
-        replay, held_back = whole.held_back(_HELD_BACK) if has_ranges else (whole, None)
+        spare = min(whole.items // _HELD_BACK, _MOST_HELD_BACK) if has_ranges else 0
+        replay, held_back = whole.without_last(spare)
         for activation, x in survey.values(replay, "Measuring channels"):
             activation.survey(x)
         roundings = tuple(filter(None, _roundings(survey)))

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 
-from lite_mlu.data.feeds import conform, items_in
-from lite_mlu.network import Input
+from lite_mlu.data.feeds import conform
+from lite_mlu.model import Model
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 
@@ -66,17 +66,15 @@ class Replay:
             return feeds
         return {name: array[part.items.start : part.items.stop] for name, array in feeds.items()}
 
-    def held_back(self, one_in: int) -> tuple["Replay", "Replay"]:
-        """The rest, and the last of each so many items or batches."""
-        if len(self) >= one_in:
-            held = self._parts[one_in - 1 :: one_in]
-            rest = [part for part in self._parts if part not in held]
-            return Replay(self._file, rest), Replay(self._file, held)
-        *others, last = self._parts
-        count = min(self.items // one_in, len(last.items))
-        cut = len(last.items) - count
-        rest = [*others, last._replace(items=last.items[:cut])]
-        return Replay(self._file, rest), Replay(self._file, [last._replace(items=last.items[cut:])])
+    def without_last(self, count: int) -> tuple["Replay", "Replay"]:
+        """The rest, and so many of the last items. A batch that cannot be divided is one item."""
+        rest, last = [], []
+        left = self.items - count
+        for part in self._parts:
+            rest.append(part._replace(items=part.items[:left]))
+            last.append(part._replace(items=part.items[left:]))
+            left = max(left - len(part.items), 0)
+        return Replay(self._file, rest), Replay(self._file, last)
 
     def pieces(self, count: int, elements: int) -> "Replay":
         """So many, spread over the data, each of about so many elements at most."""
@@ -94,7 +92,7 @@ class Replay:
 
 
 @contextlib.contextmanager
-def recorded(inputs: Sequence[Input], data: Iterable[Mapping[str, Any]]) -> Iterator[Replay]:
+def recorded(model: Model, data: Iterable[Mapping[str, Any]]) -> Iterator[Replay]:
     if isinstance(data, Mapping):
         data = [data]
     if not isinstance(data, Iterable):
@@ -105,9 +103,9 @@ def recorded(inputs: Sequence[Input], data: Iterable[Mapping[str, Any]]) -> Iter
         parts = []
         for number, feeds in enumerate(data):
             with naming_the_batch(number):
-                arrays = conform(inputs, feeds)
+                arrays = conform(model.network.inputs, feeds)
             if any(array.size for array in arrays.values()):
-                items = items_in(inputs, arrays)
+                items = model.items_in(arrays)
                 parts.append(_Part(number, file.tell(), range(items or 1), bool(items)))
                 pickle.dump(arrays, file)
         if not parts:

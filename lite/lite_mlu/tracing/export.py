@@ -112,7 +112,8 @@ def _for_inference(module: Any) -> Iterator[None]:
     for config in caching:
         config.use_cache = False  # type: ignore[union-attr]
     try:
-        yield
+        with imported("torch").no_grad():
+            yield
     finally:
         for config in caching:
             config.use_cache = True  # type: ignore[union-attr]

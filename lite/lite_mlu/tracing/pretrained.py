@@ -63,11 +63,10 @@ def _identity(folder: Path, shards: list[Path]) -> str:
     try:
         versions = list(map(importlib.metadata.version, _PACKAGES))
     except importlib.metadata.PackageNotFoundError:
-        config = read_json(folder / CONFIG_FILE)
-        names = ", ".join(map(str, config.get("architectures") or ())) or "model"
+        kind = read_json(folder / CONFIG_FILE).get("model_type")
         raise Error(
-            f"{folder / CONFIG_FILE}: A {names} of model_type {config.get('model_type')!r} "
-            f"is read through transformers: {ADVICE}"
+            f"{folder / CONFIG_FILE}: This model, of model_type {kind!r}, is none of lite-mlu's own "
+            f"decoders, so it is read through transformers: {ADVICE}"
         ) from None
     files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in shards]
     settings = read_json(folder / CONFIG_FILE), _preprocessor(folder)
