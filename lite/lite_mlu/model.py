@@ -170,7 +170,7 @@ class Model:
                 self._twin.first_plan(self._known(fewer))
         except Error:
             return None
-        return length[0]
+        return int(length[0])
 
     @cached_property
     def _twin(self) -> Planner:

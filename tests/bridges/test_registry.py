@@ -33,6 +33,20 @@ def relu():
     return net.model()
 
 
+def test_an_operator_of_your_own_can_be_calibrated_and_compared():
+    net, w = Net(), floats(3, 5)
+    net.MatMul(net.Negate(net.input(X, shape=[2, 3])), w, name="fc")
+    proto = net.model()
+    proto.graph.node[0].domain = "own"
+    proto.opset_import.append(onnx.helper.make_opsetid("own", 1))
+    lite_mlu.bridge("own.Negate")(negate)
+    model = lite_mlu.load(proto, precision="int8", calibration={"x": X})
+    np.testing.assert_allclose(only(model.run({"x": X}).outputs), -X @ w, atol=0.05)
+    comparison = lite_mlu.compare(model, {"x": X})
+    assert comparison.layers[0].name == "fc"
+    assert 30 < only(comparison.outputs).sqnr_db < 60
+
+
 def test_it_takes_the_place_of_a_built_in_one_and_the_report_says_so():
     lite_mlu.bridge("Relu")(negate)
     model = lite_mlu.load(relu())

@@ -247,7 +247,7 @@ def test_widening_picks_the_layer_that_matters():
     x = net.MatMul(net.input(floats(512, 256)), floats(256, 256) / 16, name="a")
     x = net.MatMul(net.Mul(x, spread), floats(256, 256, seed=1) / 16, name="b")
     net.MatMul(net.Div(x, spread), floats(256, 256, seed=2) / 16, name="c")
-    widening = lite_mlu.widen(load("int8", net), [net.feeds], 0.03)
+    widening = lite_mlu.widen(load("int8", net).with_options(token_layers=()), [net.feeds], 0.03)
     assert widening.widened == {"b": "int16"}
     assert (
         error(widening.model, net.feeds, onnxruntime_outputs(net.model(), net.feeds)[0])

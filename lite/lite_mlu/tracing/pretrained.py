@@ -65,8 +65,8 @@ def _identity(folder: Path, shards: list[Path]) -> str:
     except importlib.metadata.PackageNotFoundError:
         kind = read_json(folder / CONFIG_FILE).get("model_type")
         raise Error(
-            f"{folder / CONFIG_FILE}: This model, of model_type {kind!r}, is none of lite-mlu's own "
-            f"decoders, so it is read through transformers: {ADVICE}"
+            f"{folder / CONFIG_FILE}: This model, of model_type {kind!r}, is none of our "
+            f"own decoders, so it is read through transformers: {ADVICE}"
         ) from None
     files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in shards]
     settings = read_json(folder / CONFIG_FILE), _preprocessor(folder)
