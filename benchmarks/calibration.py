@@ -104,7 +104,10 @@ def of_a_folder(path: Path, calibration: Path, test: Path) -> None:
         start = time.perf_counter()
         for file in _by_onnxruntime(Path(folder, "model.onnx"), seen, Path(folder)):
             seconds = time.perf_counter() - start
-            show("onnxruntime", session(file, 1).run(None, feeds)[0], seconds)
+            try:
+                show("onnxruntime", session(file, 1).run(None, feeds)[0], seconds)
+            except Exception as fault:  # it also rounds the floats from which indices are computed
+                print(f"onnxruntime cannot run what it wrote: {fault}")
             start = time.perf_counter()
 
 
