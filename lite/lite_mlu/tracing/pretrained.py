@@ -63,10 +63,11 @@ def _identity(folder: Path, shards: list[Path]) -> str:
     try:
         versions = list(map(importlib.metadata.version, _PACKAGES))
     except importlib.metadata.PackageNotFoundError:
-        kind = read_json(folder / CONFIG_FILE).get("model_type")
+        config = read_json(folder / CONFIG_FILE)
+        kind, names = config.get("model_type"), config.get("architectures")
         raise Error(
-            f"{folder / CONFIG_FILE}: This model, of model_type {kind!r}, is none of our "
-            f"own decoders, so it is read through transformers: {ADVICE}"
+            f"{folder / CONFIG_FILE}: No built-in family has the model_type {kind!r} and the "
+            f"architectures {names}, so it is read through transformers: {ADVICE}"
         ) from None
     files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in shards]
     settings = read_json(folder / CONFIG_FILE), _preprocessor(folder)
