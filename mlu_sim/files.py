@@ -99,3 +99,11 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
             plain = array.astype(np.float32) if is_foreign else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, plain.astype(str) if plain.dtype == object else plain)
+
+
+def weights_beside(path: Path, suffix: str) -> Path:
+    """Where its weights go. A file that is there without `path` is someone else's."""
+    beside = path.with_name(f"{path.name}{suffix}")
+    if beside.exists() and not path.exists():
+        raise Error(f"The weights would replace {beside}. Remove it, or name another file.")
+    return beside

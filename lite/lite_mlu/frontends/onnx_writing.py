@@ -8,8 +8,7 @@ import onnx
 from onnx import external_data_helper, numpy_helper
 
 from mlu_sim.dtypes import Array
-from mlu_sim.errors import Error
-from mlu_sim.files import replacing
+from mlu_sim.files import replacing, weights_beside
 
 MOST_INLINE_BYTES = 2**31 - 2**26  # a protobuf message holds 2 GiB, the operators included
 _SMALL_BYTES = 1024  # shape inference reads small tensors, and only inline ones
@@ -28,9 +27,7 @@ def write_onnx(path: Path, parts: Unwritten) -> None:
         if sum(array.nbytes for array in weights.values()) <= MOST_INLINE_BYTES:
             model.graph.initializer.extend(map(numpy_helper.from_array, weights.values(), weights))
         else:
-            beside = path.with_name(f"{path.name}.data")
-            if beside.exists() and not path.exists():
-                raise Error(f"The weights would replace {beside}. Remove it, or name another file.")
+            beside = weights_beside(path, ".data")
             with replacing(beside) as data:
                 store_apart(parts, data, beside.name, _SMALL_BYTES)
         file.write(model.SerializeToString())

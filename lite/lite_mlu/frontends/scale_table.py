@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from lite_mlu.network.options import Calibration, ScaleEntry, WeightEntry
 from mlu_sim.errors import Error
-from mlu_sim.files import read_text, reading, write_text
+from mlu_sim.files import read_text, reading, weights_beside, write_text
 
 Entry = TypeVar("Entry", ScaleEntry, WeightEntry)
 FORMAT_VERSION = 3
@@ -37,9 +37,7 @@ def _rows(key: str, entries: Sequence[ScaleEntry]) -> str:
 def write_scales(path: Path, table: Calibration) -> None:
     settings = {key: getattr(table, key) for key in (*_LISTS, *_FINDINGS)}
     if table.roundings:
-        beside = path.with_name(f"{path.name}.weights")
-        if beside.exists() and not path.exists():
-            raise Error(f"The weights would replace {beside}. Remove it, or name another file.")
+        beside = weights_beside(path, ".weights")
         write_text(beside, json.dumps([entry.model_dump() for entry in table.roundings]))
         settings["weights_file"] = beside.name
     lines = (f"{key} = {_spell(value)}\n" for key, value in settings.items() if value is not None)
