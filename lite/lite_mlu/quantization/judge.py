@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from lite_mlu.model import Model
 from lite_mlu.network.options import Calibration
-from lite_mlu.planning.plan import HostStep
+from lite_mlu.planning.plan import HostStep, Outcome
 from lite_mlu.planning.planner import Planner
 from lite_mlu.planning.precision.rounding import RESULT
 from lite_mlu.quantization.comparison import distance
@@ -25,18 +24,13 @@ class Judge:
         """`stored` are the results that can stay narrow."""
         self._model, self.pieces = model, pieces
         self._stored = stored
-        self._reference = model.host_twin()
-        self._wanted = [_floats(self._reference, feeds) for feeds in pieces]
-
-    @cached_property
-    def macs(self) -> Counter[str]:
-        """Of each layer, on one piece."""
-        macs = Counter[str]()
-        for plan in self._reference.run(self.pieces[0]).plans:
-            for step in plan.steps:
-                if isinstance(step, HostStep):
-                    macs[step.source.name] += step.macs.count
-        return macs
+        reference = model.host_twin()
+        runs = [reference.run(feeds) for feeds in pieces]
+        self._wanted = list(map(_floats, runs))
+        self.macs = Counter[str]()  # of each layer, on one piece
+        for step in (step for plan in runs[0].plans for step in plan.steps):
+            if isinstance(step, HostStep):
+                self.macs[step.source.name] += step.macs.count
 
     def of_each(self, table: Calibration) -> list[float]:
         planner = self._rounding(table, None)
@@ -65,7 +59,7 @@ class Judge:
         return on_the_host(self._model, precision, replace(recipe, stored=stored))
 
     def _error(self, planner: Planner, numbers: Sequence[int]) -> float:
-        got = [_floats(planner, self.pieces[number]) for number in numbers]
+        got = [_floats(planner.run(self.pieces[number])) for number in numbers]
         wanted = [self._wanted[number] for number in numbers]
         errors = (
             distance(*(np.concatenate([run[name] for run in runs]) for runs in (got, wanted)))
@@ -74,6 +68,6 @@ class Judge:
         return max((own.relative_error for own in errors), default=0)
 
 
-def _floats(planner: Planner, feeds: Feeds) -> dict[str, Array]:
-    values = planner.run(feeds).values.items()
+def _floats(run: Outcome) -> dict[str, Array]:
+    values = run.values.items()
     return {k: v.ravel() for k, v in values if isinstance(v, np.ndarray) and is_float(v.dtype)}
