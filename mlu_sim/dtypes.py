@@ -77,3 +77,8 @@ def nearest(values: Array, dtype: DType) -> Array:
         return np.asarray(values.clip(-largest_finite(dtype), largest_finite(dtype)), dtype)
     limits = ml_dtypes.iinfo(dtype)
     return np.asarray(np.rint(values).clip(limits.min, limits.max).astype(INT32), dtype)
+
+
+def zeros(dtype: DType, shape: Shape) -> Array:
+    """They stand in for weights, and take no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)

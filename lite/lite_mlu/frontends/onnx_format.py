@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
@@ -26,6 +25,7 @@ from lite_mlu.frontends.raw import check_downloaded
 from lite_mlu.network import Input, Network, checked, distinct
 from lite_mlu.network.ir import ANY_SIZE
 from mlu_bridges.graph.constants import Constant
+from mlu_sim.dtypes import zeros
 from mlu_sim.errors import Error
 from mlu_sim.files import reading
 
@@ -70,8 +70,8 @@ def with_weights(proto: ModelProto, given: Mapping[str, Constant | None], source
 
 def _stand_in(info: onnx.ValueInfoProto) -> Constant:
     tensor = info.type.tensor_type
-    zero = np.zeros((), helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-    return Constant.stored(np.broadcast_to(zero, [dim.dim_value for dim in tensor.shape.dim]))
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return Constant.stored(zeros(dtype, tuple(dim.dim_value for dim in tensor.shape.dim)))
 
 
 class FreeAxis(NamedTuple):

@@ -25,6 +25,7 @@ from mlu_sim.dtypes import (
     Array,
     DType,
     Shape,
+    zeros,
 )
 from mlu_sim.errors import Error
 from mlu_sim.files import read_text, reading
@@ -51,11 +52,6 @@ class Tensor(NamedTuple):
     dtype: DType
     shape: Shape
     read: Callable[[], Array]
-
-
-def zeros(dtype: DType, shape: Shape) -> Array:
-    """They stand in for weights, and take no memory."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 class Checkpoint:
