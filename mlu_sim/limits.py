@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from mlu_sim.errors import Error
 
 CORES = 4096
+CARDS = 1024
 TENSOR_BYTES = 16 << 30
 MEMORY_BYTES = 64 << 30
 ESTIMATED_BYTES = 4 << 40  # of a program that is only timed

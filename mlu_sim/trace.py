@@ -16,7 +16,18 @@ from mlu_sim.abridging import Budget, iterations_kept, sample
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.isa import QUEUES, Barrier, Instruction, Signal, Store, Sync, Wait, Work, queue_of
+from mlu_sim.isa import (
+    QUEUES,
+    Barrier,
+    Exchange,
+    Instruction,
+    Signal,
+    Store,
+    Sync,
+    Wait,
+    Work,
+    queue_of,
+)
 from mlu_sim.isa.index import CORE, Index, Ints, evaluate, greatest, least, round_up, variables_of
 from mlu_sim.isa.operands import Tile
 from mlu_sim.isa.program import Kernel, Let, Loop, Statement, instructions_in
@@ -173,7 +184,7 @@ class Site:
 
     @property
     def work(self) -> Work:
-        assert not isinstance(self.instruction, Sync)
+        assert not isinstance(self.instruction, Sync | Exchange)
         return self.instruction
 
 
@@ -310,6 +321,11 @@ class Trace:
         edges = np.searchsorted(by_step[steps], np.arange(len(events) + 1))
         return _EventSteps(steps, by_step[steps], edges)
 
+    @property
+    def exchanges(self) -> list[tuple[Site, Exchange]]:
+        pairs = ((site, site.instruction) for site in self.sites)
+        return [(site, exchange) for site, exchange in pairs if isinstance(exchange, Exchange)]
+
     def site_at(self, step: int) -> Site:
         return self.sites[int(self._site_of[step])]
 
@@ -333,7 +349,7 @@ def _unguarded(statement: Statement, scope: Scope) -> Statement:
 
 
 def _working(sites: Sequence[Site]) -> list[Site]:
-    return [site for site in sites if not isinstance(site.instruction, Sync)]
+    return [site for site in sites if isinstance(site.instruction, Work)]
 
 
 def check_issued(count: int) -> None:

@@ -26,6 +26,7 @@ from mlu_sim.formats import Format, Use, formats_for
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 DEFAULT_CHIP = "mlu370"
 LANE_BYTES = 4  # of the vector unit
+_PCIE = 13.7e9  # bytes a second
 
 
 def _no_boolean(value: object) -> object:
@@ -41,6 +42,7 @@ Bandwidth = Annotated[float, _NUMBER, Field(ge=0.01, le=1e12)]
 Cycles = Annotated[int, _NUMBER, Field(ge=0, le=1_000_000)]
 Share = Annotated[float, _NUMBER, Field(ge=0, le=64)]
 Seconds = Annotated[float, _NUMBER, Field(ge=0, le=1)]
+BytesPerSecond = Annotated[float, _NUMBER, Field(ge=1, le=1e15)]
 Amount = Annotated[float, _NUMBER, Field(ge=0, le=1e6)]
 
 
@@ -121,9 +123,19 @@ class Port(_Table):
 class Link(_Table):
     """To the host. Each tensor that crosses it takes a fixed time, besides that of its bytes."""
 
-    bytes_per_second: Annotated[float, _NUMBER, Field(ge=1, le=1e15)] = 13.7e9
+    bytes_per_second: BytesPerSecond = _PCIE
     send_seconds: Seconds = 19e-6
     receive_seconds: Seconds = 14e-6
+
+
+class Interconnect(_Table):
+    """Between cards. Each sends so many bytes through a switch, and receives as many meanwhile."""
+
+    bytes_per_second: BytesPerSecond = _PCIE
+    latency_seconds: Seconds = 5e-6
+    cards_per_server: Annotated[int, _NUMBER, Field(ge=0, le=limits.CARDS)] = 0  # 0: all in one
+    network_bytes_per_second: BytesPerSecond = 25e9  # to the cards of other servers
+    network_latency_seconds: Seconds = 10e-6
 
 
 class Energy(_Table):
@@ -134,6 +146,7 @@ class Energy(_Table):
     dram_byte: Amount = 40.0
     sram_byte: Amount = 4.0
     local_byte: Amount = 1.0
+    interconnect_byte: Amount = 80.0
 
 
 class Area(_Table):
@@ -178,6 +191,7 @@ class Chip(_Table):
     sram: Sram = Sram()
     port: Port = Port()
     link: Link = Link()
+    interconnect: Interconnect = Interconnect()
     energy: Energy = Energy()
     area: Area = Area()
     power: Power = Power()

@@ -7,12 +7,13 @@ from mlu_sim.conversion import Function, as_formula
 from mlu_sim.dtypes import DType, Shape, sum_type
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa.index import Index
-from mlu_sim.isa.operands import SRAM, Box, Tile
+from mlu_sim.isa.operands import SRAM, Box, Tile, View
 
-# Each core has the first four queues, and each cluster the last.
-Queue: TypeAlias = Literal["load", "move", "compute", "store", "fetch"]
+# Each core has the first four queues, each cluster the next, and the card the last.
+Queue: TypeAlias = Literal["load", "move", "compute", "store", "fetch", "exchange"]
 QUEUES: tuple[Queue, ...] = get_args(Queue)
 Reduction: TypeAlias = Literal["add", "mul", "min", "max"]
+Pattern: TypeAlias = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,42 @@ class Conv(Product):
 
 
 @dataclass(frozen=True)
+class Collective:
+    """Among groups of so many `cards`, which are `spacing` apart. Views count in row-major order.
+
+    all_reduce: each card gets the sources of its group, reduced.
+    all_gather: each gets them one after another.
+    reduce_scatter: the n-th gets the n-th of their equal parts, reduced.
+    all_to_all: the n-th gets those parts one after another.
+    """
+
+    out: View
+    source: View
+    pattern: Pattern
+    cards: int
+    spacing: int = 1
+    kind: Reduction = "add"
+
+    @property
+    def reduces(self) -> bool:
+        return self.pattern in ("all_reduce", "reduce_scatter")
+
+    @property
+    def scatters(self) -> bool:
+        """Whether each card gets a part of its own from each source."""
+        return self.pattern in ("reduce_scatter", "all_to_all")
+
+
+@dataclass(frozen=True)
+class Send:
+    """Each card fills a remote output, on its peer in the stage that starts with the card `to`."""
+
+    out: View
+    source: View
+    to: int
+
+
+@dataclass(frozen=True)
 class Signal:
     """Count `event` once everything earlier in the queue has finished."""
 
@@ -163,7 +200,8 @@ class Barrier:
 
 Work: TypeAlias = Load | Gather | Store | Move | Map | Reduce | MatMul | Conv
 Sync: TypeAlias = Signal | Wait | Barrier
-Instruction: TypeAlias = Work | Sync
+Exchange: TypeAlias = Collective | Send
+Instruction: TypeAlias = Work | Sync | Exchange
 
 
 _QUEUES_OF_COPIES: dict[type, Queue] = {Load: "load", Gather: "load", Move: "move", Store: "store"}
@@ -172,9 +210,17 @@ _QUEUES_OF_COPIES: dict[type, Queue] = {Load: "load", Gather: "load", Move: "mov
 def queue_of(instruction: Instruction) -> Queue:
     if isinstance(instruction, Sync):
         return instruction.queue
+    if isinstance(instruction, Exchange):
+        return "exchange"
     if isinstance(instruction, Load) and instruction.out.memory == SRAM:
         return "fetch"
     return _QUEUES_OF_COPIES.get(type(instruction), "compute")
+
+
+def mnemonic_of(instruction: Instruction) -> str:
+    if isinstance(instruction, Collective):
+        return instruction.pattern
+    return type(instruction).__name__.lower()
 
 
 def tiles_read(instruction: Work) -> list[Tile]:

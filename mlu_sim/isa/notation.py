@@ -127,6 +127,8 @@ def coerce(value: Any, hint: Any, name: str) -> Any:
         return word
     elif hint in (str, Name) and isinstance(word, str):
         return hint(word)
+    elif hint is View and isinstance(value, Tile):  # they are written alike
+        return construct(View, Arguments([], dict(vars(value))))
     elif hasattr(hint, "from_notation"):
         return hint.from_notation(value)
     elif origin is None and isinstance(value, int | float if hint is float else hint):
@@ -203,7 +205,7 @@ class Values(lark.Transformer[lark.Token, Any]):
         return Tile(str(memory), _index(offset), dtype_named(str(dtype)), shape, steps)
 
     def box(self, tile: Tile, origin: tuple[Index, ...]) -> Box:
-        return Box(construct(View, Arguments([], dict(vars(tile)))), origin)
+        return Box(coerce(tile, View, "a view"), origin)
 
     def step(self, *parts: Any) -> tuple[Any, ...]:
         return parts

@@ -1,5 +1,6 @@
 """Where an instruction finds its data. Offsets count bytes and strides count elements."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,10 @@ class View:
     dtype: DType
     shape: Shape
     strides: Shape
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def span(self) -> tuple[int, int]:

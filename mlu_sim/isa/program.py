@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import INT32, UINT8, Array, DType, Shape
-from mlu_sim.isa import Instruction
+from mlu_sim.isa import Exchange, Instruction
 from mlu_sim.isa.index import TABLE, Index, evaluate
 from mlu_sim.isa.operands import DRAM, GSRAM, View
 
@@ -72,6 +73,11 @@ class Kernel:
     useful_macs: Index | None = None
     by_turn: tuple[str, ...] = ()
     table: Table | None = None
+
+    @property
+    def exchanges(self) -> list[Exchange]:
+        """A kernel that has any has nothing else, but for its barrier."""
+        return [statement for statement in self.body if isinstance(statement, Exchange)]
 
     @property
     def table_variables(self) -> dict[str, Array]:
@@ -139,6 +145,8 @@ class Buffer:
 
     `useful_bytes` is how many the model has, if the compiler has padded or repeated them. An output
     that is `kept` stays on the card between runs: it starts as its caller left it.
+    One that is `dealt` has other values on each card, so the host's array has an axis for those.
+    One that is `remote` passes between two stages of a pipeline, and the host never sees it.
     """
 
     memory: str
@@ -147,6 +155,8 @@ class Buffer:
     shape: Shape
     useful_bytes: Index | None = None
     kept: bool = False
+    dealt: bool = False
+    remote: bool = False
 
     @property
     def bytes(self) -> int:
@@ -185,6 +195,16 @@ class Program:
     data: Mapping[str, Callable[[], Array]] = field(default_factory=dict, compare=False)
     stacks: tuple[Stack, ...] = ()
     parameters: tuple[Parameter, ...] = ()
+    cards: int = 1  # that run it together
+    dealt_data: Mapping[str, Callable[[int], Array]] = field(default_factory=dict, compare=False)
+
+    def on_card(self, card: int) -> Program:
+        """With that card's values of the dealt constants among its `data`."""
+        own = {memory: partial(values, card) for memory, values in self.dealt_data.items()}
+        return replace(self, data={**self.data, **own})
+
+    def shape_on_host(self, buffer: Buffer) -> Shape:
+        return (self.cards, *buffer.shape) if buffer.dealt else buffer.shape
 
     @property
     def arguments(self) -> dict[str, int]:

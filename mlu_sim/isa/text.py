@@ -8,7 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+import numpy as np
 
 from mlu_sim import isa, limits
 from mlu_sim.chip import BASIC_KEYS, DEFAULT_CHIP, Chip, chip_from_settings, load_chip
@@ -41,8 +43,9 @@ from mlu_sim.isa.program import (
 
 FORMAT_VERSION = 1
 _INSTRUCTIONS: dict[str, type[isa.Instruction]] = {
-    kind.__name__.lower(): kind for kind in isa.Instruction.__args__
+    kind.__name__.lower(): kind for kind in isa.Instruction.__args__ if kind is not isa.Collective
 }
+_INSTRUCTIONS |= dict.fromkeys(get_args(isa.Pattern), isa.Collective)
 _DECLARATIONS: dict[str, type] = {
     "parameter": Parameter,
     **dict.fromkeys(("input", "output", "constant"), Buffer),
@@ -54,6 +57,11 @@ _GRAMMAR = "start: NAME arguments\n"
 @dataclass(frozen=True)
 class _Version:
     number: int
+
+
+@dataclass(frozen=True)
+class _Cards:
+    count: int
 
 
 @dataclass(frozen=True)
@@ -69,8 +77,8 @@ class _Scratch:
 
 
 def spell_instruction(instruction: isa.Instruction) -> str:
-    mnemonic = type(instruction).__name__.lower()
-    operands = spell_fields(instruction)
+    mnemonic = isa.mnemonic_of(instruction)
+    operands = spell_fields(instruction, skip=("pattern",))
     if isinstance(instruction, isa.Map):
         for name, kind in NAMED_FUNCTIONS.items():
             if isinstance(instruction.function, kind):
@@ -84,6 +92,7 @@ def spell_instruction(instruction: isa.Instruction) -> str:
 def disassemble(program: Program) -> str:
     lines = [f"version {FORMAT_VERSION}"]
     lines += [f"chip {spell(k)}, {spell(v)}" for k, v in program.chip.stated_settings().items()]
+    lines += [f"cards {program.cards}"] * (program.cards > 1)
     for word in _DECLARATIONS:
         for declared in getattr(program, f"{word}s"):
             name, *_ = vars(declared).values()
@@ -132,6 +141,7 @@ class _Reader:
     settings: dict[str, object] = field(default_factory=dict)
     declared: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     scratch: _Scratch = field(default_factory=_Scratch)
+    cards: int = 1
     body: list[Kernel | Repeat] = field(default_factory=list)
     open_blocks: list[tuple[Any, list[Any]]] = field(default_factory=list)
 
@@ -150,6 +160,8 @@ class _Reader:
         elif word == "chip":
             setting = construct(_Setting, arguments)
             self.settings[setting.key] = setting.value
+        elif word == "cards":
+            self.cards = construct(_Cards, arguments).count
         elif word == "scratch":
             self.scratch = construct(_Scratch, arguments)
         elif word in _DECLARATIONS:
@@ -177,6 +189,8 @@ class _Reader:
             self.open_blocks[-1] = replace(block, table=construct(Table, arguments)), body
         elif word == "let":
             body.append(construct(Let, arguments))
+        elif word in get_args(isa.Pattern):
+            body.append(construct(isa.Collective, arguments, pattern=word))
         elif word in NAMED_FUNCTIONS:
             function = construct(NAMED_FUNCTIONS[word], Arguments([], arguments.named))
             body.append(construct(isa.Map, Arguments(arguments.positional, {}), function=function))
@@ -209,6 +223,7 @@ def _parse(text: str, source: str) -> Program:
         constants=tuple(reader.declared["constant"]),
         stacks=tuple(reader.declared["stack"]),
         parameters=tuple(reader.declared["parameter"]),
+        cards=reader.cards,
     )
 
 
@@ -223,13 +238,21 @@ def _chip_with(settings: Mapping[str, object]) -> Chip:
 
 def _with_data(program: Program, arrays: Mapping[str, Array], source: str) -> Program:
     data: dict[str, Callable[[], Array]] = {}
+    dealt: dict[str, Callable[[int], Array]] = {}
     for buffer in program.constants:
-        array = arrays.get(buffer.memory)
-        if array is None or array.shape != buffer.shape or not _holds_numbers(array):
-            shape = json.dumps(buffer.shape)
-            raise Error(f"In {source} there are no numbers {buffer.memory!r} of shape {shape}.")
-        data[buffer.memory] = functools.partial(array.astype, buffer.dtype, order="C")
-    return replace(program, data=data)
+        array, shape = arrays.get(buffer.memory), program.shape_on_host(buffer)
+        if array is None or array.shape != shape or not _holds_numbers(array):
+            spelt = json.dumps(shape)
+            raise Error(f"In {source} there are no numbers {buffer.memory!r} of shape {spelt}.")
+        if buffer.dealt:
+            dealt[buffer.memory] = functools.partial(_part_of, array, buffer)
+        else:
+            data[buffer.memory] = functools.partial(array.astype, buffer.dtype, order="C")
+    return replace(program, data=data, dealt_data=dealt)
+
+
+def _part_of(parts: Array, buffer: Buffer, card: int) -> Array:
+    return parts[card, ...].astype(buffer.dtype, order="C")
 
 
 def _holds_numbers(array: Array) -> bool:
@@ -246,7 +269,10 @@ def save_program(program: Program, path: Path) -> None:
     if program.constants:
         if beside.exists() and not _holds_constants_of(path, beside):
             raise Error(f"The constants would replace {beside}. Remove it, or name another file.")
-        write_arrays(beside, {name: get() for name, get in program.data.items()})
+        arrays = {name: get() for name, get in program.data.items()}
+        for name, on_card in program.dealt_data.items():
+            arrays[name] = np.stack([on_card(card) for card in range(program.cards)])
+        write_arrays(beside, arrays)
     write_text(path, disassemble(program))
 
 

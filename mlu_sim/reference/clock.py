@@ -15,7 +15,7 @@ from mlu_sim import isa
 from mlu_sim.chip import Chip
 from mlu_sim.isa.program import Kernel, Program
 from mlu_sim.reference.unrolling import Variables, issues_of, kernels_in_turn
-from mlu_sim.timing.demands import demand_of, reading_cycles, row_place
+from mlu_sim.timing.demands import Demand, demand_of, demand_of_exchange, reading_cycles, row_place
 from mlu_sim.trace import Scope
 
 
@@ -56,6 +56,8 @@ def _tickets(
     tickets = {core: _Ticket(kernel, instruction) for core in cores}
     if isinstance(instruction, isa.Sync):
         return tickets
+    if isinstance(instruction, isa.Exchange):
+        return {0: _priced(kernel, instruction, demand_of_exchange(instruction, chip))}
     busy = {core: Scope(None, np.ones(1, bool), own) for core, own in cores.items() if own}
     places = {core: row_place(instruction, scope, chip) for core, scope in busy.items()}
     starts_by_row = Counter(place.row for place in set(places.values()) if place)
@@ -63,16 +65,20 @@ def _tickets(
         place = places[core]
         sharers = starts_by_row[place.row] if place else 1
         cost = demand_of(instruction, scope, chip, functools.partial(int, sharers))
-        tickets[core] = _Ticket(
-            kernel,
-            instruction,
-            port_cycles=int(cost.busy),
-            channel_cycles=int(cost.service.cycles),
-            turn_cycles=int(cost.service.turn_cycles),
-            latency=cost.latency,
-            channel=cost.channel,
-        )
+        tickets[core] = _priced(kernel, instruction, cost)
     return tickets
+
+
+def _priced(kernel: int, instruction: isa.Instruction, cost: Demand) -> _Ticket:
+    return _Ticket(
+        kernel,
+        instruction,
+        port_cycles=int(cost.busy),
+        channel_cycles=int(cost.service.cycles),
+        turn_cycles=int(cost.service.turn_cycles),
+        latency=cost.latency,
+        channel=cost.channel,
+    )
 
 
 def _enqueue(

@@ -1,7 +1,8 @@
 """What each instruction does, for one core at a time, in plain NumPy."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from mlu_sim.formats import MX_BLOCK, SPARSE_GROUP, SPARSE_KEPT
 from mlu_sim.formula import work_register
 from mlu_sim.isa.index import CORE, Index, evaluate
 from mlu_sim.isa.operands import NRAM, SRAM, WRAM, Box, Tile, View
-from mlu_sim.isa.program import Program
+from mlu_sim.isa.program import Kernel, Program
 from mlu_sim.reference.formulas import cast, compute, widened
 from mlu_sim.reference.unrolling import Variables, issues_of, kernels_in_turn
 
@@ -29,29 +30,66 @@ _COMBINE: dict[isa.Reduction, np.ufunc] = {
 
 def run_plainly(program: Program, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """The outputs of a verified program. Its waits allow program order, so they are passed over."""
-    shared = {name: np.zeros(size, UINT8) for name, size in program.memory_sizes.items()}
-    given = {buffer.memory: inputs[buffer.name] for buffer in program.inputs}
-    for buffer in program.outputs:
-        if buffer.kept and buffer.name in inputs:
-            shared[buffer.memory][:] = inputs[buffer.name].reshape(-1).view(UINT8)
-    given |= {memory: values() for memory, values in program.data.items()}
-    shared |= {memory: np.frombuffer(array.tobytes(), UINT8) for memory, array in given.items()}
-    local: dict[tuple[str, int], Array] = {}
+    cards = [_Card(program.on_card(number), inputs, number) for number in range(program.cards)]
     for kernel, repeats in kernels_in_turn(program):
+        for card in cards:
+            card.run(kernel, repeats)
+        for exchange in kernel.exchanges:
+            sources = [card.view(exchange.source, repeats).flatten() for card in cards]
+            for number, card in enumerate(cards):
+                out = card.view(exchange.out, repeats)
+                out[...] = _received(exchange, sources, number).reshape(out.shape)
+    outputs = {}
+    for buffer in program.outputs:
+        parts = [
+            own.shared[buffer.memory].view(buffer.dtype).reshape(buffer.shape) for own in cards
+        ]
+        outputs[buffer.name] = np.stack(parts) if buffer.dealt else parts[0]
+    return outputs
+
+
+def _received(exchange: isa.Exchange, sources: Sequence[Array], card: int) -> Array:
+    """A remote output stands for the memory of the card's peer."""
+    if isinstance(exchange, isa.Send):
+        return sources[card]
+    place = card // exchange.spacing % exchange.cards
+    parts = [sources[card + (n - place) * exchange.spacing] for n in range(exchange.cards)]
+    if exchange.scatters:
+        parts = [np.split(part, exchange.cards)[place] for part in parts]
+    if not exchange.reduces:
+        return np.concatenate(parts)
+    with np.errstate(all="ignore"):
+        total = functools.reduce(_COMBINE[exchange.kind], map(widened, parts))
+        return cast(total, exchange.out.dtype)
+
+
+class _Card:
+    def __init__(self, program: Program, inputs: Mapping[str, Array], number: int) -> None:
+        self.program = program
+        self.local: dict[tuple[str, int], Array] = {}
+        self.shared = {name: np.zeros(size, UINT8) for name, size in program.memory_sizes.items()}
+        given = {memory: values() for memory, values in program.data.items()}
+        kept = (buffer for buffer in program.outputs if buffer.kept and buffer.name in inputs)
+        for buffer in (*program.inputs, *kept):
+            given[buffer.memory] = inputs[buffer.name][number if buffer.dealt else ...]
+        for memory, array in given.items():
+            self.shared[memory][:] = np.frombuffer(array.tobytes(), UINT8)
+
+    def run(self, kernel: Kernel, repeats: Mapping[str, int]) -> None:
+        """All but its exchanges."""
+        program, shared = self.program, self.shared
         for stack in (stack for stack in program.stacks if stack.variable in repeats):
             shared[stack.memory] = shared[stack.members[repeats[stack.variable]]]
         if kernel.table:
             kernel = kernel.with_entries(kernel.table.read(shared[kernel.table.memory]))
-        for instruction, cores in issues_of(kernel, program.arguments):
-            if isinstance(instruction, isa.Sync):
-                continue
-            for variables in filter(None, cores):
-                with np.errstate(all="ignore"):
-                    _Core(program.chip, shared, local, variables, repeats).execute(instruction)
-    return {
-        buffer.name: shared[buffer.memory].view(buffer.dtype).reshape(buffer.shape)
-        for buffer in program.outputs
-    }
+        for work, cores in issues_of(kernel, program.arguments):
+            if isinstance(work, isa.Work):
+                for variables in filter(None, cores):
+                    with np.errstate(all="ignore"):
+                        _Core(program.chip, shared, self.local, variables, repeats).execute(work)
+
+    def view(self, view: View, repeats: Mapping[str, int]) -> Array:
+        return _Core(self.program.chip, self.shared, self.local, {}, repeats).view(view)
 
 
 @dataclass
@@ -71,7 +109,7 @@ class _Core:
             case isa.Gather(out):
                 self._tile(out)[...] = self._gathered(work)
             case isa.Store(box, source):
-                self._view(box.view)[self._positions(box, source)] = self._tile(source)
+                self.view(box.view)[self._positions(box, source)] = self._tile(source)
             case isa.Move(out, source):
                 self._tile(out)[...] = self._tile(source)
             case isa.Map(out, inputs):
@@ -91,7 +129,7 @@ class _Core:
                 self._finish(work, self._convolved(work), "add")
 
     def _padded(self, box: Box, tile: Tile, fill: float) -> Array:
-        view = self._view(box.view)
+        view = self.view(box.view)
         inside = np.array(True)
         nearest = []
         for positions, size in zip(self._positions(box, tile), view.shape, strict=True):
@@ -107,7 +145,7 @@ class _Core:
         choices = replace(
             view, shape=(*view.shape, work.count), strides=(*view.strides, work.stride)
         )
-        return np.asarray(self._view(choices)[(*self._positions(work.source, work.out), indices)])
+        return np.asarray(self.view(choices)[(*self._positions(work.source, work.out), indices)])
 
     def _factors(self, work: isa.Product) -> list[Array]:
         """Each operand less its zero point, in the type of the sums."""
@@ -163,7 +201,7 @@ class _Core:
         strides = [stride * operand.dtype.itemsize for stride in operand.strides]
         return np.ndarray(shape, operand.dtype, memory, offset, strides)
 
-    def _view(self, view: View) -> Array:
+    def view(self, view: View) -> Array:
         offset = evaluate(view.offset, self.repeats)
         return self._elements(self.shared[view.memory], replace(view, offset=offset))
 

@@ -14,6 +14,7 @@ from mlu_sim.isa.index import Index, Ints, larger, smaller
 from mlu_sim.isa.operands import DRAM, GSRAM, SRAM, WRAM, Box, Tile
 from mlu_sim.isa.program import Table
 from mlu_sim.timing import costs
+from mlu_sim.timing.interconnect import messages_of
 from mlu_sim.trace import Scope
 from mlu_sim.verifier.signatures import broadcast_shape
 
@@ -34,6 +35,7 @@ class Demand:
     widening_cycles: Ints = 0  # which are among the vector unit's
     macs: Ints = 0
     number_format: Format | None = None
+    sent_bytes: int = 0  # to other cards
 
 
 def demand_of(work: isa.Work, scope: Scope, chip: Chip, row_sharers: Callable[[], Ints]) -> Demand:
@@ -74,6 +76,26 @@ def demand_of(work: isa.Work, scope: Scope, chip: Chip, row_sharers: Callable[[]
             loads = [(elements, work.formula.passes + 1), (_size(out, scope), finish)]
             return _vector(work, loads, scope, chip)
     return _product(work, scope, chip)
+
+
+def demand_of_exchange(exchange: isa.Exchange, chip: Chip) -> Demand:
+    """Its latency holds the queue too, since the next exchange may need the result."""
+    messages = messages_of(exchange, chip)
+    views = [exchange.source, *([exchange.out] if isinstance(exchange, isa.Collective) else [])]
+    in_dram = [view for view in views if view.memory != GSRAM]
+    channel = DRAM if in_dram else GSRAM
+    accesses = (
+        costs.access(chip, channel, view.shape, view.strides, view.dtype.itemsize)
+        for view in in_dram or views
+    )
+    services = [costs.service(chip, channel, access) for access in accesses]
+    return Demand(
+        busy=messages.cycles(chip),
+        latency=costs.channel_latency(chip, channel),
+        channel=channel,
+        service=costs.Service(*map(sum, zip(*services, strict=True))),
+        sent_bytes=messages.bytes,
+    )
 
 
 def _only_where(is_real: Ints, copy: Demand) -> Demand:

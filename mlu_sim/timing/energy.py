@@ -21,6 +21,7 @@ def _picojoules(usage: Usage, chip: Chip) -> float:
         + usage.dram_bytes * prices.dram_byte
         + usage.gsram_bytes * prices.sram_byte
         + usage.local_bytes * prices.local_byte
+        + usage.interconnect_bytes * prices.interconnect_byte
     )
 
 

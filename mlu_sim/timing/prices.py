@@ -11,7 +11,7 @@ from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import DRAM, LOCAL_MEMORIES, SCRATCH_MEMORIES
-from mlu_sim.timing.demands import Demand, demand_of, row_place
+from mlu_sim.timing.demands import Demand, demand_of, demand_of_exchange, row_place
 from mlu_sim.trace import Site, Trace, covered
 
 
@@ -28,6 +28,8 @@ class Usage:
     dram_cycles: int = 0  # without its turns between reads and writes
     gsram_bytes: int = 0
     local_bytes: int = 0
+    interconnect_bytes: int = 0
+    interconnect_cycles: int = 0
 
 
 class Prices:
@@ -45,10 +47,14 @@ class Prices:
         if self.left_out is not None:
             for site in (site for site in trace.sites if site.scope.weights is not None):
                 self.left_out.put(_cells(site), site.scope.instance_weights - 1)
-        self._demands = {site: self._enter(site) for site in trace.work}
+        self._demands = {site: demand_of_exchange(own, chip) for site, own in trace.exchanges}
+        for site in trace.work:
+            sharers = partial(_row_sharers, site, chip)
+            self._demands[site] = demand_of(site.work, site.scope, chip, sharers)
+        for site, demand in self._demands.items():
+            self._enter(site, demand)
 
-    def _enter(self, site: Site) -> Demand:
-        demand = demand_of(site.work, site.scope, self.chip, lambda: _row_sharers(site, self.chip))
+    def _enter(self, site: Site, demand: Demand) -> None:
         chosen = self.trace.performed(site)
         cells = _chosen(_cells(site), chosen)
         self.busy.put(cells, _chosen(demand.busy, chosen))
@@ -58,7 +64,11 @@ class Prices:
             self.channel[site.steps] = SCRATCH_MEMORIES.index(demand.channel)
             self.service.put(cells, _chosen(demand.service.cycles, chosen))
             self.turn.put(cells, _chosen(demand.service.turn_cycles, chosen))
-        return demand
+
+    @cached_property
+    def is_abridged_and_unfenced(self) -> bool:
+        barriers = (isinstance(site.instruction, isa.Barrier) for site in self.trace.sites)
+        return self.trace.is_abridged and not any(barriers)
 
     def _total(self, site: Site, values: Ints) -> int:
         chosen = self.trace.performed(site)
@@ -91,6 +101,9 @@ class Prices:
                 np.add.at(vector, cores, demand.vector_cycles * weights)
                 np.add.at(widening, cores, demand.widening_cycles * weights)
                 usage.vector_steps += total(demand.vector_steps)
+            if demand.sent_bytes:
+                usage.interconnect_bytes += demand.sent_bytes
+                usage.interconnect_cycles += demand.busy
             if demand.number_format:
                 usage.macs[demand.number_format.name] += total(demand.macs)
         usage.matrix_cycles, usage.vector_cycles = int(matrix.max()), int(vector.max())

@@ -171,13 +171,15 @@ class Timing:
             number = numbers[runs[0]]
             trace, latency = traces[number], prices[number].latency
             starts, ends = (np.stack([times[run][side] for run in runs]) for side in range(2))
-            for site in trace.work:
+            for site in (
+                site for site in trace.sites if not isinstance(site.instruction, isa.Sync)
+            ):
                 steps, cores = performers(trace, site)
                 once = starts[:, steps, cores], ends[:, steps, cores] - latency[steps]
                 span = (np.add.outer(delays, moments).ravel() for moments in once)
                 cores = np.tile(cores, self.launches * len(runs))
-                mnemonic = type(site.work).__name__.lower()
-                yield Activity(kernel.layer, mnemonic, isa.queue_of(site.work), cores, *span)
+                what = isa.mnemonic_of(site.instruction), isa.queue_of(site.instruction)
+                yield Activity(kernel.layer, *what, cores, *span)
 
 
 def _formats_summed(trace: Trace) -> list[str]:

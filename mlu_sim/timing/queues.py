@@ -2,6 +2,7 @@
 
 A lane is one queue of one core. Lanes run ahead freely until they need a signal that has not
 been timed yet, or a channel. Channel requests are then served one by one, earliest first.
+Only the first core uses its exchange lane, which stands for the card's.
 Two kernels are in flight, and a play ends when the first of them has passed all its steps.
 """
 

@@ -201,7 +201,7 @@ class Player:
 
     def durations(self, runs: Sequence[Prices]) -> Array:
         """Of each run, from the end of the one before."""
-        taken = []
+        taken: list[int] = []
         number = 0
         for kernel, following in itertools.zip_longest(runs, runs[1:]):
             step = kernel, following, number
@@ -209,8 +209,17 @@ class Player:
                 outcome = played(kernel, following, self._states[number])
                 self._outcomes[step] = outcome.cycles, self._number(outcome.progress)
             cycles, number = self._outcomes[step]
+            if taken and kernel.is_abridged_and_unfenced:
+                cycles = self._beside(kernel, runs[len(taken) - 1], taken[-1])
             taken.append(cycles)
         return np.array(taken, np.int64)
+
+    def _beside(self, kernel: Prices, earlier: Prices, head_start: int) -> int:
+        """The iterations that are left out also run beside the kernel before, so it plays alone."""
+        step = kernel, None, 0
+        if step not in self._outcomes:
+            self._outcomes[step] = played(kernel, None, None).cycles, 0
+        return max(self._outcomes[step][0] + int(earlier.service.sum()) - head_start, 0)
 
 
 def cell_times(runs: Sequence[Prices]) -> Iterator[tuple[Array, Array]]:

@@ -10,13 +10,16 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
+from mlu_sim import isa
 from mlu_sim.abridging import Budget
 from mlu_sim.errors import Error
+from mlu_sim.isa.operands import View
 from mlu_sim.isa.program import Kernel, Program, kernels_in
 from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import Site, Trace
-from mlu_sim.verifier.bounds import check_tile_bounds, check_view, view_reached
-from mlu_sim.verifier.declarations import Reach, check_arguments, check_declarations
+from mlu_sim.verifier.bounds import check_tile_bounds, check_view, in_all_turns, view_reached
+from mlu_sim.verifier.declarations import Extent, Reach, check_arguments, check_declarations
+from mlu_sim.verifier.exchanges import check_exchanges, check_sends, footprint_of
 from mlu_sim.verifier.forms import form_of, parameters_in
 from mlu_sim.verifier.holds import check_holds, holds_tiles
 from mlu_sim.verifier.order import order_of
@@ -38,11 +41,13 @@ class Verified:
 
     def __init__(self, program: Program, budget: Budget | None) -> None:
         check_declarations(program)
+        check_sends(program)
         self.program = program
         self.order = order_of(program.body)
         self._budget = budget
         self._kernels = list(kernels_in(program.body))
         self._reach = Reach(program)
+        self._remote = {buffer.memory for buffer in program.outputs if buffer.remote}
         self._forms = [form_of(kernel) for kernel, _ in self._kernels]
         # By kernel: the parameters that shape its loops and tiles.
         self.shaped_by = [parameters_in(kernel, program) for kernel, _ in self._kernels]
@@ -92,6 +97,9 @@ class Verified:
         twin._check([number])
         return twin
 
+    def on_card(self, card: int) -> "Verified":
+        return self._twin(self.program.on_card(card))
+
     def _twin(self, program: Program) -> "Verified":
         twin = copy.copy(self)
         vars(twin).pop("issued", None)
@@ -132,6 +140,7 @@ class Verified:
         if not 1 <= kernel.cores <= chip.cores:
             raise Error(f"It needs {kernel.cores} cores, and the chip has {chip.cores}.")
         expect(not kernel.table or kernel.table.assumed, "A table has at least one entry.")
+        check_exchanges(kernel, self.program.cards)
         trace = Trace(kernel, chip, self.program.arguments, self._budget)
         try:
             return self._checked(trace)
@@ -155,14 +164,30 @@ class Verified:
         trace, (kernel, repeats) = self._traces[number], self._kernels[number]
         turns = repeats[0].count if repeats else 0
         expect(len(kernel.by_turn) in (0, turns), "It has one name for each turn, or none.")
+        ranges = self._reach.ranges(repeats)
+
+        def extent_of(view: View) -> Extent:
+            return self._reach.extent_of(view.memory, repeats)
+
+        def exchanged(view: View, writes: bool) -> View:
+            expect(writes or view.memory not in self._remote, "A remote output is not read.")
+            whole = in_all_turns(view, ranges)
+            check_view(whole, writes, extent_of(view))
+            return whole
+
+        if trace.exchanges:
+            return footprint_of(trace, exchanged)
         views = {}
         for site in trace.work:
             with _at(site):
-                if view := view_reached(site.work, self._reach.ranges(repeats)):
-                    check_view(site.work, view, self._reach.extent_of(view.memory, repeats))
+                if view := view_reached(site.work, ranges):
+                    expect(view.memory not in self._remote, "Only a send reaches a remote output.")
+                    check_view(view, isinstance(site.work, isa.Store), extent_of(view))
                     views[site] = view
         footprint = check_shared(trace, views)
-        return with_table(footprint, kernel.table, self.program) if kernel.table else footprint
+        if kernel.table:
+            return with_table(footprint, kernel.table, trace.sites[0], self.program)
+        return footprint
 
 
 @contextlib.contextmanager

@@ -27,6 +27,10 @@ def view_reached(work: isa.Work, ranges: Mapping[str, range]) -> View | None:
     view = box.view
     if isinstance(work, isa.Gather):
         view = _with_axis(view, work.count, work.stride)
+    return in_all_turns(view, ranges)
+
+
+def in_all_turns(view: View, ranges: Mapping[str, range]) -> View:
     if isinstance(view.offset, int):
         return view
     expect(_is_affine(view.offset), "A view's offset grows evenly with each variable.")
@@ -75,9 +79,8 @@ def check_tile_bounds(site: Site, program: Program) -> None:
             _check_cluster_agrees(scope, tile, box, program.chip.cores_per_cluster)
 
 
-def check_view(work: isa.Work, view: View, memory: Extent) -> None:
-    is_allowed = memory.is_writable or not isinstance(work, isa.Store)
-    expect(is_allowed, "Inputs and constants are read-only.")
+def check_view(view: View, writes: bool, memory: Extent) -> None:
+    expect(memory.is_writable or not writes, "Inputs and constants are read-only.")
     expect(min(view.shape, default=1) >= 1, "A view's extents are positive.")
     start, end = view.span
     if start < 0 or end > memory.bytes:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mlu_sim import isa
 from mlu_sim.isa.index import Index, variables_of
-from mlu_sim.isa.operands import DRAM, GSRAM, Box
+from mlu_sim.isa.operands import DRAM, GSRAM, Box, View
 from mlu_sim.isa.program import Kernel, Let, Loop, Program, Statement
 
 
@@ -30,7 +30,7 @@ def _indices(body: Sequence[Statement]) -> Iterator[Index]:
             yield from _indices(statement.body)
         elif isinstance(statement, Let):
             yield statement.value
-        elif not isinstance(statement, isa.Sync):
+        elif isinstance(statement, isa.Work):
             for tile in isa.tiles_of(statement):
                 yield from (tile.offset, *tile.shape)
             if box := isa.box_of(statement):
@@ -51,6 +51,8 @@ def _blank(statement: Statement) -> Statement:
             return replace(statement, source=_anywhere(statement.source))
         case isa.Store():
             return replace(statement, out=_anywhere(statement.out))
+        case isa.Collective(out, source) | isa.Send(out, source):
+            return replace(statement, out=_at_the_start(out), source=_at_the_start(source))
         case isa.Map():
             return replace(statement, function=statement.formula.outline)
         case isa.Reduce(formula=formula, epilogue=epilogue):
@@ -61,7 +63,11 @@ def _blank(statement: Statement) -> Statement:
 
 
 def _anywhere(box: Box) -> Box:
-    return Box(replace(box.view, memory=_channel(box.view.memory), offset=0), box.origin)
+    return Box(_at_the_start(box.view), box.origin)
+
+
+def _at_the_start(view: View) -> View:
+    return replace(view, memory=_channel(view.memory), offset=0)
 
 
 def _channel(memory: str) -> str:

@@ -54,7 +54,7 @@ def check_shared(trace: Trace, views: Mapping[Site, View]) -> Footprint:
         for site, view in views.items()
     ]
     for a, b in itertools.combinations(shared, 2):
-        if _conflict(a, b):
+        if conflict(a, b):
             raise _race(a.site, b.site, a.region.memory, "within a kernel nothing")
     uses = _tiles_used(trace)
     return shared + [access(site, site.scope.hull(tile), writes) for site, tile, writes in uses]
@@ -64,13 +64,13 @@ def check_overlap(earlier: Footprint, later: Footprint) -> None:
     """What a kernel does ahead of its barriers happens while the one before still runs."""
     for access in (access for access in later if not access.fenced):
         for other in earlier:
-            if _conflict(access, other) and not _in_one_queue(access, other):
+            if conflict(access, other) and not _in_one_queue(access, other):
                 raise _race(other.site, access.site, access.region.memory, "no barrier")
 
 
 def _in_one_queue(a: Access, b: Access) -> bool:
     """A core's queue keeps its order from kernel to kernel. Tiles are not shared with others."""
-    return a.view is None and isa.queue_of(a.site.work) == isa.queue_of(b.site.work)
+    return a.view is None and isa.queue_of(a.site.instruction) == isa.queue_of(b.site.instruction)
 
 
 def _tiles_used(trace: Trace) -> list[tuple[Site, Tile, bool]]:
@@ -82,7 +82,7 @@ def _tiles_used(trace: Trace) -> list[tuple[Site, Tile, bool]]:
     return uses
 
 
-def _conflict(a: Access, b: Access) -> bool:
+def conflict(a: Access, b: Access) -> bool:
     if not ((a.writes or b.writes) and a.region.overlaps(b.region)):
         return False
     return not (a.view and b.view and _interleaved(a.view, b.view))
@@ -121,7 +121,7 @@ def _stores_once(store: isa.Store, scope: Scope) -> bool:
     """Whether the boxes are distinct cells of one grid, on a view that has no byte twice."""
     view = store.out.view
     count = len(scope.instances[0])
-    if not _distinct_elements(view.shape, view.strides):
+    if not distinct_elements(view.shape, view.strides):
         return False
     cells = np.zeros(count, np.int64)
     axes = zip(scope.values(store.out.origin), scope.values(store.source.shape), strict=True)
@@ -134,7 +134,7 @@ def _stores_once(store: isa.Store, scope: Scope) -> bool:
     return len(np.unique(cells)) == count
 
 
-def _distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
+def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
     reach = 0
     for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
         if extent > 1 and stride <= reach:
@@ -168,7 +168,7 @@ def _check_tiles(trace: Trace, uses: Sequence[tuple[Site, Tile, bool]], clocks: 
 def _check_result(site: Site, out: Tile) -> None:
     """An instruction may work in place, but its result must not otherwise overlap an operand."""
     scope, work = site.scope, site.work
-    clean = _distinct_elements(list(map(scope.greatest, out.shape)), out.strides)
+    clean = distinct_elements(list(map(scope.greatest, out.shape)), out.strides)
     for tile in isa.tiles_read(work):
         if tile != out and scope.hull(tile).overlaps(scope.hull(out)):
             (a, b), (c, d) = scope.span(tile), scope.span(out)

@@ -113,7 +113,7 @@ def test_a_bad_index_is_an_error_and_reads_nothing_outside(index):
 def test_any_number_of_threads_gives_the_same_bits(clusters):
     net = mlp((300, 500, 200), batch=700)
     executable = Executable(verify(program_of(net, overrides={"clusters": clusters})))
-    (itinerary,) = executable._route_for({}).legs
+    (itinerary,) = executable._cards[0]._route_for({}).legs
     assert itinerary.useful_threads > 1
     alone, *shared = (only(executable.run(net.feeds, threads)) for threads in (1, 2, 3, 8))
     assert all(np.array_equal(alone, result) for result in shared)
