@@ -365,13 +365,15 @@ def neutral(kind: Reduction, dtype: DType) -> float:
 
 
 def is_known(node: Node) -> bool:
-    """Whether it has the same values in every run, and in every turn of a block."""
-    return node.constant is not None and not node.constant.turns
+    """Whether it has the same values in every run, in every turn and on every card."""
+    return node.constant is not None and not node.constant.varies
 
 
 def scalar(node: Node) -> float | None:
     """The value of a constant with one element."""
-    if node.constant is None or node.size != 1 or node.dtype not in STORED.values():
+    if node.constant is None or node.constant.cards:
+        return None
+    if node.size != 1 or node.dtype not in STORED.values():
         return None
     value = node.constant.array().reshape(())
     return float(value) if is_float(node.dtype) else value.item()

@@ -1,6 +1,6 @@
 """The pipeline from an MLU graph to a program."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mlu_bridges.cross_layer.chunking import in_chunks
@@ -14,7 +14,12 @@ from mlu_bridges.memory.allocation import allocate
 from mlu_bridges.memory.declarations import declare
 from mlu_bridges.memory.placement import place
 from mlu_bridges.passes import optimize, pipeline_for
+from mlu_bridges.passes.repeats import merge_repeats
+from mlu_bridges.select.exchange_kernels import with_overlaps
 from mlu_bridges.select.kernels import kernels_of
+from mlu_bridges.sharding.parallelism import ONE_CARD, Parallelism
+from mlu_bridges.sharding.split import Split
+from mlu_bridges.sharding.tensors import Sharded, shard
 from mlu_bridges.techniques import Techniques
 from mlu_bridges.tiling.search import Tiler
 from mlu_bridges.tiling.tile import cores_used
@@ -26,19 +31,24 @@ class Compiled(NamedTuple):
     graph: Graph  # after the passes
     launches: Sequence[Launch]  # the last form of each kernel before its waits
     program: Program
+    splits: Mapping[str, Split]  # of the inputs and outputs that are dealt to the cards
 
 
 class Compiler:
-    def __init__(self, chip: Chip, techniques: Techniques) -> None:
+    def __init__(
+        self, chip: Chip, techniques: Techniques, parallelism: Parallelism = ONE_CARD
+    ) -> None:
         self.chip = chip
         self.techniques = techniques
+        self.parallelism = parallelism
         self._tilers: dict[int, Tiler] = {}  # by the clusters in use
 
     def compile(self, graph: Graph) -> Compiled:
         tiler, techniques = self._tiler_for(graph), self.techniques
+        graph, splits = self.for_one_card(graph)
         graph = optimize(graph, pipeline_for(self.chip, techniques))
         placement = place(graph)
-        launches = list(kernels_of(placement, tiler))
+        launches = list(with_overlaps(kernels_of(placement, tiler)))
         declared = declare(placement, launches)
         launches, lives = in_chunks(launches, placement.nodes, declared.memories, tiler, techniques)
         allocation = allocate(lives, tiler.chip)
@@ -47,7 +57,12 @@ class Compiler:
         firsts = first_tiles(launches, tiled, tiler) if techniques.prefetching else []
         body = lower(tiled, tiler.chip, prefetches, firsts)
         tiler.cache.save()
-        return Compiled(graph, tiled, declared.program(self.chip, allocation, body))
+        return Compiled(graph, tiled, declared.program(self.chip, allocation, body), splits)
+
+    def for_one_card(self, graph: Graph) -> Sharded:
+        if self.parallelism.tensor == 1:
+            return Sharded(graph, {})
+        return shard(merge_repeats(graph), self.parallelism, self.chip)
 
     def _tiler_for(self, graph: Graph) -> Tiler:
         clusters = _clusters_in_use(self.chip, graph)

@@ -45,7 +45,7 @@ def _waits_behind_its_barrier(kernel: ir.Kernel, weights: Name) -> bool:
 
 
 def _can_load_for(launch: Launch, holder: Launch) -> bool:
-    return launch.nest == holder.nest and not launch.kernel.products
+    return launch.nest == holder.nest and not (launch.kernel.products or launch.kernel.exchanges)
 
 
 def _weights(launch: Launch) -> Name | None:

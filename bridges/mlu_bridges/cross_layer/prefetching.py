@@ -77,6 +77,11 @@ class _Prefetcher:
             self._idle.append(0)
             self._own_bytes.append(0)
             return launch
+        if launch.kernel.exchanges:  # it loads nothing itself, and leaves DRAM idle for the next
+            self._idle.append(0)
+            self._own_bytes.append(0)
+            self._window = Loading(*[_least_exchange_cycles(self.chip)] * 2)
+            return launch
         timing = self.tiler.head_start(untiled)
         unheld_cycles = max(timing.cycles, timing.cycles_without - max(self._window.dram, 0))
         self._idle.append(max(min(self._window), 0))
@@ -142,6 +147,10 @@ class _Prefetcher:
                 dealt += count
                 self._idle[loader] = max(self._idle[loader] - needed * count / positions, 0)
         return slices
+
+
+def _least_exchange_cycles(chip: Chip) -> float:
+    return chip.interconnect.latency_seconds * chip.clock_hz
 
 
 def _constant_filter(kernel: ir.Kernel) -> ir.Tensor | None:

@@ -107,6 +107,7 @@ class _View(NamedTuple):
 
 class Constant:
     turns = 0  # of a stack, which has other values in each turn of a block
+    cards = 0  # of one that is dealt, and so has other values on each card
 
     def __init__(
         self,
@@ -140,10 +141,19 @@ class Constant:
     def in_turn(self, turn: int) -> Constant:
         return self
 
+    def on_card(self, card: int) -> Constant:
+        """Of one that is no stack."""
+        return self
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.turns or self.cards)
+
     @property
     def members(self) -> list[Constant]:
-        """What it is in each turn, or just itself."""
-        return [self.in_turn(turn) for turn in range(self.turns or 1)]
+        """What it is in each turn and on each card, or just itself."""
+        by_turn = map(self.in_turn, range(self.turns or 1))
+        return [own.on_card(card) for own in by_turn for card in range(self.cards or 1)]
 
     def by_turn(self, recipe: Hashable, make: Callable[[int], Constant]) -> Constant:
         """A constant with as many turns as this one."""

@@ -54,7 +54,7 @@ def line_of(constant: Constant, rows: int, columns: int) -> Array | None:
         return constant.line
     if constant.size != math.prod(constant.shape[-2:]):
         return None
-    if constant.turns:
+    if constant.varies:
         first, *others = (line_of(member, rows, columns) for member in constant.members)
         are_equal = first is not None and all(
             line is not None and np.array_equal(first, line) for line in others

@@ -50,6 +50,7 @@ class Graph:
     operators: tuple[Operator, ...]
     blocks: tuple[Block, ...] = ()
     parameters: tuple[Parameter, ...] = ()
+    cards: int = 1  # that run it together
 
     @cached_property
     def in_blocks(self) -> dict[Name, int]:

@@ -34,6 +34,8 @@ class Node:
 
     A constant or an input with a `block` is another tensor in each turn of that block.
     A filter with a `panel` lies in DRAM in panels of so many positions of its innermost axis.
+    An input or an output that is `dealt` has other values on each card. An input that is `remote`
+    comes from the stage before.
     """
 
     kind: Literal["tensor", "const", "filter"]
@@ -44,6 +46,8 @@ class Node:
     constant: Constant | None = None
     block: int | None = None
     panel: int | None = None
+    dealt: bool = False
+    remote: bool = False
 
     @property
     def rank(self) -> int:
@@ -355,6 +359,11 @@ class Within(Alias):
 
 
 @dataclass(frozen=True)
+class Gapped(Alias):
+    """x, of which this card's experts have not written all rows. Its readers are not fused in."""
+
+
+@dataclass(frozen=True)
 class Enter(Operator):
     """Begins a loop, which is all operators up to its `Collect`. The result is the loop's state.
 
@@ -401,6 +410,30 @@ class Leave(Operator):
     nexts: tuple[Name, ...]
 
 
+@dataclass(frozen=True)
+class Exchange(Operator):
+    """It needs other cards."""
+
+    x: Name
+
+
+@dataclass(frozen=True)
+class AllReduce(Exchange):
+    kind: Reduction = "add"
+
+
+@dataclass(frozen=True)
+class AllGather(Exchange):
+    """The result has one more axis in front, for the cards."""
+
+
+@dataclass(frozen=True)
+class Send(Exchange):
+    """The result is an output that lies on the next stage, which starts with the card `to`."""
+
+    to: int
+
+
 def converts(operator: Operator) -> bool:
     """Such work is reported under the layer that it is fused with."""
     return isinstance(operator, Map) and isinstance(operator.function, Conversion)
@@ -430,6 +463,7 @@ OPERATORS = (
     Concat,
     Append,
     Within,
+    Gapped,
     Transpose,
     Reshape,
     Slice,
@@ -439,4 +473,7 @@ OPERATORS = (
     Collect,
     Carry,
     Leave,
+    AllReduce,
+    AllGather,
+    Send,
 )

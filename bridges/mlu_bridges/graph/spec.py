@@ -275,7 +275,7 @@ def _append(op: ir.Append, out: Node, graph: Graph) -> Clauses:
     yield op.out in graph.outputs.values(), "The result must be an output."
 
 
-@_rule(ir.Transpose, ir.Reshape, ir.Slice, ir.Broadcast, ir.Within)
+@_rule(ir.Transpose, ir.Reshape, ir.Slice, ir.Broadcast, ir.Within, ir.Gapped)
 def _alias(op: ir.Alias, out: Node, graph: Graph) -> Clauses:
     x = graph.nodes[op.x]
     yield x.dtype == out.dtype, "The type must stay."
@@ -328,6 +328,18 @@ def _leave(op: ir.Leave, out: Node, graph: Graph) -> Clauses:
     for carry, following in zip(op.carries, op.nexts, strict=True):
         yield graph.in_blocks.get(carry) == op.block, "It must carry its own block's values."
         yield _are_alike(graph.nodes[carry], graph.nodes[following]), "They must stay alike."
+
+
+@_rule(ir.AllReduce, ir.AllGather, ir.Send)
+def _exchange(op: ir.Exchange, out: Node, graph: Graph) -> Clauses:
+    x = graph.nodes[op.x]
+    cards = (graph.cards,) if isinstance(op, ir.AllGather) else ()
+    yield (out.dtype, out.shape) == (x.dtype, (*cards, *x.shape)), "The result must be like x."
+    if isinstance(op, ir.Send):
+        is_last = op.out in graph.outputs.values() and op.out not in graph.in_blocks
+        yield is_last, "The result must be an output, and in no block."
+    else:
+        yield graph.cards > 1, "There must be several cards."
 
 
 def _are_alike(first: Node, second: Node) -> bool:

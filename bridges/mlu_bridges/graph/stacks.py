@@ -6,35 +6,28 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from mlu_bridges.graph.constants import Constant, Narrow
-from mlu_sim.dtypes import Array, DType, Shape
+from mlu_bridges.graph.varying import Varying
+from mlu_sim.dtypes import Array, DType
 
 
 class NotRepeatable(Exception):
     """The turns of a block cannot share one body, so they have to be written out."""
 
 
-class Stacked(Constant):
-    """All that is done to it is done to each member, once that is needed."""
-
+class Stacked(Varying):
     def __init__(self, turns: int, make: Callable[[int], Constant]) -> None:
-        first = make(0)
+        super().__init__(make)
+        first = self.in_turn(0)
         if first.quantized:  # the scales of each turn would become numbers in the one body
             raise NotRepeatable
-        super().__init__(first.dtype, first.shape, np.zeros(0))
-        self.turns = turns
-        self._make = make
-        self._members = {0: first}
+        self.turns, self.cards = turns, first.cards
 
     def array(self) -> Array:
         raise NotRepeatable
 
     def in_turn(self, turn: int) -> Constant:
-        if turn not in self._members:
-            self._members[turn] = self._make(turn)
-        return self._members[turn]
+        return self._member(turn)
 
     def by_turn(self, recipe: Hashable, make: Callable[[int], Constant]) -> Constant:
         return Constant.made(recipe, lambda: Stacked(self.turns, make))
@@ -52,20 +45,6 @@ class Stacked(Constant):
         parts: dict[str, Any] = {name: part_by_turn(name) for name in names}
         return replace(first, **parts)
 
-    def derived(
-        self, step: Hashable, dtype: DType, shape: Shape, compute: Callable[[Array], Array]
-    ) -> Constant:
-        return self.each(step, lambda member: member.derived(step, dtype, shape, compute))
-
-    def transposed(self, order: Shape) -> Constant:
-        return self.each(("transposed", order), lambda member: member.transposed(order))
-
-    def reshaped(self, shape: Shape) -> Constant:
-        return self.each(("reshaped", shape), lambda member: member.reshaped(shape))
-
-    def laid_out(self, order: Shape) -> Constant:
-        return self.each(("laid out", order), lambda member: member.laid_out(order))
-
     def dequantized(self, scale: Array, zero: Array, dtype: DType) -> Constant:
         raise NotRepeatable
 
@@ -75,3 +54,12 @@ def stack_of(members: Sequence[Constant]) -> Constant:
     if len(set(members)) == 1:
         return members[0]
     return Constant.made(("stack", *members), lambda: Stacked(len(members), members.__getitem__))
+
+
+def in_turns(stack: Constant, turns: range) -> Constant:
+    """A shorter stack."""
+
+    def make() -> Constant:
+        return Stacked(len(turns), lambda turn: stack.in_turn(turns[turn]))
+
+    return Constant.made((stack, turns), make)

@@ -34,13 +34,21 @@ settings: ("@" arguments)?
 layout: (NAME | indices)?
 """
 _NAMED_LAYOUTS: dict[str, Layout] = {"NCHW": (0, 1, 2, 3), "NHWC": (0, 2, 3, 1)}
-_DECLARATIONS: dict[str, type] = {"block": Block, "parameter": Parameter}
+
+
+@dataclass(frozen=True)
+class _Cards:
+    count: int
+
+
+_DECLARATIONS: dict[str, type] = {"block": Block, "parameter": Parameter, "cards": _Cards}
 _OPERATORS: dict[str, type[Operator]] = {kind.__name__.lower(): kind for kind in OPERATORS}
 
 
 def print_graph(graph: Graph) -> str:
     declared = (*graph.parameters, *graph.blocks)
     lines = [f"{type(own).__name__.lower()}: {', '.join(spell_fields(own))}" for own in declared]
+    lines += [f"cards: {graph.cards}"] * (graph.cards > 1)
     lines += [_spell_node(node) for node in graph.nodes.values()]
     lines += [f"input {spell(label)} = {name}" for label, name in graph.inputs.items()]
     lines += map(_spell_operator, graph.operators)
@@ -121,7 +129,7 @@ def parse_graph(text: str, source: str = "graph") -> Graph:
     nodes: dict[Name, Node] = {}
     ports: dict[str, dict[str, Name]] = {"input": {}, "output": {}}
     operators: list[Operator] = []
-    declared: dict[type, list[Any]] = {Block: [], Parameter: []}
+    declared: dict[type, list[Any]] = {Block: [], Parameter: [], _Cards: [_Cards(1)]}
 
     def read(line: str) -> None:
         item = _parser()(line)
@@ -140,5 +148,13 @@ def parse_graph(text: str, source: str = "graph") -> Graph:
             operators.append(item)
 
     read_lines(text, source, read)
-    blocks, parameters = map(tuple, declared.values())
-    return Graph(nodes, ports["input"], ports["output"], tuple(operators), blocks, parameters)
+    blocks, parameters, cards = map(tuple, declared.values())
+    return Graph(
+        nodes,
+        ports["input"],
+        ports["output"],
+        tuple(operators),
+        blocks,
+        parameters,
+        cards[-1].count,
+    )

@@ -238,6 +238,30 @@ class Conv(Product):
 
 
 @dataclass(frozen=True)
+class Exchange(Stage):
+    """Of whole tensors. The fields of its kinds are those of the instructions."""
+
+    source: Name
+
+    @property
+    def reads(self) -> tuple[Name, ...]:
+        return (self.source,)
+
+
+@dataclass(frozen=True)
+class Collective(Exchange):
+    pattern: isa.Pattern
+    cards: int
+    spacing: int = 1
+    kind: isa.Reduction = "add"
+
+
+@dataclass(frozen=True)
+class Send(Exchange):
+    to: int
+
+
+@dataclass(frozen=True)
 class Loop:
     """Over the tiles along `axes`, numbered with the last axis fastest, from `first` to `stop`.
 
@@ -294,6 +318,11 @@ class Kernel:
     @cached_property
     def products(self) -> list[Product]:
         return [stage for stage in self.stages if isinstance(stage, Product)]
+
+    @property
+    def exchanges(self) -> bool:
+        """Then it does nothing else, and has no tiles."""
+        return isinstance(self.body[0], Exchange)
 
     @cached_property
     def factors(self) -> frozenset[Name]:

@@ -38,6 +38,7 @@ class Launch:
     useful_macs: Index | None = None  # if it also pads or recomputes
     group: str | None = None  # the first layer of those with which it runs in chunks
     resident_bytes: int = 0  # of the activations that are in gsram meanwhile
+    overlaps: bool = False  # whether it has no barriers, and so runs beside the exchange before it
 
     @property
     def owners(self) -> list[str]:
@@ -61,6 +62,6 @@ class Launch:
     def is_fixed(self) -> bool:
         """Whether it does the same work, at the same offsets, whenever it runs."""
         offsets = (address.offset for address in self.addresses.values())
-        is_settled = self.kernel.is_settled and not self.repeats
+        is_settled = self.kernel.is_settled and not (self.repeats or self.overlaps)
         is_settled &= not isinstance(self.useful_macs, Expression)
         return is_settled and all(isinstance(offset, int) for offset in offsets)

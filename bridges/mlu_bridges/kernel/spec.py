@@ -94,6 +94,9 @@ def _stage(stage: ir.Stage, kernel: ir.Kernel) -> Clauses:
         case ir.Copy(source=source):
             own = kernel.operand[source]
             yield (own.dtype, own.dims) == (out.dtype, out.dims), "A copy must keep type and dims."
+        case ir.Exchange():
+            yield kernel.exchanges, "An exchange must have a kernel of its own."
+            within = ()
         case ir.Map(inputs=inputs, function=Formula(arity=arity)):
             yield arity == len(inputs), "The formula must take the inputs."
         case ir.Gather(source=source, indices=indices):

@@ -22,7 +22,7 @@ from mlu_sim.isa.notation import (
 from mlu_sim.isa.text import spell_instruction
 
 _DECLARATIONS = (Parameter, ir.Axis, ir.Tensor, ir.Buffer)
-_STAGES = (ir.Copy, ir.Map, ir.Gather, ir.Reduce, ir.MatMul, ir.Conv)
+_STAGES = (ir.Copy, ir.Map, ir.Gather, ir.Reduce, ir.MatMul, ir.Conv, ir.Collective, ir.Send)
 _KINDS: dict[str, type] = {
     kind.__name__.lower(): kind for kind in (*_DECLARATIONS, *_STAGES, ir.Loop, *get_args(isa.Sync))
 }

@@ -65,6 +65,8 @@ class _Emitter:
                 count, lets, inside = at.enter(statement, self.kernel)
                 inner = (*lets, *self.block(statement.body, inside))
                 yield from inner if count == 1 else [program.Loop(statement.name, count, inner)]
+            elif isinstance(statement, ir.Exchange):
+                yield self._exchange(statement, at)
             elif isinstance(statement, ir.Stage):
                 work = self._work(statement, at)
                 is_guarded = isinstance(work, isa.Store) and at.has_rows != 1
@@ -94,6 +96,13 @@ class _Emitter:
                 return self._conv(stage, at)
         assert isinstance(stage, ir.MatMul)
         return self._matmul(stage, at)
+
+    def _exchange(self, stage: ir.Exchange, at: Position) -> isa.Exchange:
+        out, source = (self._box(name, at).view for name in (stage.out, stage.source))
+        if isinstance(stage, ir.Send):
+            return isa.Send(out, source, stage.to)
+        assert isinstance(stage, ir.Collective)
+        return isa.Collective(out, source, stage.pattern, stage.cards, stage.spacing, stage.kind)
 
     def _copy(self, copy: ir.Copy, at: Position) -> isa.Work:
         out, source = self.kernel.operand[copy.out], self.kernel.operand[copy.source]

@@ -32,7 +32,8 @@ def lower(
     kernels = []
     for launch, layout, before in zip(launches, layouts, predecessors, strict=True):
         early = early_buffers(launch.kernel, layout, [layouts[number] for number in before])
-        kernels.append(emit(replace(launch, kernel=synchronize(launch.kernel, early)), layout))
+        ordered = synchronize(launch.kernel, early, fenced=not launch.overlaps)
+        kernels.append(emit(replace(launch, kernel=ordered), layout))
     wanted: defaultdict[int, list[Kernel]] = defaultdict(list)
     for loader, holder, buffer in first_tiles:
         others = [layouts[number] for number in passed[holder] if number != holder]

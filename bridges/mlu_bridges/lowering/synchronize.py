@@ -13,12 +13,14 @@ from mlu_sim import isa
 from mlu_sim.isa.notation import Name
 
 
-def synchronize(kernel: ir.Kernel, early: Collection[Name] = ()) -> ir.Kernel:
-    """The buffers in `early` are filled ahead of their queue's barrier."""
-    return replace(kernel, body=tuple(_Synchronizer(kernel, early).run()))
+def synchronize(kernel: ir.Kernel, early: Collection[Name] = (), fenced: bool = True) -> ir.Kernel:
+    """The buffers in `early` are filled ahead of their queue's barrier, if it is `fenced`."""
+    return replace(kernel, body=tuple(_Synchronizer(kernel, early, fenced).run()))
 
 
 def queue_of(stage: ir.Stage, kernel: ir.Kernel) -> isa.Queue:
+    if isinstance(stage, ir.Exchange):
+        return "exchange"
     if not isinstance(stage, ir.Copy):
         return "load" if isinstance(stage, ir.Gather) else "compute"
     out = kernel.operand[stage.out]
@@ -30,10 +32,10 @@ def queue_of(stage: ir.Stage, kernel: ir.Kernel) -> isa.Queue:
 
 
 class _Synchronizer:
-    def __init__(self, kernel: ir.Kernel, early: Collection[Name]) -> None:
+    def __init__(self, kernel: ir.Kernel, early: Collection[Name], fenced: bool) -> None:
         self.kernel, self.early = kernel, early
         self.refilled = refilled(kernel)
-        self.fenced: set[isa.Queue] = set()
+        self.fenced: set[isa.Queue] = set(() if fenced else isa.QUEUES)
         work = [stage for stage in kernel.stages if not isinstance(stage, ir.Copy)]
         self.worker = queue_of(work[0], kernel)
         copies = [stage for stage in kernel.stages if isinstance(stage, ir.Copy)]

@@ -58,7 +58,8 @@ class Scratch:
         for turn, launch in enumerate(launches):
             blocks[launch.block] = range(blocks.get(launch.block, [turn])[0], turn + 1)
         for turn, launch in enumerate(launches):
-            for owner in set(launch.owners) - declared:
+            under_way = launches[turn - 1].owners if launch.overlaps else []
+            for owner in {*launch.owners, *under_way} - declared:
                 first = self.turns[owner].start if owner in self.turns else turn
                 stop = ends.get(launch.repeats, turn + 1)
                 if launch.block and first < blocks[launch.block].start:

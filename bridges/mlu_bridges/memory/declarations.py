@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from mlu_bridges.graph import Depthwise, Graph, Layout, Node
+from mlu_bridges.graph import Depthwise, Graph, Layout, Node, Send
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.allocation import Allocation
@@ -26,6 +26,8 @@ class Declarations:
     stacks: list[Stack] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
     data: dict[str, Callable[[], Array]] = field(default_factory=dict)
+    dealt_data: dict[str, Callable[[int], Array]] = field(default_factory=dict)
+    cards: int = 1
 
     @property
     def memories(self) -> set[str]:
@@ -39,7 +41,7 @@ class Declarations:
         memories = tuple(f"{buffer.memory}_{turn}" for turn in range(len(names)))
         self.stacks.append(Stack(buffer.memory, block_variable(block), memories))
         members = zip(memories, names, strict=True)
-        alike = buffer.dtype, buffer.shape, buffer.useful_bytes, buffer.kept
+        _, _, *alike = vars(buffer).values()
         return [Buffer(memory, name, *alike) for memory, name in members]
 
     def program(
@@ -48,20 +50,22 @@ class Declarations:
         buffers = tuple(self.inputs), tuple(self.outputs), tuple(self.constants)
         scratch = allocation.dram_bytes, allocation.gsram_bytes
         stacks, parameters = tuple(self.stacks), tuple(self.parameters)
-        return Program(chip, *buffers, *scratch, body, self.data, stacks, parameters)
+        several = self.cards, self.dealt_data
+        return Program(chip, *buffers, *scratch, body, self.data, stacks, parameters, *several)
 
 
 def declare(placement: Placement, launches: Sequence[Launch]) -> Declarations:
     """Of the constants, only those that are used."""
-    graph, declared = placement.graph, Declarations()
+    graph, declared = placement.graph, Declarations(cards=placement.graph.cards)
     declared.parameters = [Parameter(p.name, p.low, p.high, p.high) for p in graph.parameters]
     for label, name in graph.inputs.items():
         if placement.views[name].memory == name:  # or else it lies in an output that is kept
             buffer, labels = _buffer(name, label, graph.nodes[name]), graph.labels_by_turn(label)
             declared.inputs += declared.by_turn(buffer, graph.nodes[name].block, labels)
+    sent = {op.out for op in graph.operators if isinstance(op, Send)}
     for label, owner in placement.outputs.items():
         name, labels = graph.outputs[label], graph.labels_by_turn(label)
-        buffer = _buffer(owner, label, graph.nodes[name])
+        buffer = replace(_buffer(owner, label, graph.nodes[name]), remote=name in sent)
         if append := placement.kept.get(owner):
             filled = append.filled * (buffer.bytes // buffer.shape[append.axis])
             buffer = replace(buffer, useful_bytes=filled, kept=True)
@@ -77,10 +81,12 @@ def declare(placement: Placement, launches: Sequence[Launch]) -> Declarations:
                 stored = _in_panels(node.constant, node.layout, node.panel)
                 useful[node.name] = node.size * node.dtype.itemsize
             buffer = Buffer(node.name, node.kind, node.dtype, stored.shape, useful.get(node.name))
+            buffer = replace(buffer, dealt=bool(stored.cards))
             members = declared.by_turn(buffer, node.block, [node.kind] * stored.turns)
             declared.constants += members
             for turn, member in enumerate(members):
-                declared.data[str(member.memory)] = partial(_values, stored, turn)
+                data = declared.dealt_data if stored.cards else declared.data
+                data[str(member.memory)] = partial(_values, stored, turn)
     return declared
 
 
@@ -95,12 +101,12 @@ def _in_panels(constant: Constant, layout: Layout, width: int) -> Constant:
     return constant.derived(("panels", layout, width), constant.dtype, (count, *outer, width), cut)
 
 
-def _values(constant: Constant, turn: int) -> Array:
-    return constant.in_turn(turn).array()
+def _values(constant: Constant, turn: int, card: int = 0) -> Array:
+    return constant.in_turn(turn).on_card(card).array()
 
 
 def _buffer(memory: str, label: str, node: Node) -> Buffer:
-    return Buffer(memory, label, node.dtype, node.shape)
+    return Buffer(memory, label, node.dtype, node.shape, dealt=node.dealt, remote=node.remote)
 
 
 def _unshifted_bytes(op: Depthwise, graph: Graph) -> int:

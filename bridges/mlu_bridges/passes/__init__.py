@@ -5,17 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 
 from mlu_bridges.graph import Graph
+from mlu_bridges.graph.hoisting import hoist_invariants
 from mlu_bridges.graph.spec import fault_in
 from mlu_bridges.passes.affine import fold_affine
 from mlu_bridges.passes.attention import fuse_attention
 from mlu_bridges.passes.attention.caches import read_narrow_caches
 from mlu_bridges.passes.axpy import find_axpy
-from mlu_bridges.passes.blocks import hoist_invariants
 from mlu_bridges.passes.depthwise import shift_depthwise
 from mlu_bridges.passes.epilogues import fuse_across_moves
 from mlu_bridges.passes.fusion import fuse
 from mlu_bridges.passes.layouts import assign_layouts
 from mlu_bridges.passes.narrowing import narrow_early
+from mlu_bridges.passes.overlap import overlap_exchanges
 from mlu_bridges.passes.padding import fold_pads
 from mlu_bridges.passes.panels import lay_in_panels
 from mlu_bridges.passes.repeats import merge_repeats
@@ -50,6 +51,7 @@ def pipeline_for(chip: Chip, techniques: Techniques) -> list[Pass]:
         Pass("fuse-across-moves", fuse_across_moves),
         Pass("shift-depthwise", partial(shift_depthwise, chip=chip)),
         Pass("find-axpy", find_axpy),
+        Pass("overlap-exchanges", partial(overlap_exchanges, chip=chip)),
         Pass("assign-layouts", assign_layouts),
         Pass("lay-in-panels", partial(lay_in_panels, chip=chip)),
         Pass("hoist-invariants", hoist_invariants),

@@ -95,6 +95,8 @@ def _natural(operator: Operator, nodes: dict[Name, Node]) -> Layout:
             return channels_last(out.rank)
         case ops.Product() | ops.Attention() | ops.Enter() | ops.Collect() | ops.Append():
             return row_major(out.rank)
+        case ops.Send():
+            return row_major(out.rank)
         case ops.Turn() | ops.Leave() | ops.Within():
             return inputs[0].layout
         case ops.Transpose(order=order):

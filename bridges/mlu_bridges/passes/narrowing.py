@@ -82,7 +82,7 @@ def _scales(graph: Rewriter, op: Map) -> bool:
     x, factors = (graph.nodes[name] for name in op.inputs)
     fits = x.dtype == FLOAT32 and x.shape == graph.nodes[op.out].shape and x.rank == factors.rank
     known = factors.constant
-    return bool(fits and known and not known.turns and (known.array() > 0).all())
+    return bool(fits and known and not known.varies and (known.array() > 0).all())
 
 
 def _sources(graph: Rewriter, mover: Operator, op: Map, factors: Array) -> dict[Name, Array]:

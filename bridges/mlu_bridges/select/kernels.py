@@ -11,6 +11,7 @@ from mlu_bridges.kernel.launch import Launch, Turns
 from mlu_bridges.memory.placement import Placement, block_variable, turn_variable
 from mlu_bridges.select.alternatives import in_parts, on_the_vector_unit
 from mlu_bridges.select.attention_kernel import attention_kernels
+from mlu_bridges.select.exchange_kernels import exchange_kernel
 from mlu_bridges.select.matrix_kernels import (
     conv_kernel,
     depthwise_kernels,
@@ -75,6 +76,8 @@ def _ways_of(op: ops.Operator, placement: Placement, chip: Chip) -> list[list[La
     if isinstance(op, ops.ExpertMatMul):
         could_share = chip.cores_per_cluster > 1 and op.rows > chip.matrix.rows
         return [[expert_kernel(op, placement, side)] for side in SIDES[: 1 + could_share]]
+    if isinstance(op, ops.Exchange):
+        return [[exchange_kernel(op, placement, chip)]]
     plain = _alone(op, placement)
     if not isinstance(op, ops.Product):
         return [[plain]]

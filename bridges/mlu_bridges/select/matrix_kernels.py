@@ -120,7 +120,8 @@ def expert_kernel(op: ops.ExpertMatMul, placement: Placement, side: ir.Role) -> 
     dims: list[Dims] = [[None, rows], [expert, columns], [expert, rows, columns]]
     launch = _launch(op, sides, draft, stage, depth, *dims)
     table = placement.views[op.table]
-    macs = math.prod(out.main.shape) * (op.useful_terms or x.main.shape[-1])
+    used_rows = sum(op.assumed[ops.TileField.ROWS :: len(ops.TileField)])
+    macs = used_rows * out.main.shape[-1] * (op.useful_terms or x.main.shape[-1])
     addresses = {**launch.addresses, TABLE: Address(table.memory, table.offset)}
     return replace(launch, addresses=addresses, useful_macs=macs)
 

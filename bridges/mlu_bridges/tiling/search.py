@@ -45,6 +45,8 @@ class Tiler:
 
     def tiled(self, launch: Launch) -> Launch:
         """With loops, buffers and banks."""
+        if launch.kernel.exchanges:
+            return launch
         choice = self.best_choice(launch.kernel)
         if choice is None:
             raise Error(

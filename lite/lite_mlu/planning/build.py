@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Mapping
 
+import numpy as np
+
 from mlu_bridges.compile import Compiler
 from mlu_bridges.graph import Graph
 from mlu_bridges.outline import Outline
@@ -16,7 +18,7 @@ class Build:
     """It is timed as soon as it has its arguments. Weights are bound for the first run."""
 
     def __init__(self, graph: Graph, compiler: Compiler) -> None:
-        self.graph, self.launches, self.program = compiler.compile(graph)
+        self.graph, self.launches, self.program, self._splits = compiler.compile(graph)
         self.outline = Outline(self.graph, self.launches)
         self._latest: Timing | None = None
         self._executable: Executable | None = None
@@ -42,10 +44,22 @@ class Build:
         return measure(assumed.verified, like=assumed, readings=readings) if readings else assumed
 
     def run(self, inputs: Mapping[str, Array], arguments: Mapping[str, int] = {}) -> Ran:
+        """The inputs and the outputs are whole, however the cards hold them."""
         with self._lock:
             executable = self._executable or Executable(self.timing(arguments).verified)
             self._executable = executable
-        return executable.run_noting(inputs, arguments=arguments)
+        splits = self._splits
+        if not splits:
+            return executable.run_noting(inputs, arguments=arguments)
+        kept = [buffer for buffer in self.program.outputs if buffer.kept and buffer.name in inputs]
+        dealt = [buffer.name for buffer in (*self.program.inputs, *kept) if buffer.dealt]
+        parts = {name: splits[name].dealt(inputs[name]) for name in dealt}
+        outputs, readings = executable.run_noting({**inputs, **parts}, arguments=arguments)
+        for name in outputs.keys() & splits.keys():
+            split, given = splits[name], outputs[name]
+            outputs[name] = inputs[name] if name in dealt else np.empty(split.shape, given.dtype)
+            split.join(given, outputs[name])
+        return Ran(outputs, readings)
 
     @property
     def host_bytes(self) -> int:

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from mlu_bridges.graph import Carry, Graph, Leave
+from mlu_bridges.graph.ir import Graph
+from mlu_bridges.graph.operators import Carry, Leave
 from mlu_sim.isa.notation import Name
 
 # A block's operators come in this order.

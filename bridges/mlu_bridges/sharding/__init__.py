@@ -1,0 +1,1 @@
+"""Spreads a graph over several cards."""
