@@ -63,6 +63,9 @@ def load(
     sparsity: str | None = None,
     per_token: bool | None = None,
     expert_skew: float | None = None,
+    tensor_parallel: int | None = None,
+    pipeline_parallel: int | None = None,
+    expert_parallel: bool | None = None,
     narrow_activations: bool | None = None,
     example_inputs: object = None,
     dynamic_shapes: object = None,
@@ -97,6 +100,9 @@ def load(
         "sparsity": sparsity,
         "per_token": per_token,
         "expert_skew": expert_skew,
+        "tensor_parallel": tensor_parallel,
+        "pipeline_parallel": pipeline_parallel,
+        "expert_parallel": expert_parallel,
     }
     options = saved.changed(**{key: value for key, value in chosen.items() if value is not None})
     loaded = from_network(network, options, shapes)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -19,7 +18,6 @@ from lite_mlu.frontends.archive import write_archive
 from lite_mlu.frontends.host_rules import reason_to_hold
 from lite_mlu.frontends.onnx_writing import write_onnx
 from lite_mlu.frontends.scale_table import write_scales
-from lite_mlu.host.macs import Macs
 from lite_mlu.host.runner import can_run
 from lite_mlu.network import Input, Network, SourceOp
 from lite_mlu.network.decoder import MASK, Decoder
@@ -29,13 +27,15 @@ from lite_mlu.network.narrow_cache import with_narrow_cache
 from lite_mlu.network.options import Options
 from lite_mlu.planning.export import as_onnx, with_narrow_weights
 from lite_mlu.planning.known import Known
-from lite_mlu.planning.plan import ChipStep, HostStep, Outcome, Plan
+from lite_mlu.planning.plan import Outcome, Plan
 from lite_mlu.planning.planner import NEEDS_CALIBRATION, Planner
 from lite_mlu.planning.precision.clipping import worst_clipping
 from lite_mlu.planning.precision.rounding import Recipe
+from lite_mlu.planning.spreading import check_spread
 from lite_mlu.planning.steps import Step
 from lite_mlu.planning.walk.walker import Strategy
-from lite_mlu.reports.report import HostOp, Report
+from lite_mlu.reporting import report_of
+from lite_mlu.reports.report import Report
 from mlu_bridges.registry import converters
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
@@ -58,6 +58,7 @@ class Model:
     def __init__(
         self, network: Network, options: Options, default_shapes: Mapping[str, Shape] | None = None
     ) -> None:
+        options.parallelism.check(options.chip)
         self.original, self.options = network, options
         self.default_shapes = dict(default_shapes or network.example_shapes or {})
         precision = options.for_bridges(is_decoder=Decoder.of(network) is not None)
@@ -78,6 +79,7 @@ class Model:
             partial(reason_to_hold, options.host_rules),
             options.min_subgraph_size,
             techniques=options.techniques,
+            parallelism=options.parallelism,
             recipe=recipe,
             expert_skew=options.expert_skew,
         )
@@ -185,6 +187,7 @@ class Model:
             outcome = step.run_once(arrays) if step else self._planner.run(arrays)
             if step:
                 self._planner.trim_host_memory(outcome.plans)
+        check_spread(outcome.plans, self.options.parallelism)
         return outcome
 
     def estimate(self, shapes: Mapping[str, Sequence[int]] | None = None) -> Report:
@@ -321,30 +324,7 @@ class Model:
         return {"model": self.network.source, "shapes": sizes, "options": self._described_options}
 
     def report_of(self, plans: Sequence[Plan], shapes: Mapping[str, Shape]) -> Report:
-        on_host = [step for plan in plans for step in plan.steps if isinstance(step, HostStep)]
-        macs: dict[tuple[SourceOp, str], Macs] = defaultdict(Macs)
-        for step in on_host:
-            macs[step.source, step.reason] += step.macs
-        host_ops = [
-            HostOp(op.name, op.type, reason, own.count, own.complete)
-            for (op, reason), own in macs.items()
-        ]
-        on_chip = ((plan, own) for plan in plans for own in plan.steps if isinstance(own, ChipStep))
-        runs = Counter((step.build, plan.readings.get(step, ())) for plan, step in on_chip)
-        timings = [
-            build.timing_of_a_run(plans[0].arguments, readings).repeated(count)
-            for (build, readings), count in runs.items()
-        ]
-        users = {kind: name for plan in plans for kind, name in plan.users_converters.items()}
-        outlines = [build.outline for build, _ in runs]
-        notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
-        if any(timing.assumes_tables for timing in timings):
-            skew = self.options.expert_skew
-            routing = f"routing of tokens to experts with a skew of {skew:g}"
-            routing = routing if skew else "uniform routing of tokens to experts"
-            notes.append(f"The estimate assumes {routing}.")
-        context = self.describe(shapes)
-        return Report(self.options.chip, timings, host_ops, context, users, outlines, notes)
+        return report_of(plans, self.options, self.describe(shapes))
 
     def host_twin(self, **changes: Any) -> Planner:
         """Runs the same network on the host, as a reference."""

@@ -14,12 +14,15 @@ from pydantic import (
 )
 
 from mlu_bridges.precision import Precision
+from mlu_bridges.sharding.parallelism import Parallelism
 from mlu_bridges.techniques import Technique, Techniques
+from mlu_sim import limits
 from mlu_sim.chip import Chip, describe_invalid
 from mlu_sim.errors import Error, suggestion
 from mlu_sim.formats import FORMATS, Format, Use, formats_for
 
 MODELS_OWN = "model"  # in the place of a format's name
+PARALLELISM = "tensor_parallel", "pipeline_parallel", "expert_parallel"
 _GROUPING: tuple[Technique, ...] = ("attention", "groups", "staging", "prefetching")
 
 
@@ -132,6 +135,9 @@ class Options(_Record):
     sparsity: Literal["model", "2:4"] = "model"
     expert_skew: float = Field(default=0, ge=0, le=16)  # that an estimate assumes
     per_token: bool | None = None  # None: only for a decoder that has no scale table
+    tensor_parallel: int = Field(default=1, ge=1, le=limits.CARDS)
+    pipeline_parallel: int = Field(default=1, ge=1, le=limits.CARDS)
+    expert_parallel: bool = False
 
     @property
     def formats(self) -> set[Format]:
@@ -143,6 +149,10 @@ class Options(_Record):
     def techniques(self) -> Techniques:
         left_out = self.without + (() if self.grouping else _GROUPING)
         return Techniques(**dict.fromkeys(left_out, False))
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(self.tensor_parallel, self.pipeline_parallel, self.expert_parallel)
 
     @property
     def calibration(self) -> Calibration:
@@ -165,7 +175,7 @@ class Options(_Record):
 
     def once_quantized(self, by_tokens: Sequence[str]) -> "Options":
         """For the model with its quantizers written in. Only these layers still lack theirs."""
-        kept = {key: getattr(self, key) for key in ("chip", "grouping", "without")}
+        kept = {key: getattr(self, key) for key in ("chip", "grouping", "without", *PARALLELISM)}
         return Options(**kept, layer_precision=dict.fromkeys(by_tokens, "int8"), per_token=True)
 
     def changed(self, **changes: Any) -> "Options":

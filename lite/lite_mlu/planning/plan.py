@@ -19,6 +19,7 @@ from lite_mlu.planning.bounded.growth import Padded
 from lite_mlu.planning.build import Build
 from lite_mlu.planning.precision.filters import Filter
 from lite_mlu.planning.precision.rounding import Site
+from mlu_bridges.graph import Graph
 from mlu_bridges.graph.constants import Constant
 from mlu_sim import limits
 from mlu_sim.dtypes import INT64
@@ -60,6 +61,7 @@ class HostStep:
 class ChipStep:
     build: Build
     layers: Sequence[str]
+    stage: int = 0  # of a pipeline
 
     @property
     def reads(self) -> list[str]:
@@ -143,6 +145,7 @@ class Plan:
     notes: Sequence[str] = ()  # where it departs from the formats that were asked for
     arguments: Mapping[str, int] = field(default_factory=dict)  # for its programs' parameters
     readings: Mapping[ChipStep, Readings] = field(default_factory=dict)  # if a run has taken it
+    subgraphs: Sequence[Graph] = ()  # as they were before they were spread over any cards
 
     @property
     def builds(self) -> list[Build]:

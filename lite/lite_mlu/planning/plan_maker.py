@@ -27,6 +27,7 @@ from mlu_bridges.graph import Graph, live
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.graph.stacks import NotRepeatable
 from mlu_bridges.passes import simplify
+from mlu_bridges.sharding.stages import in_stages
 from mlu_sim.dtypes import STORED
 from mlu_sim.formula import IDENTITY
 
@@ -113,9 +114,7 @@ def _plan(
     def slot(value: Value) -> Slot:
         return value.constant or labels[key_of(value)]
 
-    def step(part: Subgraph | HostCall) -> ChipStep | HostStep | LoopStep:
-        if isinstance(part, Subgraph):
-            return ChipStep(maker.build(part.graph(whole, labels)), _layers(part, kept))
+    def host_step(part: HostCall) -> HostStep | LoopStep:
         written = [labels[key_of(value)] for value in part.outputs]
         read = list(map(slot, part.inputs))
         call = HostStep(part.source, part.reason, part.macs, part.node, read, written)
@@ -125,14 +124,22 @@ def _plan(
     by_turn = {name for turn in walk.turns for names in turn.outputs for name in names}
     slots |= {name: label for label, name in outputs.items() if name in by_turn}
     taps = {site: list(map(slot, values)) for site, values in watched.items()}
-    steps = list(map(step, parts))
+    graphs = [part.graph(whole, labels) for part in parts if isinstance(part, Subgraph)]
+    stages = iter(in_stages(graphs, strategy.parallelism))
+    steps: list[HostStep | ChipStep | LoopStep] = []
+    for part in parts:
+        if isinstance(part, Subgraph):
+            steps += [ChipStep(maker.build(own), _layers(own), n) for n, own in next(stages)]
+        else:
+            steps.append(host_step(part))
     plan = Plan(steps, slots, _remainder(walk), walk.users_converters, walk.filters, taps, padded)
-    return replace(plan, notes=tuple(dict.fromkeys(walk.notes)))
+    return replace(plan, notes=tuple(dict.fromkeys(walk.notes)), subgraphs=graphs)
 
 
-def _layers(part: Subgraph, blocks: Sequence[ops.Block]) -> list[str]:
-    by_turn = {layer: names for block in blocks for layer, names in block.layer_names.items()}
-    return [name for layer in part.layers for name in by_turn.get(layer, [layer])]
+def _layers(graph: Graph) -> list[str]:
+    by_turn = {layer: own for block in graph.blocks for layer, own in block.layer_names.items()}
+    layers = dict.fromkeys(op.layer for op in graph.operators)
+    return [name for layer in layers for name in by_turn.get(layer, [layer])]
 
 
 def stored_results(

@@ -75,7 +75,8 @@ class Builds:
 class Planner:
     def __init__(self, network: Network, strategy: Strategy, builds: Builds | None = None) -> None:
         self.network, self.strategy = network, strategy
-        self.builds = builds or Builds(Compiler(strategy.chip, strategy.techniques))
+        compiler = Compiler(strategy.chip, strategy.techniques, strategy.parallelism)
+        self.builds = builds or Builds(compiler)
         self._plans: OrderedDict[Hashable, Plan | None] = OrderedDict()
         self._lock = threading.RLock()
         self._capacity = CACHED_SHAPES

@@ -13,6 +13,7 @@ BOUNDS = {
     "matrix": "the matrix units",
     "vector": "the vector units",
     "dram": "DRAM bandwidth",
+    "interconnect": "the interconnect",
     "latency": "latency and on-chip copies",
 }
 _DOUBLED = (
@@ -59,6 +60,10 @@ def try_changes(
     settings = report.chip.settings()
     plans = [("Doubling", key, settings[key] * 2) for key in _DOUBLED]
     plans += [("Halving", key, settings[key] // 2) for key in _HALVED]
+    if report.cards > 1:
+        faster, sooner = "interconnect.bytes_per_second", "interconnect.latency_seconds"
+        plans += [("Doubling", faster, settings[faster] * 2)]
+        plans += [("Halving", sooner, settings[sooner] / 2)]
     _log.info("Trying %d changes to the chip", len(plans))
     found = mapper(cycles_with, [{key: value} for _, key, value in plans])
     changes = (

@@ -34,11 +34,13 @@ class Layer:
     format: str | None
     dram_bytes: int
     gsram_bytes: int
+    interconnect_bytes: int
+    interconnect_cycles: int
     memory_bytes: dict[str, int]
     energy_joules: float
     bound: str
     reason: str | None  # why it is far from the peak, where the hardware has one
-    least_cycles: int  # its MACs at peak, or its own DRAM traffic, or its vector unit's work
+    least_cycles: int  # its MACs at peak, its own DRAM traffic, vector passes or exchanges
     start: int
     end: int  # other layers of its group run in between
     kernel_runs: int
@@ -116,7 +118,8 @@ def _work_of(kernels: Sequence[KernelTiming], chip: Chip) -> _Work:
 
     macs = sum((kernel.macs for kernel in kernels), Counter())
     sums = ("matrix_cycles", "vector_cycles", "dram_bytes", "gsram_bytes")
-    figures = {name: total(name) for name in sums} | {
+    exchanged = ("interconnect_bytes", "interconnect_cycles")
+    figures = {name: total(name) for name in sums + exchanged} | {
         "ops": list(dict.fromkeys(op for kernel in kernels for op in kernel.ops)),
         "macs": macs.total(),
         "format": next(iter(macs), None),
@@ -125,7 +128,8 @@ def _work_of(kernels: Sequence[KernelTiming], chip: Chip) -> _Work:
         "cores": max(kernel.cores for kernel in kernels),
     }
     at_peak = chip.cycles_at_peak(macs)
-    least = max(at_peak, total("dram_bytes") / chip.dram.bytes_per_cycle, total("vector_cycles"))
+    least = max(at_peak, total("dram_bytes") / chip.dram.bytes_per_cycle)
+    least = max(least, total("vector_cycles"), total("interconnect_cycles"))
     joules = switching_joules(kernels, chip)
     return _Work(
         figures, total("dram_cycles"), total("widening_cycles"), at_peak, math.ceil(least), joules
@@ -138,6 +142,7 @@ def _bound(work: _Work, cycles: int) -> str:
         "matrix": work.figures["matrix_cycles"],
         "vector": work.figures["vector_cycles"],
         "dram": work.dram_cycles,
+        "interconnect": work.figures["interconnect_cycles"],
     }
     if work.dram_cycles > max(_SATURATED_SHARE * cycles, work.cycles_at_peak):
         # The array is busy too, but only since its tiles were shaped to spare DRAM.
@@ -153,6 +158,11 @@ def _reason(work: _Work, bound: str, chip: Chip) -> str | None:
     is_notable = work.widening_cycles > _NOTABLE_SHARE * in_turns
     if bound != "latency" and is_notable and in_turns > work.dram_cycles:
         return WIDENING_BOUNDS_IT
+    if bound == "interconnect":
+        rate = chip.interconnect.bytes_per_second / chip.clock_hz
+        share = figures["interconnect_bytes"] / rate / figures["interconnect_cycles"]
+        words = f"Its messages are short or go between servers, and so use {share:.0%} of the link."
+        return words if share < _POOR_SHARE else None
     if bound == "dram":
         share = figures["dram_bytes"] / chip.dram.bytes_per_cycle / work.dram_cycles
         words = f"Its copies are short, so DRAM gives {share:.0%} of its bandwidth."

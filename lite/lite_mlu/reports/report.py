@@ -14,8 +14,10 @@ from typing import Any
 from lite_mlu.network.decoder import PAST_STATE, PRESENT_STATE
 from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.layers import WIDENING_BOUNDS_IT, Layer, layers_of
+from lite_mlu.reports.stages import Stage
 from lite_mlu.reports.units import scaled
 from mlu_bridges.outline import Outline
+from mlu_bridges.sharding.parallelism import ONE_CARD, Parallelism
 from mlu_sim.chip import Chip
 from mlu_sim.isa.program import Buffer, Program
 from mlu_sim.timing import Timing
@@ -44,6 +46,11 @@ class Report(ShownAsPage):
     outlines: Sequence[Outline] = ()  # one for each subgraph, unless it is bare assembly
     remarks: Sequence[str] = ()  # where it departs from the options, and what it assumes
     keeps_cache: bool = False  # on the card, so that it does not cross the link
+    parallelism: Parallelism = ONE_CARD
+    stage_numbers: Sequence[int] = ()  # of each subgraph, if they are not all in the first
+    micro_batches: int = 1  # that a pipeline has under way; the cycles are those of one
+    # The cards that would hold the model, from the bytes of a card's ports and scratch.
+    remedy: Callable[[int, int], Parallelism | None] = lambda ports, scratch: None
 
     def __repr__(self) -> str:
         return f"<Report: {self.cycles:,} cycles on {self.chip.name}>"
@@ -57,8 +64,45 @@ class Report(ShownAsPage):
         """What no schedule can beat: the MACs at peak, or the weights, inputs and outputs."""
         return sum(timing.least_cycles for timing in self.timings)
 
+    @property
+    def cards(self) -> int:
+        return self.parallelism.cards
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        by_stage: list[list[Timing]] = [[] for _ in range(self.parallelism.stages)]
+        for timing, number in itertools.zip_longest(self.timings, self.stage_numbers):
+            by_stage[number or 0].append(timing)
+        return [Stage.of(timings, self.micro_batches) for timings in by_stage]
+
+    @property
+    def interconnect_bytes(self) -> int:
+        """What the busiest card sends."""
+        return max(stage.interconnect_bytes for stage in self.stages)
+
+    @property
+    def interconnect_seconds(self) -> float:
+        """Of all stages. The cards may compute during some of them."""
+        return sum(stage.interconnect_cycles for stage in self.stages) / self.sustained_clock_hz
+
+    @property
+    def slowest_stage_seconds(self) -> float:
+        return max(stage.cycles for stage in self.stages) / self.sustained_clock_hz
+
+    @property
+    def period_seconds(self) -> float:
+        """In which each micro-batch passes once, if it starts again as soon as it is through."""
+        return max(self.seconds, self.micro_batches * self.slowest_stage_seconds)
+
+    @property
+    def bubble(self) -> float:
+        """The share of that period in which a stage has nothing to do, on average."""
+        busy = self.micro_batches * self.seconds / self.parallelism.stages
+        return max(1 - busy / self.period_seconds, 0) if self.cycles else 0.0
+
     @cached_property
     def _switching_joules(self) -> float:
+        """On one card of each stage."""
         return sum(switching_joules(timing.of_the_text, self.chip) for timing in self.timings)
 
     @property
@@ -72,11 +116,21 @@ class Report(ShownAsPage):
 
     @property
     def energy_joules(self) -> float:
-        return self._switching_joules + self.chip.static_watts * self.seconds
+        """Of all cards, as are the watts."""
+        return self._switching_joules * self.parallelism.tensor + self._static_watts * self.seconds
+
+    @property
+    def period_joules(self) -> float:
+        switching = self._switching_joules * self.parallelism.tensor * self.micro_batches
+        return switching + self._static_watts * self.period_seconds
+
+    @property
+    def _static_watts(self) -> float:
+        return self.chip.static_watts * self.cards
 
     @property
     def watts(self) -> float:
-        return self.energy_joules / self.seconds if self.cycles else self.chip.static_watts
+        return self.energy_joules / self.seconds if self.cycles else self._static_watts
 
     @property
     def to_card_seconds(self) -> float:
@@ -96,7 +150,7 @@ class Report(ShownAsPage):
         for timing in self.timings:
             program = timing.verified.program
             cache = [buffer for buffer in program.outputs if buffer.kept and not self.keeps_cache]
-            for buffer in (*crossing(program), *cache):
+            for buffer in (own for own in (*crossing(program), *cache) if not own.remote):
                 if self.keeps_cache and buffer.name.startswith((PAST_STATE, PRESENT_STATE)):
                     continue
                 once = fixed + program.useful_bytes(buffer) / self.chip.link.bytes_per_second
@@ -111,22 +165,27 @@ class Report(ShownAsPage):
     def host_macs(self) -> int:
         return sum(op.macs for op in self.host_ops)
 
-    @cached_property
+    @property
     def dram_needed_bytes(self) -> int:
-        """All weights, and the inputs, outputs and scratch of the subgraph that has the most."""
-        programs = [timing.verified.program for timing in self.timings]
-        weights = sum(buffer.bytes for program in programs for buffer in program.constants)
-        rest = (
-            own.dram_bytes + sum(map(own.useful_bytes, own.inputs + own.outputs))
-            for own in programs
-        )
-        return weights + max(rest, default=0)
+        """On the card that needs the most."""
+        return max(stage.dram_needed_bytes for stage in self.stages)
 
     @property
     def fits(self) -> bool | None:
-        """Whether the card's memory holds it. None if the chip does not state its capacity."""
+        """Whether each card's memory holds its part. None if the chip states no capacity."""
+        return self.holds(self.dram_needed_bytes)
+
+    def holds(self, needed_bytes: int) -> bool | None:
         capacity = self.chip.dram.capacity_bytes
-        return self.dram_needed_bytes <= capacity if capacity else None
+        return needed_bytes <= capacity if capacity else None
+
+    @cached_property
+    def cards_that_fit(self) -> Parallelism | None:
+        """If these do not: more cards that would."""
+        if self.fits is not False:
+            return None
+        fullest = max(self.stages, key=lambda stage: stage.dram_needed_bytes)
+        return self.remedy(fullest.port_bytes, fullest.scratch_bytes)
 
     @property
     def caveat(self) -> str | None:
@@ -150,10 +209,16 @@ class Report(ShownAsPage):
         if self.fits is not False:
             return None
         needed, capacity = self.dram_needed_bytes, self.chip.dram.capacity_bytes
-        amounts = scaled(needed, "B"), scaled(needed - capacity, "B")
-        return "The model does not fit: it needs {} of DRAM, {} more than the chip has.".format(
-            *amounts
+        where = "" if self.cards == 1 else f" on each of {self.cards} cards"
+        lack = (
+            f"The model does not fit: it needs {scaled(needed, 'B')} of DRAM{where}, "
+            f"{scaled(needed - capacity, 'B')} more than the chip has."
         )
+        if enough := self.cards_that_fit:
+            sizes = {"tensor_parallel": enough.tensor, "pipeline_parallel": enough.stages}
+            how = " and ".join(f"{name} = {size}" for name, size in sizes.items() if size > 1)
+            return f"{lack} {enough.cards} cards would hold it, with {how}."
+        return lack
 
     @property
     def host_share(self) -> float:
@@ -177,7 +242,7 @@ class Report(ShownAsPage):
 
     @property
     def utilization(self) -> float:
-        """The share of the matrix units' peak that does useful MACs."""
+        """The share of the matrix units' peak that does useful MACs, while their stage runs."""
         return self.chip.cycles_at_peak(self.macs) / max(self.cycles, 1)
 
     @property
@@ -216,13 +281,18 @@ class Report(ShownAsPage):
             "to_card_seconds": self.to_card_seconds,
             "from_card_seconds": self.from_card_seconds,
             "utilization": self.utilization,
-            "dram_bytes": sum(layer.dram_bytes for layer in layers),
+            "dram_bytes": max(stage.dram_bytes for stage in self.stages),
             "energy_joules": self.energy_joules,
             "watts": self.watts,
             "static_watts": chip.static_watts,
             "area_mm2": chip.area_mm2,
             "dram_needed_bytes": self.dram_needed_bytes,
             "fits": self.fits,
+            "cards": self.cards,
+            "cards_that_fit": self.cards_that_fit and self.cards_that_fit.cards,
+            "interconnect_bytes": self.interconnect_bytes,
+            "interconnect_seconds": self.interconnect_seconds,
+            "stages": [self._described(stage) for stage in self.stages],
             "macs": self.macs,
             "host_macs": self.host_macs,
             "caveat": self.caveat,
@@ -232,6 +302,10 @@ class Report(ShownAsPage):
             "users_converters": dict(self.users_converters),
             "layers": [layer.to_dict() for layer in layers],
         }
+
+    def _described(self, stage: Stage) -> dict[str, Any]:
+        needed = stage.dram_needed_bytes
+        return asdict(stage) | {"dram_needed_bytes": needed, "fits": self.holds(needed)}
 
 
 def _subgraph(timing: Timing) -> dict[str, Any]:

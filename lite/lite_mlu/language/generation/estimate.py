@@ -12,10 +12,13 @@ from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.report import REPORT_VERSION, Report
 from mlu_sim.dtypes import Shape
 from mlu_sim.errors import Error
+from mlu_sim.isa.index import ceil_div
 
 
 @dataclass(frozen=True)
 class GenerationReport(ShownAsPage):
+    """In a pipeline, `prompt` and `step` are those of one micro-batch."""
+
     prompt: Report
     step: Report  # of the last token, when the cache is longest
     batch: int
@@ -25,16 +28,18 @@ class GenerationReport(ShownAsPage):
 
     @property
     def first_token_seconds(self) -> float:
-        return self.prompt.seconds
+        """For the last micro-batch, which the others are ahead of."""
+        prompt = self.prompt
+        return prompt.seconds + (prompt.micro_batches - 1) * prompt.slowest_stage_seconds
 
     @property
     def tokens_per_second(self) -> float:
         """Over the whole batch. It is 0 if nothing runs on the chip."""
-        return self.batch / self.step.seconds if self.step.cycles else 0.0
+        return self.batch / self.step.period_seconds if self.step.cycles else 0.0
 
     @property
     def joules_per_token(self) -> float:
-        return self.step.energy_joules / self.batch
+        return self.step.period_joules / self.batch
 
     @property
     def notes(self) -> list[str]:
@@ -47,6 +52,10 @@ class GenerationReport(ShownAsPage):
             "notes": self.notes,
             "first_token_seconds": self.first_token_seconds,
             "tokens_per_second": self.tokens_per_second,
+            "tokens_per_second_per_card": self.tokens_per_second / self.step.cards,
+            "cards": self.step.cards,
+            "micro_batches": self.step.micro_batches,
+            "bubble": self.step.bubble,
             "joules_per_token": self.joules_per_token,
             "cache_bytes": self.cache_bytes,
             "prompt": self.prompt.to_dict(),
@@ -80,6 +89,18 @@ def estimate_step(model: Model, context: int, new_tokens: int = 1, batch: int = 
     """One step, with the cache on the card. The `context` includes the new tokens."""
     plan, shapes = planned_step(model, context, new_tokens, batch)
     return replace(model.report_of([plan], shapes), keeps_cache=True)
+
+
+def micro_batch_size(model: Model, batch: int) -> int:
+    """So that each stage of a pipeline can have one to work on."""
+    return int(ceil_div(batch, model.options.pipeline_parallel))
+
+
+def estimate_in_flight(model: Model, context: int, new_tokens: int, batch: int) -> Report:
+    """One step of a micro-batch, with as many under way as make up the batch."""
+    size = micro_batch_size(model, positive("batch", batch))
+    report = estimate_step(model, context, new_tokens, size)
+    return replace(report, micro_batches=int(ceil_div(batch, size)))
 
 
 def planned_step(
@@ -122,7 +143,7 @@ def estimate_generation(
     batch = positive("batch", batch)
     prompt_tokens = positive("prompt_tokens", prompt_tokens)
     context = last_context(prompt_tokens, positive("new_tokens", new_tokens))
-    prompt = estimate_step(model, prompt_tokens, prompt_tokens, batch)
-    step = estimate_step(model, context, 1, batch)
+    prompt = estimate_in_flight(model, prompt_tokens, prompt_tokens, batch)
+    step = estimate_in_flight(model, context, 1, batch)
     size = cache_bytes(decoder, batch, context)
     return GenerationReport(prompt, step, batch, size, prompt_tokens, new_tokens)

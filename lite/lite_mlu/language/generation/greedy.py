@@ -11,6 +11,7 @@ from lite_mlu.language.generation.estimate import (
     decoder_of,
     estimate_generation,
     last_context,
+    micro_batch_size,
     positive,
 )
 from lite_mlu.model import Model
@@ -19,6 +20,7 @@ from lite_mlu.planning.plan import Plan
 from lite_mlu.reports.report import Report
 from mlu_sim.dtypes import FLOAT32, INT64, Array
 from mlu_sim.errors import Error
+from mlu_sim.isa.index import ceil_div
 
 
 class Text(NamedTuple):
@@ -82,7 +84,7 @@ class Stream:
         text, edge = self._prompt, self._model.network.restarts_after or 0
         before_restart = min(max(edge + 1 - text.ids.shape[1], 0), self._most)
         for count in filter(None, (before_restart, self._most - before_restart)):
-            for choice in self._continued(text, count):
+            for choice in self._in_micro_batches(text, count):
                 text = text.extended(choice.tokens)
                 self._ends, self._count = [*self._ends[:1], choice], self._count + 1
                 yield choice
@@ -95,12 +97,24 @@ class Stream:
         def as_run(choice: Choice, estimate: Report) -> Report:
             if not any(plan.readings for plan in choice.plans):
                 return estimate
-            shapes = self._decoder.shapes(batch, choice.past, choice.new)
-            return replace(model.report_of(choice.plans, shapes), keeps_cache=True)
+            shapes = self._decoder.shapes(micro_batch_size(model, batch), choice.past, choice.new)
+            taken = model.report_of(choice.plans, shapes)
+            return replace(taken, keeps_cache=True, micro_batches=estimate.micro_batches)
 
         first, last = self._ends[0], self._ends[-1]
         step = as_run(last, report.step) if last.past else report.step
         return replace(report, prompt=as_run(first, report.prompt), step=step)
+
+    def _in_micro_batches(self, text: Text, count: int) -> Iterator[Choice]:
+        """The last is filled up with items of the first, whose plans stand for all."""
+        batch = len(text.ids)
+        size = micro_batch_size(self._model, batch)
+        items = np.resize(np.arange(batch), (ceil_div(batch, size), size))
+        courses = (self._continued(Text(text.ids[own], text.mask[own]), count) for own in items)
+        for choices in zip(*courses, strict=True):
+            tokens = np.concatenate([choice.tokens for choice in choices])
+            logits = np.concatenate([choice.logits for choice in choices])
+            yield choices[0]._replace(tokens=tokens[:batch], logits=logits[:batch])
 
     def _continued(self, text: Text, count: int) -> Iterator[Choice]:
         """From an empty cache."""

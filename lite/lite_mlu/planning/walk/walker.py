@@ -36,6 +36,7 @@ from mlu_bridges.graph.constants import Constant
 from mlu_bridges.graph.stacks import NotRepeatable
 from mlu_bridges.precision import Precision
 from mlu_bridges.refusals import NotConstant, Refusal
+from mlu_bridges.sharding.parallelism import ONE_CARD, Parallelism
 from mlu_bridges.techniques import Techniques
 from mlu_sim import limits
 from mlu_sim.chip import Chip
@@ -56,6 +57,7 @@ class Strategy:
     held_back: Callable[[SourceOp], str | None] = lambda op: None  # why it must be on the host
     min_subgraph_size: int = 1
     techniques: Techniques = field(default=Techniques(), kw_only=True)
+    parallelism: Parallelism = field(default=ONE_CARD, kw_only=True)
     expert_skew: float = field(default=0, kw_only=True)
     recipe: Recipe = field(default_factory=Recipe, kw_only=True)
     # Whether each value that decides a branch or a size gets a plan. If not, the host takes over.
