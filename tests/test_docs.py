@@ -101,7 +101,8 @@ def test_the_families_are_those_of_the_registry():
 def test_the_references_are_complete():
     commands = typer.main.get_command(app).commands.values()
     report = lite_mlu.load(MODELS / "digits_int8.onnx").estimate().to_dict()
-    mnemonics = [kind.__name__.lower() for kind in isa.Instruction.__args__]
+    kinds = (kind for kind in isa.Instruction.__args__ if kind is not isa.Collective)
+    mnemonics = [*(kind.__name__.lower() for kind in kinds), *get_args(isa.Pattern)]
     wanted = {
         "cli.md": [flag for c in commands for p in c.params for flag in p.opts if flag[0] == "-"],
         "api.md": [*inspect.signature(lite_mlu.load).parameters, *report, *report["layers"][0]],

@@ -199,15 +199,15 @@ def measure(
 ) -> Timing:
     """Another `chip` than the program's may differ in its speeds, but not in its sizes.
 
-    `like` is a timing on that chip with other arguments. What they share is not played again.
+    `like` is a timing on that chip of a similar program. What they share is not played again.
     Without the `readings` of a run, the tables hold what the program assumes.
     """
     chip = chip or verified.program.chip
     traces, order = course_of(verified, readings)
     known = {prices.trace: prices for prices in like.prices} if like else {}
     prices = _prices(traces, chip, known)
-    if like and prices == like.prices:
-        return replace(like, verified=verified, launches=1)
+    if like and prices == like.prices and np.array_equal(order.kernels, like.course.order.kernels):
+        return replace(like, verified=verified, launches=1, readings=readings)
     player = like.player.for_only(prices) if like else Player()
     durations = player.durations([prices[number] for number in order.kernels.tolist()])
     durations[:1] += chip.launch_cycles

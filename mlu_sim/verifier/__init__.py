@@ -31,15 +31,20 @@ from mlu_sim.verifier.written import check_written
 BUDGET = Budget(whole=1_000_000, abridged=250_000)
 
 
-def verify(program: Program, budget: Budget | None = BUDGET) -> "Verified":
-    """Of a kernel past the `budget`, only some iterations are checked. A run checks them all."""
-    return Verified(program, budget)
+def verify(
+    program: Program, budget: Budget | None = BUDGET, like: "Verified | None" = None
+) -> "Verified":
+    """Of a kernel past the `budget`, only some iterations are checked. A run checks them all.
+
+    The tiles of a kernel are not checked again if the program `like` has one of its form.
+    """
+    return Verified(program, budget, like)
 
 
 class Verified:
     """A program that has passed, for its present arguments."""
 
-    def __init__(self, program: Program, budget: Budget | None) -> None:
+    def __init__(self, program: Program, budget: Budget | None, like: "Verified | None") -> None:
         check_declarations(program)
         check_sends(program)
         self.program = program
@@ -55,7 +60,18 @@ class Verified:
         self._footprints: dict[int, Footprint] = {}
         self._loaders: dict[int, set[int]] = {}  # by kernel: those that its held tiles rely on
         self._neighbours = self.order.neighbours
-        self._check(range(len(self._kernels)))
+        self._check(range(len(self._kernels)), like._forms_for(self) if like else {})
+
+    def _forms_for(self, other: "Verified") -> dict[Kernel, Trace]:
+        """Those of its own that have passed all that they would have to in the other program."""
+        ours, theirs = self.program, other.program
+        is_alike = (ours.chip, ours.cards, self._budget) == (
+            theirs.chip,
+            theirs.cards,
+            other._budget,
+        )
+        is_alike &= ours.arguments == theirs.arguments and ours.gsram_bytes >= theirs.gsram_bytes
+        return dict(zip(self._forms, self.traces, strict=True)) if is_alike else {}
 
     @property
     def traces(self) -> tuple[Trace, ...]:
@@ -108,9 +124,9 @@ class Verified:
         twin._loaders = dict(self._loaders)
         return twin
 
-    def _check(self, numbers: Iterable[int]) -> None:
+    def _check(self, numbers: Iterable[int], passed: Mapping[Kernel, Trace] = {}) -> None:
         checked = set()
-        by_form: dict[Kernel, Trace] = {}
+        by_form = dict(passed)
         for number in numbers:
             kernel, _ = self._kernels[number]
             with _inside(kernel):

@@ -44,6 +44,7 @@ class UnevenHeads(Exception):
 class Choice:
     splits: dict[Name, Split] = field(default_factory=dict)  # of what is computed in parts
     summed: dict[Name, Needs] = field(default_factory=dict)  # the products that split their sums
+    reduced: set[Name] = field(default_factory=set)  # the reductions across the cards' parts
 
 
 class _Region(NamedTuple):
@@ -90,13 +91,9 @@ class _Chooser:
         if op.epilogue != IDENTITY and not on_shares(op.epilogue, [0]):
             return None
         blocks, *within = depth_of(op, self.nodes)
-        block = math.prod(within)
-        others = []
-        if block % self.cards == 0 and block // self.cards >= _SMALLEST_BLOCK:
-            by_card = np.arange(blocks * block).reshape(blocks, self.cards, -1)
-            others.append(by_card.transpose(1, 0, 2).reshape(self.cards, -1))
-        size = blocks * block
-        return self._fitting(op, size, lambda picks: needs_for_terms(op, picks, self.nodes), others)
+        return self._fitting(
+            op, blocks, math.prod(within), lambda picks: needs_for_terms(op, picks, self.nodes)
+        )
 
     def _before_a_mix(self, op: ops.Gather | ops.Pad) -> _Region | None:
         """It reorders or pads what a product is to sum, so its input has to be gathered first."""
@@ -106,37 +103,39 @@ class _Chooser:
             mixes = op.axis == last and self.nodes[op.out].shape == x.shape
         else:
             mixes = self.nodes[op.out].shape[:-1] == x.shape[:-1]
-        if not mixes or x.constant:
+        if not mixes or x.constant or not self.flow.need_all({op.out}):
             return None
-        return self._fitting(op, x.shape[-1], lambda own: {op.x: Split(x.shape, {last: own})}, [])
+        return self._fitting(op, x.shape[-1], 1, lambda own: {op.x: Split(x.shape, {last: own})})
 
     def _fitting(
-        self,
-        op: Operator,
-        size: int,
-        needs_of: Callable[[Array], Needs | None],
-        others: list[Array],
+        self, op: Operator, blocks: int, block: int, needs_of: Callable[[Array], Needs | None]
     ) -> _Region | None:
-        """With equal parts of an axis, or with `others`, or else in the finest units that work."""
+        """With equal parts of an axis of so many blocks, or else with parts that overlap."""
+        size, cards = blocks * block, self.cards
 
         def region(picks: Array) -> _Region | None:
             wanted = needs_of(picks)
             return self._region(op, wanted) if wanted else None
 
-        equal = [evenly(size, self.cards)] if size % self.cards == 0 else []
-        if found := next(filter(None, map(region, equal + others)), None):
+        equal = [evenly(size, cards)] if size % cards == 0 else []
+        if block % cards == 0 and block // cards >= _SMALLEST_BLOCK:
+            by_card = np.arange(size).reshape(blocks, cards, -1).transpose(1, 0, 2)
+            equal.append(by_card.reshape(cards, -1))
+        if found := next(filter(None, map(region, equal)), None):
             return found
-        for units in (
-            count for count in range(min(size, limits.CARDS), 1, -1) if size % count == 0
-        ):
-            if finest := region(evenly(size, units)):
-                makers = (self.flow.producers.get(name) for name in finest.splits)
-                for maker in (own for own in makers if own and _attends(own, self.graph)):
-                    heads = math.prod(self.nodes[maker.out].shape[1:-2])
-                    is_fused = isinstance(maker, ops.Attention)
-                    raise UnevenHeads(maker.layer, heads if is_fused else units)
-                return region(evenly(size, self.cards, size // units))
-        return region(evenly(size, self.cards))
+        for parts in (n for n in range(min(size, limits.CARDS), 1, -1) if size % n == 0):
+            if finest := region(evenly(size, parts)):
+                self._refuse_heads(finest, parts)
+                return region(evenly(size, cards, math.lcm(size // parts, block)))
+        return region(evenly(size, cards, block))
+
+    def _refuse_heads(self, finest: _Region, parts: int) -> None:
+        """Attention would otherwise run whole on every card, and its cache lie there."""
+        for maker in map(self.flow.producers.get, finest.splits):
+            if isinstance(maker, ops.Attention):
+                raise UnevenHeads(maker.layer, math.prod(self.nodes[maker.out].shape[1:-2]))
+            if isinstance(maker, ops.MatMul) and not has_weights(maker, self.nodes):
+                raise UnevenHeads(maker.layer, parts)
 
     def _region(self, reader: Operator, first: Needs) -> _Region | None:
         """Goes back from the reader, to each tensor after all that read it."""
@@ -198,10 +197,13 @@ class _Chooser:
                 continue
             for name in (name for name in op.reads if name in self.splits):
                 is_alone = name in columns and self.flow.users[name] == {op.out}
-                goes_on = (is_alone or name not in columns) and not self.flow.need_all({op.out})
-                if (goes_on or (is_alone and self._may_be_fused(op, name))) and self._follow(
-                    op, name
-                ):
+                stays_in_parts = is_alone or name not in columns
+                if stays_in_parts and _reduces_across(op, self.splits[name]):
+                    self.choice.reduced.add(op.out)
+                    break
+                is_aside = stays_in_parts and not self.flow.need_all({op.out})
+                is_wanted = is_aside or (is_alone and self._may_be_fused(op, name))
+                if is_wanted and self._follow(op, name):
                     columns |= {op.out} if is_alone else set()
                     break
 
@@ -251,6 +253,5 @@ class _Chooser:
         return saved > among(self.cards, 1, 0, chip).cycles(chip) + 2 * launch_cycles(chip)
 
 
-def _attends(op: Operator, graph: Graph) -> bool:
-    is_product = isinstance(op, ops.MatMul) and not has_weights(op, graph.nodes)
-    return is_product or isinstance(op, ops.Attention)
+def _reduces_across(op: Operator, split: Split) -> bool:
+    return isinstance(op, ops.Reduce) and op.kind != "mul" and split.picks.keys() <= set(op.axes)

@@ -17,6 +17,12 @@ class Parallelism:
     def cards(self) -> int:
         return self.tensor * self.stages
 
+    def __str__(self) -> str:
+        ways = [f"{self.stages} stages"] * (self.stages > 1)
+        ways += [f"{self.tensor} to a layer"] * (self.tensor > 1)
+        ways += ["whole experts"] * (self.deals_experts and self.tensor > 1)
+        return f"{self.cards} ({', '.join(ways)})" if ways else "1"
+
     def check(self, chip: Chip) -> None:
         if self.cards > limits.CARDS:
             raise Error(f"That takes {self.cards:,} cards, and the limit is {limits.CARDS:,}.")

@@ -67,7 +67,7 @@ class _Pending(NamedTuple):
 class _Sharder:
     def __init__(self, graph: Graph, choice: Choice, parallelism: Parallelism, chip: Chip) -> None:
         self.whole, self.nodes, self.users = graph, graph.nodes, graph.users()
-        self.splits, self.summed = choice.splits, choice.summed
+        self.splits, self.summed, self.reduced = choice.splits, choice.summed, choice.reduced
         self.parallelism = parallelism
         self.graph = Builder(chip)
         self._forms: defaultdict[Name, dict[Split, Node]] = defaultdict(dict)
@@ -115,7 +115,7 @@ class _Sharder:
             self._keep(op, Share(self._over_own_terms(op)))
         elif self.parallelism.deals_experts and isinstance(op, ops.ExpertMatMul):
             self._keep(op, self._of_own_experts(op))
-        elif isinstance(op, ops.Reduce) and self._reduces_parts(op):
+        elif isinstance(op, ops.Reduce) and op.out in self.reduced:
             self._reduce_parts(op)
         elif split or not self._carry_on(op):
             wanted = needs(op, split, self.nodes)
@@ -220,14 +220,6 @@ class _Sharder:
             elif name in op.w_parts or (name in op.extras and nodes[name].rank > 2):
                 operands[name] = self._fetch(name, Split(nodes[name].shape, {0: tiles.picks}))
         return Share(self._emit(replace(op, assumed=tiles.assumed), operands), tiles.rows)
-
-    def _reduces_parts(self, op: ops.Reduce) -> bool:
-        """Whether each card can reduce its own part, and nothing needs the whole anyway."""
-        (x,) = op.inputs
-        split = self._split(x)
-        is_gathered = Split(split.shape) in self._forms[x]
-        is_across = bool(split) and split.picks.keys() <= set(op.axes) and op.kind != "mul"
-        return is_across and not is_gathered and op.out not in self.splits
 
     def _reduce_parts(self, op: ops.Reduce) -> None:
         (x,) = op.inputs

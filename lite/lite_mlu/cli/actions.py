@@ -34,6 +34,7 @@ from lite_mlu.support import placements, supported
 from lite_mlu.sweeping.runner import sweep
 from mlu_bridges.graph.text import print_graph
 from mlu_bridges.kernel.text import print_kernel
+from mlu_bridges.sharding.parallelism import Parallelism
 from mlu_sim.cache import cache_folder
 from mlu_sim.chip import Chip, load_chip
 from mlu_sim.dtypes import Array, Shape
@@ -239,8 +240,8 @@ def simulate(
 ) -> None:
     program = load_program(path)
     program = replace(program, chip=load_chip(chip.chip or program.chip, chip.overrides))
-    inputs = [Input(buffer.name, buffer.dtype, buffer.shape) for buffer in program.inputs]
-    shapes = {buffer.name: buffer.shape for buffer in program.inputs}
+    shapes = {buffer.name: program.shape_on_host(buffer) for buffer in program.inputs}
+    inputs = [Input(buffer.name, buffer.dtype, shapes[buffer.name]) for buffer in program.inputs]
     try:
         verified = verify(program)
     except Error as fault:
@@ -249,7 +250,8 @@ def simulate(
     check_outputs(*reports.paths, output)
     outputs, readings = Executable(verified).run_noting(feeds)
     timing = measure(verified, readings=readings)
-    report = Report(program.chip, [timing], context={"model": str(path), "shapes": shapes})
+    context = {"model": str(path), "shapes": shapes}
+    report = Report(program.chip, [timing], context=context, parallelism=Parallelism(program.cards))
     if output:
         write_arrays(output, outputs)
     _write_reports(reports, report, None, Origin(is_random=not data.files))

@@ -126,7 +126,7 @@ def sweep(
         list[str],
         typer.Option(
             metavar="KEY=V1,V2",
-            help="A chip key, chip, batch, context, precision or weights, and its values.",
+            help="A chip key, chip, batch, context, a format or a parallelism, and its values.",
         ),
     ],
     chip: ChipFlags,

@@ -26,7 +26,8 @@ def _option(panel: str) -> Callable[..., Any]:
     return option
 
 
-_chip, _precision, _data, _report = map(_option, ("Chip", "Precision", "Inputs", "Reports"))
+_chip, _cards, _precision = map(_option, ("Chip", "Several cards", "Precision"))
+_data, _report = map(_option, ("Inputs", "Reports"))
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,15 @@ class CompileFlags:
     ] = None
     min_subgraph_size: Annotated[
         int | None, _chip("--min-subgraph-size", "N", "Leave smaller subgraphs to the host.", min=1)
+    ] = None
+    tensor_parallel: Annotated[
+        int | None, _cards("--tp", "N", "Share each layer among so many cards.", min=1)
+    ] = None
+    pipeline_parallel: Annotated[
+        int | None, _cards("--pp", "N", "Share the layers out among so many stages.", min=1)
+    ] = None
+    expert_parallel: Annotated[
+        bool | None, _cards("--ep/--no-ep", None, "Deal whole experts to the cards of --tp.")
     ] = None
 
 

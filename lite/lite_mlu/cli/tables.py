@@ -114,6 +114,8 @@ def show_report(report: Report) -> None:
     )
     macs = ", ".join(f"{count:,} {name}" for name, count in report.macs.items()) or "no"
     _say(f"Placement    {_count(len(report.timings), 'subgraph')} on {report.chip.name}, {host}")
+    if report.cards > 1:
+        _say(f"Cards        {report.parallelism}; {_room(report)}")
     for kind, name in report.users_converters.items():
         _say(f"Converter    {name}, for {kind}")
     time = scaled(report.seconds, "s") + ", without the host" * bool(reasons)
@@ -126,10 +128,21 @@ def show_report(report: Report) -> None:
         _say(f"Least        {least}; this one takes {distance:.2f} times that")
     _say(f"Utilization  {100 * report.utilization:.2g}% of the matrix units' peak, for {macs} MACs")
     _say(f"DRAM         {scaled(data['dram_bytes'], 'B')}")
+    if report.cards > 1:
+        _say(f"Exchanges    {_exchanges(report)}")
     there, back = scaled(report.to_card_seconds, "s"), scaled(report.from_card_seconds, "s")
     _say(f"Transfers    {there} to the card and {back} back, besides the cycles")
     _say(f"Energy       {scaled(report.energy_joules, 'J')}, at {scaled(report.watts, 'W')}")
     _say(f"Stands for   {report.chip.stands_for}")
+
+
+def _room(report: Report) -> str:
+    return f"the fullest needs {scaled(report.dram_needed_bytes, 'B')} of DRAM"
+
+
+def _exchanges(report: Report) -> str:
+    sent, time = scaled(report.interconnect_bytes, "B"), scaled(report.interconnect_seconds, "s")
+    return f"{sent} from the busiest card; the interconnect is in use for {time}"
 
 
 def show_generation(report: GenerationReport, prompt_tokens: int) -> None:
@@ -141,6 +154,13 @@ def show_generation(report: GenerationReport, prompt_tokens: int) -> None:
     _say(f"First token  {first}, at {prompt.utilization:.0%} of the peak of {prompt.chip.name}")
     _say(f"Then         {report.tokens_per_second:,.1f} tokens a second, at the last one's pace")
     _say(f"A token      {step.cycles:,} cycles, and at least {step.least_cycles:,}")
+    if step.cards > 1:
+        each = f"{report.tokens_per_second / step.cards:,.1f} tokens a second for each"
+        _say(f"Cards        {step.parallelism}; {each}, and {_room(step)}")
+        _say(f"Exchanges    {_exchanges(step)}")
+    if step.parallelism.stages > 1:
+        under_way = f"{step.micro_batches} of {step.parallelism.stages} micro-batches under way"
+        _say(f"Pipeline     {under_way}; a stage is idle for {step.bubble:.0%} of the time")
     _say(f"Cache        {scaled(report.cache_bytes, 'B')}")
     _say(f"Energy       {scaled(report.joules_per_token, 'J')} a token")
     _say(f"Stands for   {step.chip.stands_for}")
@@ -235,15 +255,17 @@ def show_widening(widening: Widening) -> None:
 
 def show_sweep(sweep: Sweep) -> None:
     in_tokens = any("tokens_per_second" in row.figures for row in sweep.rows)
+    for_each_card = in_tokens and any(row.figures.get("cards", 1) > 1 for row in sweep.rows)
 
     def figures(f: Mapping[str, Any]) -> list[object]:
         if not f:
-            return [""] * 6
-        pace = scaled(f["seconds_per_item"], "s")
+            return [""] * (6 + for_each_card)
+        paces = [scaled(f["seconds_per_item"], "s")]
         if in_tokens:
-            pace = f"{f['tokens_per_second']:,.1f}" if f["tokens_per_second"] else ""
+            keys = ("tokens_per_second", "tokens_per_second_per_card")[: 1 + for_each_card]
+            paces = [f"{f[key]:,.1f}" if f[key] else "" for key in keys]
         area, used = f"{f['area_mm2']:,.1f}", f"{f['utilization']:.1%}"
-        return [f"{f['cycles']:,}", pace, area, used, f["host_ops"], f["bound"]]
+        return [f"{f['cycles']:,}", *paces, area, used, f["host_ops"], f["bound"]]
 
     def standing(row: Row) -> str:
         return "does not fit" if row.figures["fits"] is False else "*" * row.pareto
@@ -255,6 +277,7 @@ def show_sweep(sweep: Sweep) -> None:
             *sweep.rows[0].settings,
             ">Cycles",
             ">Tokens a second" if in_tokens else ">Per item",
+            *[">For each card"] * for_each_card,
             ">Area, mm²",
             ">Utilization",
             ">Host ops",

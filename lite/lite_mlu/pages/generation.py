@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lite_mlu.language.generation.estimate import GenerationReport, estimate_step, last_context
+from lite_mlu.language.generation.estimate import GenerationReport, estimate_in_flight, last_context
 from lite_mlu.model import Model
 from lite_mlu.pages.charts import Line, Mark, Plot, Scale
 from lite_mlu.pages.rendering import render, title_of
@@ -21,7 +21,9 @@ _log = logging.getLogger(__name__)
 class Pace(NamedTuple):
     context: int
     tokens_per_second: float
-    fits: bool
+    needed_bytes: int
+    fits: bool | None
+    bound: str
 
 
 def paces(model: Model, batch: int) -> list[Pace]:
@@ -30,19 +32,24 @@ def paces(model: Model, batch: int) -> list[Pace]:
     for context in _CONTEXTS:
         _log.info("Trying a context of %d tokens", context)
         try:
-            step = estimate_step(model, context, batch=batch)
+            step = estimate_in_flight(model, context, 1, batch)
         except Error:
             break
-        fits = step.fits is not False
-        found += [Pace(context, batch / step.seconds, fits)] if step.cycles else []
+        if step.cycles:
+            pace = batch / step.period_seconds
+            found.append(Pace(context, pace, step.dram_needed_bytes, step.fits, _bound_of(step)))
     return found
+
+
+def _bound_of(report: Report) -> str:
+    return next((BOUNDS[name] for name, _ in bound_shares(report)), "the host")
 
 
 def _plot(points: Sequence[Pace]) -> Plot:
     marks = [
         Mark(
             *own[:2],
-            "matrix" if own.fits else "worse",
+            "worse" if own.fits is False else "matrix",
             f"{own.context:,} tokens: {own.tokens_per_second:,.1f} a second",
         )
         for own in points
@@ -65,6 +72,9 @@ def generation_page(
 ) -> str:
     step, chip = report.step, report.step.chip
     data = step.to_dict() | {"caveat": step.caveat or report.prompt.caveat, "notes": report.notes}
+    data["generation"] = {
+        key: vars(report)[key] for key in ("prompt_tokens", "new_tokens", "batch")
+    }
     context = last_context(report.prompt_tokens, report.new_tokens)
     asked = f"{report.prompt_tokens:,} tokens, then {report.new_tokens:,} new ones"
     points = list(others)
@@ -77,9 +87,9 @@ def generation_page(
         data,
         report=report,
         context=context,
-        later_seconds=step.seconds * (report.new_tokens - 1),
+        later_seconds=step.period_seconds * (report.new_tokens - 1),
         phases=phases,
-        bound_of=lambda own: next((BOUNDS[name] for name, _ in bound_shares(own)), "the host"),
+        bound_of=_bound_of,
         kinds={name: _shares_by_kind(own).most_common() for name, own in phases.items()},
         points=points,
         plot=_plot(points) if points else None,

@@ -15,6 +15,8 @@ from lite_mlu.reports.units import decibels, percent, scaled
 if TYPE_CHECKING:
     import jinja2
 
+_SETUP = "model", "generation", "shapes", "options", "chip"
+
 
 @functools.cache
 def _templates() -> "jinja2.Environment":
@@ -39,7 +41,7 @@ def _templates() -> "jinja2.Environment":
 def render(
     template: str, title: str, facts: Mapping[str, str], data: dict[str, Any], **values: Any
 ) -> str:
-    setup = {key: data[key] for key in ("model", "shapes", "options", "chip") if key in data}
+    setup = {key: data[key] for key in _SETUP if key in data}
     if "options" in setup:  # --save-scales has these
         setup["options"] = {
             k: v for k, v in setup["options"].items() if k not in ("scales", "roundings")

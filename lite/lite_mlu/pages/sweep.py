@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from lite_mlu.network.options import PARALLELISM
 from lite_mlu.pages.charts import Line, Mark, Plot, Scale
 from lite_mlu.pages.rendering import render, title_of
 from lite_mlu.pages.wording import Origin, what_was_run
@@ -67,6 +68,8 @@ def sweep_page(sweep: Sweep, origin: Origin | None = None) -> str:
             facts[label] = (
                 "varied" if key == "precision" else f"{facts[label]}, with the {key} varied"
             )
+    if any(key in keys for key in PARALLELISM):
+        facts["Cards"] = "varied"
     if "chip" in keys:  # each has its own keys
         facts.pop("Chip keys changed", None)
     return render(
@@ -78,6 +81,7 @@ def sweep_page(sweep: Sweep, origin: Origin | None = None) -> str:
         rows=sorted(sweep.rows, key=lambda row: not row.figures),
         competing=set(map(id, competing)),
         identity=id,
+        in_tokens=any(row.figures.get("tokens_per_second") for row in sweep.rows),
         plots=[_plot(competing, cost) for cost in (_AREA, *varied)] if competing else [],
         fastest=min(competing, key=_time, default=None),
     )

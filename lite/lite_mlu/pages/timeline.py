@@ -14,6 +14,7 @@ from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 
 SLICES = 4096
+_STYLES = {"matrix": "matrix", "vector": "vector", "exchange": "interconnect"}
 
 
 class Track(NamedTuple):
@@ -33,7 +34,8 @@ def engine_load(report: Report) -> dict[str, Array]:
             elapsed = passed * edges - np.append(0, np.cumsum(times))[passed]
             busy_until[engine_of(activity)] += sign * elapsed
     units = dict.fromkeys(ENGINES, report.chip.cores) | {"fetch": report.chip.clusters}
-    order = ("fetch", "load", "move", "matrix", "vector", "store")
+    units["exchange"] = 1
+    order = ("fetch", "load", "move", "matrix", "vector", "store", "exchange")
     return {
         e: np.diff(busy_until[e]) / np.diff(edges) / units[e] for e in order if busy_until[e].any()
     }
@@ -75,10 +77,7 @@ def engine_tracks(report: Report) -> list[Track]:
         loads = engine_load(report)
     except Error:
         return []
-    return [
-        Track(name, name if name in ("matrix", "vector") else "copy", _area(load))
-        for name, load in loads.items()
-    ]
+    return [Track(name, _STYLES.get(name, "copy"), _area(load)) for name, load in loads.items()]
 
 
 def memory_tracks(report: Report, layers: Sequence[Layer], rows: Array) -> list[Track]:

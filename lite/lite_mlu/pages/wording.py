@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lite_mlu.network.options import PARALLELISM
 from lite_mlu.reports.advice import BOUNDS
 from lite_mlu.reports.layers import Layer
 from lite_mlu.reports.units import binary, percent, scaled
+from mlu_bridges.sharding.parallelism import Parallelism
 from mlu_sim.chip import PRESETS, Chip, load_chip
 
 _PLACES = {"dram": "in DRAM", "gsram": "in SRAM", "wram": "loaded ahead into WRAM"}
@@ -44,10 +46,12 @@ def what_was_run(context: Mapping[str, Any], chip: Chip, origin: Origin) -> dict
         formats.append(f"{options['weights']} weights")
     if precision.startswith("int") and not options.get("scales"):
         formats.append("not calibrated")
+    cards = Parallelism(*(options[key] for key in PARALLELISM if key in options))
     changes = (f"{key} = {value}" for key, value in changed_keys(chip, origin).items())
     facts = {
         "Inputs": "; ".join(shapes),
         "Precision": ", ".join(formats),
+        "Cards": str(cards) if cards.cards > 1 else "",
         "Chip keys changed": ", ".join(changes),
         "Data": {None: "", True: "random", False: "from your files"}[origin.is_random],
     }
@@ -86,6 +90,10 @@ def details(layer: Layer, chip: Chip, total: int) -> dict[str, str]:
         f"{layer.cycles / max(layer.least_cycles, 1):,.1f} times that",
         "Busy": f"matrix unit {layer.matrix_cycles:,}, vector unit {layer.vector_cycles:,} cycles; "
         f"{scaled(layer.dram_bytes, 'B')} of DRAM traffic",
+        "Exchanges": f"{scaled(layer.interconnect_bytes, 'B')} to other cards, in "
+        f"{layer.interconnect_cycles:,} cycles"
+        if layer.interconnect_bytes
+        else "",
         "Group": f"that of {layer.group}; it runs in {layer.kernel_runs:,} parts"
         if layer.group
         else "none",

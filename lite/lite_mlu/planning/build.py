@@ -17,9 +17,11 @@ from mlu_sim.verifier import verify
 class Build:
     """It is timed as soon as it has its arguments. Weights are bound for the first run."""
 
-    def __init__(self, graph: Graph, compiler: Compiler) -> None:
+    def __init__(self, graph: Graph, compiler: Compiler, like: "Build | None" = None) -> None:
+        """Kernels that it shares with the build `like` are not verified and timed again."""
         self.graph, self.launches, self.program, self._splits = compiler.compile(graph)
         self.outline = Outline(self.graph, self.launches)
+        self._like = like
         self._latest: Timing | None = None
         self._executable: Executable | None = None
         self._lock = threading.RLock()
@@ -32,7 +34,9 @@ class Build:
         with self._lock:
             latest = self._latest
             if latest is None:
-                latest = measure(verify(program))
+                like = self._like.timing(arguments) if self._like else None
+                latest = measure(verify(program, like=like.verified if like else None), like=like)
+                self._like = None
             elif latest.verified.program.parameters != program.parameters:
                 latest = measure(latest.verified.with_arguments(program.arguments), like=latest)
             self._latest = latest

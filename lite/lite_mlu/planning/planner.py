@@ -61,12 +61,12 @@ class Builds:
         self._known: weakref.WeakValueDictionary[Graph, Build] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
 
-    def get(self, graph: Graph) -> Build:
+    def get(self, graph: Graph, like: Build | None) -> Build:
         with self._lock:
             build = self._known.get(graph)
             if build is None:
                 with _without_collections():
-                    build = Build(graph, self._compiler)
+                    build = Build(graph, self._compiler, like)
                 self._known[graph] = build
                 self.count += 1
             return build
@@ -164,8 +164,8 @@ class Planner:
             if held > _HOST_BYTES and build not in needed:
                 build.release()
 
-    def build(self, graph: Graph) -> Build:
-        return self.builds.get(graph)
+    def build(self, graph: Graph, like: Build | None) -> Build:
+        return self.builds.get(graph, like)
 
 
 def _known(value: Any, as_constant: bool) -> Known:

@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 
 from lite_mlu.data.feeds import with_batch
-from lite_mlu.language.generation.estimate import estimate_step
+from lite_mlu.language.generation.estimate import estimate_in_flight
 from lite_mlu.model import Model
+from lite_mlu.network.options import PARALLELISM
 from lite_mlu.reading import read_archive
 from lite_mlu.reports.advice import bound_shares
 from mlu_sim.chip import KEYS, Chip, load_chip
@@ -26,7 +27,8 @@ from mlu_sim.errors import Error, suggestion
 
 MOST_POINTS = 100_000
 STEP_KEYS = ("context", "new_tokens", "prompt_tokens")
-_OPTION_KEYS = ("precision", "weights", "cache", "sparsity", "per_token", "expert_skew")
+_FORMAT_KEYS = ("precision", "weights", "cache", "sparsity", "per_token")
+_OPTION_KEYS = (*_FORMAT_KEYS, "expert_skew", *PARALLELISM)
 _MODEL_KEYS = ("batch", *STEP_KEYS, *_OPTION_KEYS, "chip")
 
 
@@ -105,14 +107,15 @@ def evaluate(point: Point, model: Model) -> Row:
     overrides = {key: value for key, value in settings.items() if key not in _MODEL_KEYS}
     try:
         chip = load_chip(point.chip or model.options.chip, overrides)
-        formats = {key: settings[key] for key in _OPTION_KEYS if key in settings}
-        varied = model.with_options(chip=chip, **formats)
+        options = {key: settings[key] for key in _OPTION_KEYS if key in settings}
+        varied = model.with_options(chip=chip, **options)
         shapes = with_batch(varied.shapes(), settings.get("batch"))
         batch = next((shape[0] for shape in shapes.values() if shape), 1) or 1
         if tokens := _tokens(settings):
-            estimate = estimate_step(varied, *tokens, batch)
-        else:
-            estimate = varied.estimate(shapes)
+            estimate, items = estimate_in_flight(varied, *tokens, batch), batch
+        else:  # each stage has a whole batch to work on
+            stages = varied.options.pipeline_parallel
+            estimate, items = replace(varied.estimate(shapes), micro_batches=stages), batch * stages
     except Error as refusal:
         return Row(settings, error=str(refusal))
     report = estimate.to_dict()
@@ -123,21 +126,26 @@ def evaluate(point: Point, model: Model) -> Row:
     figures |= {
         "bound": next((bound for bound, _ in bound_shares(estimate)), ""),
         "host_ops": len(report["host_ops"]),
-        "host_macs_per_item": report["host_macs"] / batch,
+        "host_macs_per_item": report["host_macs"] * estimate.micro_batches / items,
         "caveat": report["caveat"] or "",
         "notes": report["notes"],
         "fits": estimate.fits,
-        "seconds_per_item": report["seconds"] / batch,
-        "joules_per_item": report["energy_joules"] / batch,
+        "seconds_per_item": estimate.period_seconds / items,
+        "joules_per_item": estimate.period_joules / items,
         "mac_cells": chip.cores * chip.matrix.rows * chip.matrix.cols,
         "on_chip_bytes": chip.on_chip_bytes,
         "dram_bytes_per_second": chip.dram_bytes_per_second,
-        "area_mm2": chip.area_mm2,
+        "area_mm2": chip.area_mm2 * estimate.cards,
+        "cards": estimate.cards,
+        "interconnect_bytes": estimate.interconnect_bytes,
+        "bubble": estimate.bubble,
     }
     if tokens:
         # A pace without the products that the host does would be no pace of any machine.
         is_whole = estimate.cycles and not estimate.host_macs
-        figures["tokens_per_second"] = batch * tokens[1] / estimate.seconds if is_whole else None
+        pace = batch * tokens[1] / estimate.period_seconds if is_whole else None
+        figures["tokens_per_second"] = pace
+        figures["tokens_per_second_per_card"] = pace and pace / estimate.cards
     return Row(settings, figures)
 
 
