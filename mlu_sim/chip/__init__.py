@@ -9,6 +9,7 @@ from mlu_sim.chip.description import (
     chip_from_settings,
     describe_invalid,
     load_chip,
+    overridden,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "chip_from_settings",
     "describe_invalid",
     "load_chip",
+    "overridden",
 ]

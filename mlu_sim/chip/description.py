@@ -1,5 +1,6 @@
 """The description of a chip, read from a preset or a TOML file."""
 
+import contextlib
 import os
 import tomllib
 from collections.abc import Callable, Mapping
@@ -26,6 +27,7 @@ from mlu_sim.formats import Format, Use, formats_for
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.toml"))}
 DEFAULT_CHIP = "mlu370"
 LANE_BYTES = 4  # of the vector unit
+_PER_CYCLE, _PER_SECOND = "dram.bytes_per_cycle", "dram.bytes_per_second"
 _PCIE = 13.7e9  # bytes a second
 
 
@@ -41,6 +43,7 @@ Bytes = Annotated[int, _NUMBER, Field(ge=256, le=1 << 32)]
 Bandwidth = Annotated[float, _NUMBER, Field(ge=0.01, le=1e12)]
 Cycles = Annotated[int, _NUMBER, Field(ge=0, le=1_000_000)]
 Share = Annotated[float, _NUMBER, Field(ge=0, le=64)]
+Efficiency = Annotated[float, _NUMBER, Field(ge=0.01, le=1)]
 Seconds = Annotated[float, _NUMBER, Field(ge=0, le=1)]
 BytesPerSecond = Annotated[float, _NUMBER, Field(ge=1, le=1e15)]
 Amount = Annotated[float, _NUMBER, Field(ge=0, le=1e6)]
@@ -82,6 +85,7 @@ class Matrix(_Table):
     cols: Count
     dataflow: Literal["ws", "os"] = "ws"
     overlap: bool = True
+    packs_groups: bool = True
     epilogue_steps: Cycles = 16
     widened_per_cycle: Bandwidth = 64
     sparse_speedup: Annotated[Share, AfterValidator(_usable_speedup)] = 0
@@ -98,6 +102,9 @@ class Vector(_Table):
 
 class Dram(_Table):
     bytes_per_cycle: Bandwidth
+    # If this is not 0, the one above follows from it, and so another clock leaves DRAM as it is.
+    bytes_per_second: Annotated[float, _NUMBER, Field(ge=0, le=1e15)] = 0
+    efficiency: Efficiency = 1.0
     granule_bytes: Count = 64
     capacity_bytes: Annotated[int, _NUMBER, Field(ge=0, le=1 << 50)] = 0  # 0 if it is not stated
     latency: Cycles = 300
@@ -107,7 +114,7 @@ class Dram(_Table):
     def streamed_per_cycle(self) -> float:
         """The bytes of a long run."""
         kind = KINDS[self.kind]
-        return self.bytes_per_cycle * (kind.streaming if kind else 1)
+        return self.bytes_per_cycle * self.efficiency * (kind.streaming if kind else 1)
 
 
 class Sram(_Table):
@@ -171,6 +178,14 @@ class Compiler(_Table):
     whole_items: bool = False
 
 
+class Engine(_Table):
+    """No hardware: what a serving engine costs."""
+
+    efficiency: Efficiency = 1.0  # of the cards' time: the rest is gaps and its kernels
+    step_seconds: Seconds = 0  # before each step, while the cards wait
+    request_seconds: Seconds = 0  # for each request of a step, while the cards work
+
+
 class Chip(_Table):
     """docs/chips.md explains each key."""
 
@@ -196,6 +211,7 @@ class Chip(_Table):
     area: Area = Area()
     power: Power = Power()
     compiler: Compiler = Compiler()
+    engine: Engine = Engine()
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -242,6 +258,11 @@ class Chip(_Table):
     def static_watts(self) -> float:
         return self.area_mm2 * self.power.watts_per_mm2 + self.power.board_watts
 
+    @property
+    def energy_caveat(self) -> str | None:
+        lack = "The energy leaves out the power at rest, which the chip does not state."
+        return None if self.static_watts else lack
+
     def cycles_at_peak(self, macs: Mapping[str, int]) -> float:
         """For so many MACs in each format."""
         peaks = self.peak_macs_per_cycle
@@ -256,6 +277,7 @@ class Chip(_Table):
         settings = self.settings()
         if not self.matrix.states_widening:
             del settings["matrix.widened_per_cycle"]
+        del settings[_PER_CYCLE if self.dram.bytes_per_second else _PER_SECOND]
         return settings
 
 
@@ -294,12 +316,20 @@ def load_chip(
             raise Error(f"There is no chip called {source!r}. {suggestion(source, PRESETS)}")
         with reading(path, "a TOML file", tomllib.TOMLDecodeError, RecursionError):
             settings = {"name": path.stem} | _flatten(tomllib.loads(read_text(path)))
-    return chip_from_settings(settings | _flatten(overrides or {}), source)
+    return chip_from_settings(overridden(settings, _flatten(overrides or {})), source)
+
+
+def overridden(settings: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
+    """Either way to give DRAM's bandwidth replaces the other."""
+    replaced = (
+        {_PER_CYCLE, _PER_SECOND} if _PER_CYCLE in changes or changes.get(_PER_SECOND) else ()
+    )
+    return {key: value for key, value in settings.items() if key not in replaced} | dict(changes)
 
 
 def chip_from_settings(settings: Mapping[str, object], source: str) -> Chip:
     tables: dict[str, Any] = {}
-    for key, value in settings.items():
+    for key, value in _with_bytes_per_cycle(settings, source).items():
         if key not in KEYS:
             raise Error(f"Chip {source}: there is no key {key!r}. {suggestion(key, KEYS)}")
         *parents, leaf = key.split(".")
@@ -311,6 +341,17 @@ def chip_from_settings(settings: Mapping[str, object], source: str) -> Chip:
         return Chip.model_validate(tables)
     except ValidationError as invalid:
         raise Error(f"Chip {source}: {describe_invalid(invalid)}") from None
+
+
+def _with_bytes_per_cycle(settings: Mapping[str, object], source: str) -> Mapping[str, object]:
+    if not settings.get(_PER_SECOND):
+        return settings
+    if _PER_CYCLE in settings:
+        raise Error(f"Chip {source}: give {_PER_CYCLE} or {_PER_SECOND}, not both.")
+    per_cycle = 1.0  # where one of the two is no number, which is refused by its own key
+    with contextlib.suppress(ValueError, TypeError, ZeroDivisionError):
+        per_cycle = float(str(settings[_PER_SECOND])) / float(str(settings.get("clock_hz")))
+    return {**settings, _PER_CYCLE: per_cycle}
 
 
 def describe_invalid(invalid: ValidationError) -> str:

@@ -13,7 +13,7 @@ from typing import Any, get_args
 import numpy as np
 
 from mlu_sim import isa, limits
-from mlu_sim.chip import BASIC_KEYS, DEFAULT_CHIP, Chip, chip_from_settings, load_chip
+from mlu_sim.chip import BASIC_KEYS, DEFAULT_CHIP, Chip, chip_from_settings, load_chip, overridden
 from mlu_sim.conversion import NAMED_FUNCTIONS
 from mlu_sim.dtypes import STORED, Array
 from mlu_sim.errors import Error
@@ -233,7 +233,7 @@ def _chip_with(settings: Mapping[str, object]) -> Chip:
     if "name" not in settings:
         return load_chip(default, settings)
     needed = {key: value for key, value in default.settings().items() if key in BASIC_KEYS}
-    return chip_from_settings(needed | dict(settings), str(settings["name"]))
+    return chip_from_settings(overridden(needed, settings), str(settings["name"]))
 
 
 def _with_data(program: Program, arrays: Mapping[str, Array], source: str) -> Program:

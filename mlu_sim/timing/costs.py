@@ -57,7 +57,7 @@ def _passes(chip: Chip, gemm: Gemm) -> Ints:
     if matrix.dataflow == "os":
         return count * groups * ceil_div(m, matrix.rows) * ceil_div(n, matrix.cols)
     # Small groups share a pass, as blocks on the array's diagonal.
-    abreast = larger(smaller(matrix.rows // k, matrix.cols // n), 1)
+    abreast = larger(smaller(matrix.rows // k, matrix.cols // n), 1) if matrix.packs_groups else 1
     return count * ceil_div(groups, abreast) * ceil_div(k, matrix.rows) * ceil_div(n, matrix.cols)
 
 
@@ -190,7 +190,7 @@ def port_cycles(chip: Chip, elements: Ints, size: int, run: Ints, cluster: bool 
 def channel_bandwidth(chip: Chip, memory: str) -> float:
     if memory == GSRAM:
         return chip.sram.bytes_per_cycle * chip.clusters
-    return chip.dram.bytes_per_cycle
+    return chip.dram.bytes_per_cycle * chip.dram.efficiency
 
 
 def channel_latency(chip: Chip, memory: str) -> int:

@@ -152,7 +152,7 @@ def test_threads_share_one_model():
 
 @pytest.mark.parametrize("stage", ["verify", "Executable"])
 def test_an_interrupted_build_leaves_the_model_usable(stage, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     net = mlp()

@@ -285,6 +285,7 @@ class Report(ShownAsPage):
             "energy_joules": self.energy_joules,
             "watts": self.watts,
             "static_watts": chip.static_watts,
+            "energy_caveat": chip.energy_caveat,
             "area_mm2": chip.area_mm2,
             "dram_needed_bytes": self.dram_needed_bytes,
             "fits": self.fits,

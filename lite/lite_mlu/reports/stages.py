@@ -16,7 +16,8 @@ class Stage:
     interconnect_cycles: int  # some may pass while the card computes
     # Its memory holds all weights, and the rest for the subgraph that has the most.
     weight_bytes: int
-    port_bytes: int  # the inputs and outputs, and so the cache
+    port_bytes: int  # the inputs and outputs
+    cache_bytes: int  # of those
     scratch_bytes: int
 
     @property
@@ -30,7 +31,9 @@ class Stage:
             return sum(kernel.runs * getattr(kernel.usage, name) for kernel in kernels)
 
         programs = [timing.verified.program for timing in timings]
-        rests = ((_port_bytes(own, micro_batches), own.dram_bytes) for own in programs)
+        # Each micro-batch that is under way has a cache of its own.
+        cache = sum(map(_cache_bytes, programs))
+        rests = ((_port_bytes(own) - _cache_bytes(own), own.dram_bytes) for own in programs)
         ports, scratch = max(rests, key=sum, default=(0, 0))
         return Stage(
             sum(timing.cycles for timing in timings),
@@ -38,15 +41,16 @@ class Stage:
             total("interconnect_bytes"),
             total("interconnect_cycles"),
             weight_bytes=sum(buffer.bytes for own in programs for buffer in own.constants),
-            port_bytes=ports,
+            port_bytes=ports + micro_batches * cache,
+            cache_bytes=micro_batches * cache,
             scratch_bytes=scratch,
         )
 
 
-def _port_bytes(program: Program, micro_batches: int) -> int:
-    """Each micro-batch that is under way has a cache of its own."""
-    once = sum(map(program.useful_bytes, program.inputs + program.outputs))
-    if micro_batches == 1:
-        return once
+def _port_bytes(program: Program) -> int:
+    return sum(map(program.useful_bytes, program.inputs + program.outputs))
+
+
+def _cache_bytes(program: Program) -> int:
     cache = (own for own in program.outputs if own.name.startswith((PRESENT, PRESENT_STATE)))
-    return once + (micro_batches - 1) * sum(map(program.useful_bytes, cache))
+    return sum(map(program.useful_bytes, cache))
