@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from lite_mlu.language.generation.estimate import estimate_generation, estimate_step
     from lite_mlu.language.generation.greedy import generate
     from lite_mlu.language.registry import family
+    from lite_mlu.language.serving.requests import requests_at
+    from lite_mlu.language.serving.serve import serve
     from lite_mlu.loading import load
     from lite_mlu.model import Model, Result
     from lite_mlu.network.options import ImageInput
@@ -38,6 +40,8 @@ __all__ = [
     "fit",
     "generate",
     "load",
+    "requests_at",
+    "serve",
     "sweep",
     "widen",
 ]
@@ -51,6 +55,8 @@ _HOMES = {
     "family": "lite_mlu.language.registry",
     "fit": "lite_mlu.fitting.fit",
     "generate": "lite_mlu.language.generation.greedy",
+    "requests_at": "lite_mlu.language.serving.requests",
+    "serve": "lite_mlu.language.serving.serve",
     "load": "lite_mlu.loading",
     "compare": "lite_mlu.quantization.comparison",
     "widen": "lite_mlu.quantization.widening",

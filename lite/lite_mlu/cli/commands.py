@@ -5,7 +5,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from lite_mlu.cli.flags import ChipFlags, CompileFlags, InputFlags, ReportFlags, with_groups
+from lite_mlu.cli.flags import (
+    ChipFlags,
+    CompileFlags,
+    InputFlags,
+    ReportFlags,
+    ServerFlags,
+    TrafficFlags,
+    with_groups,
+)
 
 app = typer.Typer(
     help="Compile ONNX and Paddle models for an MLU-like accelerator; simulate values and cycles.",
@@ -215,8 +223,29 @@ def generate(
 
 @app.command()
 @with_groups
+def serve(
+    path: ModelPath,
+    traffic: TrafficFlags,
+    server: ServerFlags,
+    chip: ChipFlags,
+    how: CompileFlags,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a page.")] = None,
+) -> None:
+    """Simulate a server of a language model: its throughput, latencies and energy."""
+    from lite_mlu.cli import job, serving
+
+    serving.simulate(
+        job.Job(path, chip, how, InputFlags(), [json, html]), traffic, server, json, html
+    )
+
+
+@app.command()
+@with_groups
 def fit(
-    path: Annotated[Path, typer.Argument(metavar="TIMES.csv", help="Runs measured on a card.")],
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="TIMES.csv...", help="What was measured on a card.")
+    ],
     free: Annotated[list[str], typer.Option(metavar="KEY,KEY", help="Chip keys that may move.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="Write the fitted chip file.")
@@ -225,11 +254,14 @@ def fit(
     json: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each run's times.")
     ] = None,
+    card: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose rows, if a file has several cards.")
+    ] = None,
 ) -> None:
     """Fit a chip to measured times, and say how well it predicts a network that is left out."""
     from lite_mlu.cli import fitting
 
-    fitting.fit_chip(path, free, chip, output, json)
+    fitting.fit_chip(paths, free, chip, card, output, json)
 
 
 @app.command()

@@ -28,6 +28,7 @@ def _option(panel: str) -> Callable[..., Any]:
 
 _chip, _cards, _precision = map(_option, ("Chip", "Several cards", "Precision"))
 _data, _report = map(_option, ("Inputs", "Reports"))
+_traffic, _server = map(_option, ("Requests", "Server"))
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,59 @@ class ReportFlags:
     @property
     def paths(self) -> list[Path | None]:
         return [self.json, self.html, self.trace]
+
+
+@dataclass(frozen=True)
+class TrafficFlags:
+    requests: Annotated[
+        Path | None, _traffic("--requests", "FILE.csv", "Each request's arrival and sizes.")
+    ] = None
+    input_tokens: Annotated[
+        int | None, _traffic("--input-tokens", "N", "Of equal requests, instead.", min=1)
+    ] = None
+    output_tokens: Annotated[int | None, _traffic("--output-tokens", "N", "Likewise.", min=1)] = (
+        None
+    )
+    prefix_tokens: Annotated[
+        int | None, _traffic("--prefix-tokens", "N", "The start that their inputs share.", min=0)
+    ] = None
+    count: Annotated[
+        int | None, _traffic("--count", "N", "How many; by default 4 a client, or 200.", min=1)
+    ] = None
+    rate: Annotated[
+        float | None, _traffic("--rate", "R", "They come at random, so many a second.")
+    ] = None
+    clients: Annotated[
+        int | None, _traffic("--clients", "N", "The most requests under way at once.", min=1)
+    ] = None
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    """They are named as the options of `lite_mlu.serve`."""
+
+    max_batch: Annotated[
+        int | None, _server("--max-batch", "N", "Requests in a step; by default 256.", min=1)
+    ] = None
+    max_step_tokens: Annotated[
+        int | None, _server("--max-step-tokens", "N", "Tokens in a step; by default 8192.", min=1)
+    ] = None
+    speculative_tokens: Annotated[
+        int | None, _server("--speculative-tokens", "N", "Proposed for each step.", min=0)
+    ] = None
+    acceptance: Annotated[
+        float | None, _server("--acceptance", "SHARE", "Of a proposed token, from 0 to 1.")
+    ] = None
+    draft: Annotated[Path | None, _server("--draft", "MODEL", "The model that proposes.")] = None
+    ttft_target: Annotated[
+        float | None, _server("--ttft-target", "SECONDS", "For the first token of 99 in 100.")
+    ] = None
+    tpot_target: Annotated[
+        float | None, _server("--tpot-target", "SECONDS", "For each later token, likewise.")
+    ] = None
+    exact: Annotated[
+        bool, _server("--exact", None, "Compile each size of step, and do not interpolate.")
+    ] = False
 
 
 def pairs(items: Sequence[str] | None, flag: str) -> dict[str, str]:

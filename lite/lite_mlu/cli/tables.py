@@ -17,13 +17,14 @@ from rich.text import Text
 
 from lite_mlu.cli.progress import clear, note, printable
 from lite_mlu.reports.units import decibels, scaled
-from mlu_sim.chip import PRESETS, load_chip
+from mlu_sim.chip import PRESETS, Chip, load_chip
 from mlu_sim.dtypes import is_float
 from mlu_sim.files import read_text, write_text
 from mlu_sim.isa.notation import lookup
 
 if TYPE_CHECKING:
     from lite_mlu.language.generation.estimate import GenerationReport
+    from lite_mlu.language.serving.results import Serving
     from lite_mlu.quantization.comparison import Comparison
     from lite_mlu.quantization.widening import Widening
     from lite_mlu.reports.report import Report
@@ -133,7 +134,13 @@ def show_report(report: Report) -> None:
     there, back = scaled(report.to_card_seconds, "s"), scaled(report.from_card_seconds, "s")
     _say(f"Transfers    {there} to the card and {back} back, besides the cycles")
     _say(f"Energy       {scaled(report.energy_joules, 'J')}, at {scaled(report.watts, 'W')}")
-    _say(f"Stands for   {report.chip.stands_for}")
+    _say_what_it_stands_for(report.chip)
+
+
+def _say_what_it_stands_for(chip: Chip) -> None:
+    if chip.energy_caveat:
+        _say(f"             {chip.energy_caveat}")
+    _say(f"Stands for   {chip.stands_for}")
 
 
 def _room(report: Report) -> str:
@@ -163,7 +170,26 @@ def show_generation(report: GenerationReport, prompt_tokens: int) -> None:
         _say(f"Pipeline     {under_way}; a stage is idle for {step.bubble:.0%} of the time")
     _say(f"Cache        {scaled(report.cache_bytes, 'B')}")
     _say(f"Energy       {scaled(report.joules_per_token, 'J')} a token")
-    _say(f"Stands for   {step.chip.stands_for}")
+    _say_what_it_stands_for(step.chip)
+
+
+def show_serving(served: Serving) -> None:
+    for sentence in served.notes:
+        _say(f"{sentence}\n")
+    table(
+        ["Time", ">Mean", ">Median", ">90 in 100", ">99 in 100"],
+        ([name, *(scaled(own, "s") for own in times)] for name, times in served.latencies.items()),
+    )
+    each = f", {served.tokens_per_second / served.cards:,.1f} for each of {served.cards} cards"
+    requests = _count(len(served.log.requests), "request")
+    _say(f"Served       {requests} in {scaled(served.seconds, 's')}")
+    _say(f"Throughput   {served.tokens_per_second:,.1f} tokens a second{each * (served.cards > 1)}")
+    _say(f"Cache        {scaled(served.cache_peak_bytes, 'B')} on a card at the most")
+    if served.highest_rate is not None:
+        rate = f"up to {served.highest_rate:.3g} requests a second"
+        _say(f"Target       met {rate if served.highest_rate else 'at no rate'}")
+    _say(f"Energy       {scaled(served.joules_per_token, 'J')} a token")
+    _say_what_it_stands_for(served.chip)
 
 
 def show_chips(name: str | None, output: Path | None) -> None:

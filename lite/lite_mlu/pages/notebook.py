@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from lite_mlu.language.generation.estimate import GenerationReport
+from lite_mlu.language.serving.results import Serving
 from lite_mlu.pages.comparison import comparison_page
 from lite_mlu.pages.generation import generation_page
 from lite_mlu.pages.rendering import framed, report_page
+from lite_mlu.pages.serving import serving_page
 from lite_mlu.pages.sweep import sweep_page
 from lite_mlu.quantization.comparison import Comparison
 from lite_mlu.reports.report import Report
@@ -16,6 +18,7 @@ _PAGES: dict[type, Callable[[Any], str]] = {
     Comparison: comparison_page,
     GenerationReport: generation_page,
     Report: report_page,
+    Serving: serving_page,
     Sweep: sweep_page,
 }
 

@@ -15,7 +15,7 @@ from lite_mlu.reports.units import decibels, percent, scaled
 if TYPE_CHECKING:
     import jinja2
 
-_SETUP = "model", "generation", "shapes", "options", "chip"
+_SETUP = "model", "generation", "serving", "shapes", "options", "chip"
 
 
 @functools.cache

@@ -79,7 +79,7 @@ def decoder_of(model: Model) -> Decoder:
     return decoder
 
 
-def positive(name: str, value: int) -> int:
+def positive(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
         raise Error(f"{name} is {value!r}, not a positive integer.")
     return operator.index(value)

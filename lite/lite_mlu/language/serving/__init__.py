@@ -1,0 +1,1 @@
+"""A queue of requests above a decoder's compiled steps."""
