@@ -7,6 +7,7 @@ import pytest
 
 import lite_mlu
 from lite_mlu.fitting.measurements import read_measurements
+from lite_mlu.fitting.trials import Bench
 from mlu_sim.chip import load_chip
 from support.commands import lite_mlu_command
 from support.graphs import mlp
@@ -79,7 +80,8 @@ def test_the_measurements_are_not_written_over(times):
 def read(tmp_path, text):
     (tmp_path / "t.csv").write_bytes(text.encode())
     return [
-        (own.model.name, own.batch, own.seconds) for own in read_measurements(tmp_path / "t.csv")
+        (own.work.model.name, own.work.batch, own.seconds)
+        for own in read_measurements(tmp_path / "t.csv")
     ]
 
 
@@ -136,3 +138,68 @@ def test_thousands_that_leave_no_doubt(tmp_path, row):
 def test_a_misspelt_column_is_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match="'batsh' .* is not used. Did you mean 'batch'"):
         read(tmp_path, CLEAN.replace("batch", "batsh"))
+
+
+OPERATORS = {
+    "products": "dtype,m,n,k\nbfloat16,1,4096,4096\nint4_weights,64,512,1024\nint8,300,256,256",
+    "attention": "heads,kv_heads,head_dim,batch,tokens,new_tokens\n"
+    "8,2,64,4,4096,1\n4,4,64,1,256,256",
+    "experts": "hidden,expert_width,experts,top_k,tp,ep,tokens\n256,512,8,2,2,1,4",
+    "collectives": "op,cards,bytes\nall_reduce,8,4096\nall_gather,2,1e8\nall_to_all,4,1e6",
+}
+
+
+def timed_on(card, text, path, heading, unit):
+    """The rows with the times that lite-mlu itself gives on a card."""
+    headings, *rows = text.splitlines()
+    path.write_text("\n".join([f"{headings},{heading}", *(f"{row},1" for row in rows)]))
+    trials = (Bench().trial(own, load_chip("mlu370", card)) for own in read_measurements(path))
+    timed = (f"{row},{own.at({}).seconds / unit}" for row, own in zip(rows, trials, strict=True))
+    path.write_text("\n".join([f"{headings},{heading}", *timed]))
+    return path
+
+
+def test_operators_and_collectives_are_fitted_together(tmp_path):
+    card = {"dram.efficiency": 0.7, "interconnect.latency_seconds": 2e-6}
+    card["interconnect.bytes_per_second"] = 2e10
+    paths = [timed_on(card, own, tmp_path / name, "us", 1e-6) for name, own in OPERATORS.items()]
+    assert lite_mlu.fit(paths, list(card)).values == pytest.approx(card, rel=0.03)
+
+
+def test_operators_take_what_their_bytes_do(tmp_path):
+    card = {"dram.kind": "ideal", "dram.bytes_per_second": 1e10}
+    card |= {"interconnect.bytes_per_second": 1e9}
+    sizes = {
+        "products": 4096 * 4096 * 2 / 1e10,
+        "attention": 4 * 4096 * 2 * 2 * 64 * 2 / 1e10,
+    }
+    for name, seconds in sizes.items():
+        path = timed_on(card, OPERATORS[name], tmp_path / name, "us", 1e-6)
+        assert read_measurements(path)[0].seconds == pytest.approx(seconds, rel=0.03)
+    path = timed_on(card, OPERATORS["collectives"], tmp_path / "c", "us", 1e-6)
+    assert read_measurements(path)[1].seconds == pytest.approx(0.5e8 / 1e9, rel=0.01)
+
+
+def test_serving_runs_fit_the_engine(tmp_path):
+    config = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 20_000}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    card = {"engine.step_seconds": 1e-4, "engine.request_seconds": 2e-4}
+    runs = "model,concurrency,input_tokens,output_tokens\n.,1,8,8\n.,4,8,8"
+    path = timed_on(card, runs, tmp_path / "runs.csv", "tpot_ms", 1e-3)
+    found = lite_mlu.fit(path, list(card), overrides=dict.fromkeys(card, 1.5e-4))
+    assert found.values == pytest.approx(card, rel=0.03)
+
+
+def test_an_efficiency_stays_within_one(tmp_path):
+    faster = {"dram.bytes_per_cycle": 600}
+    path = timed_on(faster, OPERATORS["products"], tmp_path / "a.csv", "us", 1e-6)
+    found = lite_mlu.fit(path, ["dram.efficiency"], overrides={"dram.efficiency": 0.5})
+    assert found.values["dram.efficiency"] == pytest.approx(1, abs=0.03)
+
+
+def test_a_file_of_several_cards_needs_the_name_of_one(tmp_path):
+    (tmp_path / "a.csv").write_text("card,m,n,k,us\nA100,1,8,8,1\nH100,1,8,8,2\n")
+    assert [own.seconds for own in read_measurements(tmp_path / "a.csv", "h100")] == [2e-6]
+    with pytest.raises(lite_mlu.Error, match="cards A100, H100"):
+        read_measurements(tmp_path / "a.csv")

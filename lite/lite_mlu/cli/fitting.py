@@ -13,12 +13,18 @@ from mlu_sim.sources import note_source
 
 
 def fit_chip(
-    path: Path, keys: Sequence[str], flags: ChipFlags, output: Path, json_file: Path | None
+    paths: Sequence[Path],
+    keys: Sequence[str],
+    flags: ChipFlags,
+    card: str | None,
+    output: Path,
+    json_file: Path | None,
 ) -> None:
     chip = load_chip(flags.chip or DEFAULT_CHIP, flags.overrides)
-    note_source(path)
+    for path in paths:
+        note_source(path)
     check_outputs(output, json_file)
-    result = fit(path, [key.strip() for item in keys for key in item.split(",")], chip)
+    result = fit(paths, [key.strip() for item in keys for key in item.split(",")], chip, card=card)
     _show(result)
     write_text(output, result.to_toml())
     write_json(json_file, result.to_dict())

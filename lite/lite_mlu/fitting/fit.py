@@ -1,6 +1,5 @@
 """`lite_mlu.fit`."""
 
-import functools
 import json
 import os
 import statistics
@@ -10,9 +9,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from lite_mlu.fitting.measurements import Measurement, read_measurements
-from lite_mlu.fitting.solver import MOVABLE, Trial, Values, solve
-from lite_mlu.loading import load
+from lite_mlu.fitting.measurements import Measurement, NetworkRun, read_measurements
+from lite_mlu.fitting.solver import Unknowns, solve
+from lite_mlu.fitting.trials import MOVABLE, Bench, Trial, Values
+from lite_mlu.loading import PathLike
 from lite_mlu.reports.report import REPORT_VERSION
 from mlu_sim.chip import DEFAULT_CHIP, KEYS, Chip, load_chip
 from mlu_sim.errors import Error, suggestion
@@ -23,7 +23,8 @@ _ROUNDS = 2  # schedules follow the speeds, so they are made again for the first
 @dataclass(frozen=True)
 class Run:
     network: str
-    model: str
+    place: str  # its file and line
+    model: str | None  # of a network, as are the shapes that were given
     shapes: dict[str, list[int]]
     measured_seconds: float
     fitted_seconds: float
@@ -69,84 +70,87 @@ class Fit:
         lines = [
             "# Made by `lite-mlu fit`. The values that are not marked are those it started from."
         ]
-        for key, value in self.chip.settings().items():
+        for key, value in self.chip.stated_settings().items():
             if key != "name":
                 lines.append(f"{key} = {json.dumps(value)}{'  # fitted' * (key in self.values)}")
         return "\n".join(lines) + "\n"
 
 
 def fit(
-    measurements: str | os.PathLike[str],
+    measurements: PathLike | Sequence[PathLike],
     keys: Sequence[str],
-    chip: str | os.PathLike[str] | Chip = DEFAULT_CHIP,
+    chip: PathLike | Chip = DEFAULT_CHIP,
     overrides: Mapping[str, object] | None = None,
+    card: str | None = None,
 ) -> Fit:
-    """Move the `keys` of a chip until it gives the times in a CSV file. See docs/fitting.md."""
-    card = load_chip(chip, overrides)
-    values = _starting_values(card, keys)
-    measured = read_measurements(Path(measurements))
+    """Move the `keys` of a chip until it gives the times in CSV files. See docs/fitting.md."""
+    start = load_chip(chip, overrides)
+    if isinstance(keys, str) or not keys:
+        raise Error("A fit needs a list of the keys that may move.")
+    groups = [item.split("+") for item in keys]
+    values = _starting_values(start, [key for group in groups for key in group])
+    paths = [measurements] if isinstance(measurements, str | os.PathLike) else measurements
+    measured = [own for path in paths for own in read_measurements(Path(path), card)]
     figures = sum(2 if own.watts else 1 for own in measured)
-    if figures < len(values):
-        raise Error(
-            f"{len(values)} keys cannot be fitted to the {figures} figures in {measurements}."
-        )
-    model_at = functools.cache(load)
+    if figures < len(groups):
+        raise Error(f"{len(groups)} keys cannot be fitted to {figures} figures.")
+    bench = Bench()
 
     def compiled(some: Iterable[Measurement], values: Values) -> list[Trial]:
-        return [Trial(own, model_at, load_chip(card, values)) for own in some]
+        return [bench.trial(own, load_chip(start, values)) for own in some]
 
     for _ in range(_ROUNDS):
-        values, idle_keys = solve(compiled(measured, values), values)
-    for key in idle_keys:
+        trials = compiled(measured, values)
+        solution = solve(trials, Unknowns(values, groups))
+        values = solution.values
+    for key in solution.idle_keys:
         warnings.warn(f"No measurement depends on {key}, so its value says nothing.", stacklevel=2)
     values = {key: type(value)(float(f"{value:.3g}")) for key, value in values.items()}
-    trials = compiled(measured, values)
+    networks = dict.fromkeys(own.network for own in measured)
     predicted: dict[str, float] = {}
-    for network in dict.fromkeys(own.network for own in measured):
-        if others := [trial for trial in trials if trial.measured.network != network]:
-            left_out = (own for own in measured if own.network == network)
-            for trial in compiled(left_out, solve(others, values).values):
-                predicted[trial.measured.place] = trial.report.seconds
-    runs = [_run(trial, predicted.get(trial.measured.place)) for trial in trials]
-    return Fit(load_chip(card, {**values, "stands_for": _meaning(runs)}), values, runs)
+    for network in networks if len(networks) > 1 else ():
+        left_out = (own for own in measured if own.network == network)
+        others = [own for own in trials if own.measured.network != network]
+        for trial in compiled(left_out, solve(others, Unknowns(values, groups)).values):
+            predicted[trial.measured.place] = trial.at({}).seconds
+    runs = [_run(own, predicted.get(own.measured.place)) for own in compiled(measured, values)]
+    return Fit(load_chip(start, {**values, "stands_for": _meaning(runs)}), values, runs)
 
 
 def _starting_values(chip: Chip, keys: Sequence[str]) -> Values:
-    if isinstance(keys, str) or not keys:
-        raise Error("A fit needs a list of the keys that may move.")
     settings = chip.settings()
     for key in keys:
         if key not in KEYS:
             raise Error(f"A chip has no key {key!r}. {suggestion(key, MOVABLE)}")
         if key not in MOVABLE:
-            raise Error(f"{key} cannot be fitted: only speeds, delays, energy and power can.")
+            raise Error(
+                f"{key} cannot be fitted: only speeds, delays, energy, power and the engine can."
+            )
         if not settings[key]:
             raise Error(f"{key} is 0. Give it a first guess with --set {key}=VALUE.")
     return {key: settings[key] for key in keys}
 
 
 def _run(trial: Trial, predicted_seconds: float | None) -> Run:
-    measured, report = trial.measured, trial.report
+    measured, (seconds, watts) = trial.measured, trial.at({})
+    run = measured.work if isinstance(measured.work, NetworkRun) else None
     return Run(
         network=measured.network,
-        model=str(measured.model),
-        shapes=dict(report.context or {})["shapes"],
+        place=measured.place,
+        model=str(run.model) if run else None,
+        shapes={name: list(shape) for name, shape in run.shapes.items()} if run else {},
         measured_seconds=measured.seconds,
-        fitted_seconds=report.seconds,
+        fitted_seconds=seconds,
         predicted_seconds=predicted_seconds,
         measured_watts=measured.watts,
-        fitted_watts=report.watts,
+        fitted_watts=watts,
     )
 
 
 def _meaning(runs: Sequence[Run]) -> str:
     left_out = predicted_error(runs)
-    check = (
-        "not tried on another network"
-        if left_out is None
-        else f"{left_out:.0%} on networks left out"
-    )
+    check = "not tried on other work" if left_out is None else f"{left_out:.0%} on work left out"
     return (
-        f"A real card under its vendor's compiler, fitted to {len(runs)} runs: "
+        f"A real card under its vendor's software, fitted to {len(runs)} runs: "
         f"a median error of {fitted_error(runs):.0%}, and {check}."
     )
