@@ -108,7 +108,7 @@ def _retimed(compiled: Compiled) -> Callable[[Values], Figures]:
     if report.work_left_out or not report.cycles:
         raise Error(report.work_left_out or "Nothing runs on the chip.")
 
-    @functools.lru_cache(len(_SPEEDS) + 1)
+    @functools.lru_cache(2)  # a timing can be large
     def timed(speeds: tuple[tuple[str, float], ...]) -> Report:
         if not speeds:
             return report
