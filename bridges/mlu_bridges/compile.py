@@ -15,6 +15,7 @@ from mlu_bridges.memory.declarations import declare
 from mlu_bridges.memory.placement import place
 from mlu_bridges.passes import optimize, pipeline_for
 from mlu_bridges.passes.repeats import merge_repeats
+from mlu_bridges.pins import NO_PINS, Pins
 from mlu_bridges.select.exchange_kernels import with_overlaps
 from mlu_bridges.select.kernels import kernels_of
 from mlu_bridges.sharding.parallelism import ONE_CARD, Parallelism
@@ -24,6 +25,7 @@ from mlu_bridges.techniques import Techniques
 from mlu_bridges.tiling.search import Tiler
 from mlu_bridges.tiling.tile import cores_used
 from mlu_sim.chip import Chip
+from mlu_sim.errors import Error
 from mlu_sim.isa.program import Program
 
 
@@ -32,23 +34,31 @@ class Compiled(NamedTuple):
     launches: Sequence[Launch]  # the last form of each kernel before its waits
     program: Program
     splits: Mapping[str, Split]  # of the inputs and outputs that are dealt to the cards
+    untiled: Sequence[Launch]  # as the search met them
+    users_passes: Sequence[str]
 
 
 class Compiler:
     def __init__(
-        self, chip: Chip, techniques: Techniques, parallelism: Parallelism = ONE_CARD
+        self,
+        chip: Chip,
+        techniques: Techniques,
+        parallelism: Parallelism = ONE_CARD,
+        pins: Pins = NO_PINS,
     ) -> None:
         self.chip = chip
         self.techniques = techniques
         self.parallelism = parallelism
+        self.pins = pins
         self._tilers: dict[int, Tiler] = {}  # by the clusters in use
 
     def compile(self, graph: Graph) -> Compiled:
-        tiler, techniques = self._tiler_for(graph), self.techniques
+        tiler, techniques = self.tiler_for(graph), self.techniques
         graph, splits = self.for_one_card(graph)
-        graph = optimize(graph, pipeline_for(self.chip, techniques))
+        pipeline = pipeline_for(self.chip, techniques)
+        graph = optimize(graph, pipeline)
         placement = place(graph)
-        launches = list(with_overlaps(kernels_of(placement, tiler)))
+        launches = list(with_overlaps(kernels_of(placement, tiler, self.pins)))
         declared = declare(placement, launches)
         launches, lives = in_chunks(launches, placement.nodes, declared.memories, tiler, techniques)
         allocation = allocate(lives, tiler.chip)
@@ -57,14 +67,24 @@ class Compiler:
         firsts = first_tiles(launches, tiled, tiler) if techniques.prefetching else []
         body = lower(tiled, tiler.chip, prefetches, firsts)
         tiler.cache.save()
-        return Compiled(graph, tiled, declared.program(self.chip, allocation, body), splits)
+        program = declared.program(self.chip, allocation, body)
+        users = [own.name for own in pipeline if own.follows]
+        return Compiled(graph, tiled, program, splits, launches, users)
+
+    def graph_after(self, graph: Graph, last: str) -> Graph:
+        """After the pass with that name, or before all."""
+        pipeline = pipeline_for(self.chip, self.techniques)
+        counts = {"start": 0} | {own.name: count for count, own in enumerate(pipeline, 1)}
+        if last not in counts:
+            raise Error(f"There is no pass {last!r}. They are {', '.join(counts)}.")
+        return optimize(self.for_one_card(graph).graph, pipeline[: counts[last]])
 
     def for_one_card(self, graph: Graph) -> Sharded:
         if self.parallelism.tensor == 1:
             return Sharded(graph, {})
         return shard(merge_repeats(graph), self.parallelism, self.chip)
 
-    def _tiler_for(self, graph: Graph) -> Tiler:
+    def tiler_for(self, graph: Graph) -> Tiler:
         clusters = _clusters_in_use(self.chip, graph)
         if clusters not in self._tilers:
             self._tilers[clusters] = Tiler(self.chip.model_copy(update={"clusters": clusters}))

@@ -66,6 +66,7 @@ def load(
     tensor_parallel: int | None = None,
     pipeline_parallel: int | None = None,
     expert_parallel: bool | None = None,
+    tilings: Mapping[str, Mapping[str, int]] | None = None,
     narrow_activations: bool | None = None,
     example_inputs: object = None,
     dynamic_shapes: object = None,
@@ -103,6 +104,7 @@ def load(
         "tensor_parallel": tensor_parallel,
         "pipeline_parallel": pipeline_parallel,
         "expert_parallel": expert_parallel,
+        "tilings": tilings,
     }
     options = saved.changed(**{key: value for key, value in chosen.items() if value is not None})
     loaded = from_network(network, options, shapes)

@@ -80,6 +80,7 @@ class Model:
             options.min_subgraph_size,
             techniques=options.techniques,
             parallelism=options.parallelism,
+            pins=options.pins,
             recipe=recipe,
             expert_skew=options.expert_skew,
         )

@@ -18,6 +18,8 @@ def report_of(plans: Sequence[Plan], options: Options, context: Mapping[str, Any
     check_spread(plans, options.parallelism)
     on_chip = ((plan, own) for plan in plans for own in plan.steps if isinstance(own, ChipStep))
     runs = Counter((own.build, plan.readings.get(own, ()), own.stage) for plan, own in on_chip)
+    builds = [build for build, _, _ in runs]
+    options.pins.check_used([launch for build in builds for launch in build.launches])
     timings = [
         build.timing_of_a_run(plans[0].arguments, readings).repeated(count)
         for (build, readings, _), count in runs.items()
@@ -30,8 +32,9 @@ def report_of(plans: Sequence[Plan], options: Options, context: Mapping[str, Any
         _host_ops(plans),
         context,
         {kind: name for plan in plans for kind, name in plan.users_converters.items()},
-        [build.outline for build, _, _ in runs],
+        [build.outline for build in builds],
         [*notes, *_assumptions(timings, options)],
+        users_passes=list(dict.fromkeys(name for own in builds for name in own.users_passes)),
         parallelism=options.parallelism,
         stage_numbers=[stage for _, _, stage in runs],
         remedy=partial(fewest_cards, graphs, options.parallelism, options.chip),

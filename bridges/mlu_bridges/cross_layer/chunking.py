@@ -7,7 +7,7 @@ from mlu_bridges.cross_layer.chunks import Chunked
 from mlu_bridges.cross_layer.groups import Group, groups_of, singly
 from mlu_bridges.cross_layer.staging import Room, staged
 from mlu_bridges.graph import Node
-from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.kernel.launch import Alone, Launch
 from mlu_bridges.memory.allocation import Life, Need, Scratch, allocate, gsram_capacity
 from mlu_bridges.techniques import Techniques
 from mlu_bridges.tiling.search import Tiler
@@ -35,7 +35,7 @@ def in_chunks(
             parts += [replace(part, group=first) for part in chunked.launches()]
             lives = list(map(chunked.life, lives))
         else:
-            parts.append(launches[group.turns.start])
+            parts.append(replace(launches[group.turns.start], why_alone=group.why_alone))
     return parts, lives
 
 
@@ -59,12 +59,16 @@ def _grouped(
             rooms[turn] = Room(free - life.size, evictable + life.size * (life.need is Need.SLIGHT))
     placed: list[Launch] = []
     groups = []
-    found = groups_of(launches, scratch, resident, chip) if techniques.groups else singly(launches)
+    found = (
+        groups_of(launches, scratch, resident, chip)
+        if techniques.groups
+        else singly(launches, Alone.LEFT_OUT)
+    )
     for group in found:
         members, cuts = [launches[turn] for turn in group.turns], group.cuts
         if techniques.staging and not cuts and members[0].is_fixed:
             room = rooms[group.turns.start]
             members, cuts = staged(members[0], resident, room, nodes, tiler) or (members, cuts)
-        groups.append(Group(range(len(placed), len(placed) + len(members)), cuts))
+        groups.append(Group(range(len(placed), len(placed) + len(members)), cuts, group.why_alone))
         placed += members
     return placed, groups

@@ -5,14 +5,14 @@ Each kernel is priced by a roofline, and dynamic programming finds the cheapest 
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mlu_bridges.cross_layer.shared_axes import SharedAxis, Span, Use, cuttable_axes
 from mlu_bridges.kernel import ir
-from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.kernel.launch import Alone, Launch
 from mlu_bridges.memory.allocation import Scratch, gsram_capacity
 from mlu_bridges.tiling.stage_costs import stage_cycles
 from mlu_sim.chip import Chip
@@ -38,10 +38,11 @@ class Cut(NamedTuple):
 class Group:
     turns: range  # of its launches
     cuts: Sequence[Cut] = ()  # the outer first
+    why_alone: Alone | None = None
 
 
-def singly(launches: Sequence[Launch]) -> list[Group]:
-    return [Group(range(turn, turn + 1)) for turn in range(len(launches))]
+def singly(launches: Sequence[Launch], why: Alone) -> list[Group]:
+    return [Group(range(turn, turn + 1), why_alone=why) for turn in range(len(launches))]
 
 
 def groups_of(
@@ -50,21 +51,27 @@ def groups_of(
     """Every launch is in one. The `resident` tensors would be in gsram without any groups."""
     spilled = scratch.turns.keys() - resident
     if not spilled:
-        return singly(launches)
+        return singly(launches, Alone.NO_NEED)
     planner = _Planner(launches, scratch, resident, chip)
     cheapest: list[float] = [0]  # for the launches before each turn
     last_groups: list[Group] = []
+    reasons = dict.fromkeys(range(len(launches)), Alone.NO_NEED)
     for last, launch in enumerate(launches):
         options = [(planner.alone(last), Group(range(last, last + 1)))]
         if spilled.intersection(launch.owners + launches[last - 1].owners):
             options += planner.ending_at(last)
+            reach = options[-1][1].turns
+            reasons |= dict.fromkeys(reach, Alone.DEARER if len(reach) > 1 else Alone.NO_WAY)
         cycles, group = min(options, key=lambda own: cheapest[own[1].turns.start] + own[0])
         cheapest.append(cheapest[group.turns.start] + cycles)
         last_groups.append(group)
     groups = [last_groups[-1]]
     while groups[-1].turns.start:
         groups.append(last_groups[groups[-1].turns.start - 1])
-    return groups[::-1]
+    return [
+        own if own.cuts else replace(own, why_alone=reasons[own.turns.start])
+        for own in groups[::-1]
+    ]
 
 
 class _Roofline(NamedTuple):

@@ -25,6 +25,7 @@ from mlu_sim.isa.notation import Name, renamed
 # Tiles of rows and of columns are dealt to the cores, and those of a sum follow one another on one
 # core. A whole axis is never cut.
 Role: TypeAlias = Literal["rows", "columns", "sum", "whole"]
+Pin: TypeAlias = tuple[tuple[Role, int], ...]  # the size of a tile over all axes with a role
 
 
 @dataclass(frozen=True)
@@ -290,6 +291,7 @@ class Kernel:
     buffers: tuple[Buffer, ...]
     body: tuple[Statement, ...]
     parameters: tuple[Parameter, ...] = ()
+    pin: Pin = ()  # what a user asks for, until it is tiled
 
     def __hash__(self) -> int:
         return self._hash

@@ -1,5 +1,6 @@
 """A kernel in its place in a program."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +26,15 @@ class Turns(NamedTuple):
     times: int
 
 
+class Alone(enum.Enum):
+    """Why a kernel is in no group."""
+
+    LEFT_OUT = "The technique `groups` is left out."
+    NO_NEED = "What it passes on or is passed stays in SRAM even without chunks."
+    NO_WAY = "It shares no axis with its neighbours along which a chunk would fit in SRAM."
+    DEARER = "By the estimate, chunks would cost more in kernels and halos than they save in DRAM."
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: Kernel
@@ -37,6 +47,7 @@ class Launch:
     by_turn: tuple[str, ...] = ()  # its layer in each turn of the block
     useful_macs: Index | None = None  # if it also pads or recomputes
     group: str | None = None  # the first layer of those with which it runs in chunks
+    why_alone: Alone | None = None
     resident_bytes: int = 0  # of the activations that are in gsram meanwhile
     overlaps: bool = False  # whether it has no barriers, and so runs beside the exchange before it
 

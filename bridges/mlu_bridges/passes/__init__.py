@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 from mlu_bridges.graph import Graph
 from mlu_bridges.graph.hoisting import hoist_invariants
@@ -22,13 +23,17 @@ from mlu_bridges.passes.panels import lay_in_panels
 from mlu_bridges.passes.repeats import merge_repeats
 from mlu_bridges.passes.scales import propagate_scales
 from mlu_bridges.techniques import Techniques
-from mlu_sim.chip import Chip
+from mlu_sim.chip import DEFAULT_CHIP, Chip, load_chip
+from mlu_sim.errors import Error
+
+Rewrite: TypeAlias = Callable[[Graph], Graph]
 
 
 @dataclass(frozen=True)
 class Pass:
     name: str
-    apply: Callable[[Graph], Graph]
+    apply: Rewrite
+    follows: str | None = None  # of a user's: the built-in pass before it
 
 
 # Over all that the chip takes of a model, since they change what crosses to the host.
@@ -38,15 +43,44 @@ BEFORE_PARTITION = (
 )
 
 
+_users: dict[str, Pass] = {}  # the same name again is a notebook's cell that has been run again
+
+
+def graph_pass(after: str = "merge-repeats") -> Callable[[Rewrite], Rewrite]:
+    """Register a rewrite of the MLU graph. It runs after the built-in pass with that name."""
+    names = [own.name for own in _built_in(load_chip(DEFAULT_CHIP))]
+    if after not in names:
+        raise Error(f"There is no pass {after!r}. They are {', '.join(names)}.")
+
+    def register(apply: Rewrite) -> Rewrite:
+        name = f"{apply.__module__}.{apply.__qualname__}"
+        _users[name] = Pass(name, apply, follows=after)
+        return apply
+
+    return register
+
+
+def users_passes() -> list[Pass]:
+    return list(_users.values())
+
+
 def pipeline_for(chip: Chip, techniques: Techniques) -> list[Pass]:
     """For one subgraph."""
-    attention = Pass("fuse-attention", partial(fuse_attention, chip=chip))
+    pipeline = []
+    for own in _built_in(chip):
+        if techniques.attention or own.name != "fuse-attention":
+            pipeline.append(own)
+        pipeline += [other for other in users_passes() if other.follows == own.name]
+    return pipeline
+
+
+def _built_in(chip: Chip) -> list[Pass]:
     return [
         Pass("merge-repeats", merge_repeats),
         Pass("narrow-early", narrow_early),
         Pass("fold-pads", fold_pads),
         Pass("fuse", fuse),
-        *([attention] if techniques.attention else []),
+        Pass("fuse-attention", partial(fuse_attention, chip=chip)),
         Pass("read-narrow-caches", partial(read_narrow_caches, chip=chip)),
         Pass("fuse-across-moves", fuse_across_moves),
         Pass("shift-depthwise", partial(shift_depthwise, chip=chip)),
@@ -67,7 +101,9 @@ def optimize(graph: Graph, pipeline: Sequence[Pass]) -> Graph:
     """Each pass takes a legal graph and has to give one."""
     for step in pipeline:
         before, graph = graph, step.apply(graph)
-        if (graph.operators, graph.nodes) != (before.operators, before.nodes):
+        if step.follows:
+            _check_a_users(graph, before, step.name)
+        elif (graph.operators, graph.nodes) != (before.operators, before.nodes):
             _check(graph, f"The pass {step.name}")
     return graph
 
@@ -75,3 +111,18 @@ def optimize(graph: Graph, pipeline: Sequence[Pass]) -> Graph:
 def _check(graph: Graph, maker: str) -> None:
     if fault := fault_in(graph):
         raise AssertionError(f"{maker} made an illegal graph: {fault}")
+
+
+def _check_a_users(graph: Graph, before: Graph, name: str) -> None:
+    def ports(own: Graph) -> list[object]:
+        nodes = (
+            (label, own.nodes.get(n)) for label, n in (*own.inputs.items(), *own.outputs.items())
+        )
+        return [node and (label, node.dtype, node.shape) for label, node in nodes]
+
+    if not isinstance(graph, Graph):
+        raise Error(f"The pass {name} has to return a graph.")
+    if fault := fault_in(graph):
+        raise Error(f"The pass {name} made an illegal graph: {fault}")
+    if ports(graph) != ports(before):
+        raise Error(f"The pass {name} changed the inputs or the outputs of the graph.")

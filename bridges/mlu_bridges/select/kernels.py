@@ -9,6 +9,7 @@ from typing import TypeAlias
 from mlu_bridges import graph as ops
 from mlu_bridges.kernel.launch import Launch, Turns
 from mlu_bridges.memory.placement import Placement, block_variable, turn_variable
+from mlu_bridges.pins import NO_PINS, Pins
 from mlu_bridges.select.alternatives import in_parts, on_the_vector_unit
 from mlu_bridges.select.attention_kernel import attention_kernels
 from mlu_bridges.select.exchange_kernels import exchange_kernel
@@ -34,7 +35,7 @@ _LONGEST_RUN = 12
 Run: TypeAlias = list[ops.Map | ops.Reduce]
 
 
-def kernels_of(placement: Placement, tiler: Tiler) -> Iterator[Launch]:
+def kernels_of(placement: Placement, tiler: Tiler, pins: Pins = NO_PINS) -> Iterator[Launch]:
     """In order, with an axis for each of the operator's own."""
     views, work = placement.views, placement.work
     readers = Counter(views[name].memory for op in work for name in set(op.reads))
@@ -54,9 +55,12 @@ def kernels_of(placement: Placement, tiler: Tiler) -> Iterator[Launch]:
             case ops.Map() | ops.Reduce():
                 launches = _together_or_apart(run, placement, readers, tiler)
             case op:
-                launches = _fastest(_ways_of(op, placement, tiler.chip), placement, tiler)
+                ways = _ways_of(op, placement, tiler.chip)
+                # A user's tiles are meant for the plain kernel.
+                launches = _fastest(ways[:1] if pins.of(op.layer) else ways, placement, tiler)
         block = placement.blocks.get(work[position].out)
-        for launch in launches:
+        for launch in map(pins.applied, launches):
+            tiler.check_pin(launch)
             yield _in_block(replace(launch, repeats=repeats), block, placement)
         position += max(len(run), 1)
 

@@ -79,6 +79,14 @@ def _ladder(
     return list(dict.fromkeys(rungs))
 
 
+def pinned_extents(axes: Sequence[ir.Axis], size: int) -> Shape:
+    """The inner axes are taken whole, for as long as a tile of that size has room."""
+    extents: list[int] = []
+    for axis in reversed(axes):
+        extents.append(min(max(size // math.prod(extents), 1), axis.size))
+    return tuple(reversed(extents))
+
+
 def _thick_axes(kernel: ir.Kernel) -> set[Name]:
     """One at a time would be slow along these: windows overlap, or a tensor's neighbours part."""
     found = set()
@@ -150,7 +158,7 @@ class Footprint:
         routes = ((tensor.name, route_of(tensor, kernel)) for tensor in kernel.tensors)
         self._tiles = [(name, own.memory, size(own)) for name, route in routes for own in route]
 
-    def fits(self, banks: Mapping[Name, Ints], shared: Mapping[Name, Ints] = {}) -> Ints:
+    def left(self, banks: Mapping[Name, Ints], shared: Mapping[Name, Ints] = {}) -> dict[str, Ints]:
         """With so many banks for each tensor. A `shared` one takes as much of the SRAM."""
         room = dict(self._room)
         for name, memory, size in self._tiles:
@@ -158,14 +166,23 @@ class Footprint:
             room[memory] = room[memory] - taken
             if name in shared:
                 room[SRAM] = room[SRAM] - shared[name] * taken
+        return room
+
+    def fits(self, banks: Mapping[Name, Ints], shared: Mapping[Name, Ints] = {}) -> Ints:
+        room = self.left(banks, shared)
         return (room[NRAM] >= 0) & (room[WRAM] >= 0) & (room[SRAM] >= 0)
+
+
+def fewest_banks(kernel: ir.Kernel, sum_is_cut: Array) -> dict[Name, Ints]:
+    summed = [axis.name for axis in kernel.axes_with("sum")]
+    return {own.name: 1 + sum_is_cut * kernel.follows(own.name, summed) for own in kernel.tensors}
 
 
 def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int]:
     """The tiles that may fit in NRAM and WRAM, and how many. `fine` ones ignore the granules."""
     # The candidates form a cube, with a side for each role.
     tile: dict[Name, Ints] = dict(kernel.tile)
-    grains = granules(kernel, chip)
+    grains, pin = granules(kernel, chip), dict(kernel.pin)
     sides = []
     for side, role in enumerate(CUT_ROLES):
         axes = kernel.axes_with(role)
@@ -174,17 +191,16 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int
             rungs += _blocks(axes, kernel, grains, chip)
         if role == "columns":
             rungs += _half_columns(axes, kernel, chip)
+        if role in pin:
+            rungs = [pinned_extents(axes, pin[role])]
         sides.append(len(rungs))
         for axis, extents in zip(axes, np.transpose(rungs), strict=True):
             tile[axis.name] = extents.reshape([-1 if i == side else 1 for i in range(3)])
-    sum_is_cut = np.arange(sides[-1]) > 0
-    summed = [axis.name for axis in kernel.axes_with("sum")]
-    fewest_banks = {
-        own.name: 1 + sum_is_cut * kernel.follows(own.name, summed) for own in kernel.tensors
-    }
-    footprint = Footprint(kernel, chip, tile, sum_is_cut)
-    fits = np.broadcast_to(footprint.fits(fewest_banks), sides).copy()
-    surely_fits = np.broadcast_to(footprint.fits(dict.fromkeys(fewest_banks, BANKS)), sides)
+    whole_sum = tuple(axis.size for axis in kernel.axes_with("sum"))
+    sum_is_cut = np.array([rung != whole_sum for rung in rungs])
+    footprint, banks = Footprint(kernel, chip, tile, sum_is_cut), fewest_banks(kernel, sum_is_cut)
+    fits = np.broadcast_to(footprint.fits(banks), sides).copy()
+    surely_fits = np.broadcast_to(footprint.fits(dict.fromkeys(banks, BANKS)), sides)
     for stage in kernel.stages:
         if isinstance(stage, ir.Product) and stage.most_terms:
             terms = math.prod(tile[axis.name] for axis in kernel.axes_with("sum"))

@@ -12,7 +12,8 @@ from mlu_bridges.lowering.buffer import buffer
 from mlu_bridges.lowering.pipeline import pipeline
 from mlu_bridges.lowering.program import lower
 from mlu_bridges.tiling.cache import TilingCache
-from mlu_bridges.tiling.shortlist import Choice, shortlist
+from mlu_bridges.tiling.misfits import why_not_pinned
+from mlu_bridges.tiling.shortlist import Choice, runners_up, shortlist
 from mlu_bridges.tiling.stage_costs import macs_of
 from mlu_bridges.tiling.tile import Tiling, tile
 from mlu_sim.chip import Chip
@@ -49,6 +50,7 @@ class Tiler:
             return launch
         choice = self.best_choice(launch.kernel)
         if choice is None:
+            self.check_pin(launch)
             raise Error(
                 f"The NRAM or WRAM of {self.chip.name} is too small for the layer {launch.layer!r}."
             )
@@ -60,6 +62,26 @@ class Tiler:
             # Timing may abridge it, and would then only estimate them.
             launch = replace(launch, useful_macs=macs_of(launch.kernel))
         return replace(launch, kernel=kernel)
+
+    def check_pin(self, launch: Launch) -> None:
+        kernel = launch.kernel
+        if kernel.pin and self.estimated_cycles(kernel) == math.inf:
+            sizes = ", ".join(f"{role}={size}" for role, size in kernel.pin)
+            reason = why_not_pinned(kernel, self.chip)
+            raise Error(f"The layer {launch.layer!r} cannot have tiles of {sizes}. {reason}")
+
+    def rivals(self, kernel: ir.Kernel, count: int) -> list[tuple[Choice, int | None]]:
+        """The best few sizes of tiles, whatever is pinned, with their cycles if they are timed."""
+        template = template_of(kernel)
+        choices = [
+            *self._shortlist(template),
+            *runners_up(replace(template, pin=()), self.chip, count),
+        ]
+        distinct = {repr(choice.tiling): choice for choice in choices}.values()
+        return [
+            (own, None if _is_too_long(template, own) else self._timed(template, own.tiling).cycles)
+            for own in distinct
+        ]
 
     def best_choice(self, kernel: ir.Kernel) -> Choice | None:
         """None if not even single elements fit."""
@@ -120,14 +142,17 @@ class Tiler:
         """With a tiling of its shortlist."""
         if known := self._timings.get((template, rank)):
             return known
-        kernel = scheduled(template, self._shortlist(template)[rank].tiling)
+        timing = self._timed(template, self._shortlist(template)[rank].tiling)
+        self._timings = dict([*self._timings.items(), ((template, rank), timing)][-_TIMINGS_KEPT:])
+        return timing
+
+    def _timed(self, template: ir.Kernel, tiling: Tiling) -> IsolatedTiming:
+        kernel = scheduled(template, tiling)
         addresses = {tensor.name: Address(tensor.memory, 0) for tensor in kernel.tensors}
         (lowered,) = lower([Launch(kernel, addresses, "", ())], self.chip)
         assert isinstance(lowered, Kernel)
         highest = {str(parameter.name): parameter.high for parameter in kernel.parameters}
-        timing = IsolatedTiming(Trace(lowered, self.chip, highest))
-        self._timings = dict([*self._timings.items(), ((template, rank), timing)][-_TIMINGS_KEPT:])
-        return timing
+        return IsolatedTiming(Trace(lowered, self.chip, highest))
 
 
 def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:

@@ -50,7 +50,7 @@ def tile(kernel: ir.Kernel, tiling: Tiling) -> ir.Kernel:
         replace(axis, tile=tiling.tile[axis.name]) if tiling.tile[axis.name] < axis.size else axis
         for axis in kernel.axes
     )
-    kernel = _with_sum_loop(replace(kernel, axes=axes))
+    kernel = _with_sum_loop(replace(kernel, axes=axes, pin=()))
     body = kernel.body
     outer, inner = _dealing_loops(kernel, tiling.grid)
     for loop in (inner, outer):

@@ -13,6 +13,7 @@ from pydantic import (
     field_validator,
 )
 
+from mlu_bridges.pins import Pins
 from mlu_bridges.precision import Precision
 from mlu_bridges.sharding.parallelism import Parallelism
 from mlu_bridges.techniques import Technique, Techniques
@@ -40,6 +41,8 @@ def _one_for(use: Use) -> AfterValidator:
 
 
 _PrecisionName = Annotated[str, _one_for(Use.PRECISION)]
+_TileSize = Annotated[int, Field(ge=1, le=1 << 40)]
+_Tiles = Annotated[Mapping[Literal["rows", "columns", "sum"], _TileSize], Field(min_length=1)]
 
 
 class _Record(BaseModel):
@@ -138,6 +141,7 @@ class Options(_Record):
     tensor_parallel: int = Field(default=1, ge=1, le=limits.CARDS)
     pipeline_parallel: int = Field(default=1, ge=1, le=limits.CARDS)
     expert_parallel: bool = False
+    tilings: Mapping[str, _Tiles] = {}  # by a layer's name, or a pattern of names
 
     @property
     def formats(self) -> set[Format]:
@@ -153,6 +157,10 @@ class Options(_Record):
     @property
     def parallelism(self) -> Parallelism:
         return Parallelism(self.tensor_parallel, self.pipeline_parallel, self.expert_parallel)
+
+    @property
+    def pins(self) -> Pins:
+        return Pins({pattern: tuple(own.items()) for pattern, own in self.tilings.items()})
 
     @property
     def calibration(self) -> Calibration:
@@ -175,7 +183,10 @@ class Options(_Record):
 
     def once_quantized(self, by_tokens: Sequence[str]) -> "Options":
         """For the model with its quantizers written in. Only these layers still lack theirs."""
-        kept = {key: getattr(self, key) for key in ("chip", "grouping", "without", *PARALLELISM)}
+        kept = {
+            key: getattr(self, key)
+            for key in ("chip", "grouping", "without", "tilings", *PARALLELISM)
+        }
         return Options(**kept, layer_precision=dict.fromkeys(by_tokens, "int8"), per_token=True)
 
     def changed(self, **changes: Any) -> "Options":

@@ -19,7 +19,15 @@ class Build:
 
     def __init__(self, graph: Graph, compiler: Compiler, like: "Build | None" = None) -> None:
         """Kernels that it shares with the build `like` are not verified and timed again."""
-        self.graph, self.launches, self.program, self._splits = compiler.compile(graph)
+        self.source, self.compiler = graph, compiler
+        compiled = compiler.compile(graph)
+        self.graph, self.launches, self.program = (
+            compiled.graph,
+            compiled.launches,
+            compiled.program,
+        )
+        self.untiled, self.users_passes = compiled.untiled, compiled.users_passes
+        self._splits = compiled.splits
         self.outline = Outline(self.graph, self.launches)
         self._like = like
         self._latest: Timing | None = None

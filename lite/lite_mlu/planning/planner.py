@@ -75,7 +75,7 @@ class Builds:
 class Planner:
     def __init__(self, network: Network, strategy: Strategy, builds: Builds | None = None) -> None:
         self.network, self.strategy = network, strategy
-        compiler = Compiler(strategy.chip, strategy.techniques, strategy.parallelism)
+        compiler = Compiler(strategy.chip, strategy.techniques, strategy.parallelism, strategy.pins)
         self.builds = builds or Builds(compiler)
         self._plans: OrderedDict[Hashable, Plan | None] = OrderedDict()
         self._lock = threading.RLock()
@@ -83,7 +83,8 @@ class Planner:
 
     @cached_property
     def _blocks(self) -> list[Block]:
-        return blocks_of(self.network) if self.strategy.treats_layers_alike else []
+        blocks = blocks_of(self.network) if self.strategy.treats_layers_alike else []
+        return [own for own in blocks if all(map(self.strategy.pins.agree_on, own.layers))]
 
     def first_plan(self, inputs: Mapping[str, Known]) -> Plan:
         return self._cached(None, inputs)

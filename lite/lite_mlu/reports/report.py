@@ -45,6 +45,7 @@ class Report(ShownAsPage):
     users_converters: Mapping[str, str] = field(default_factory=dict)  # by operator type
     outlines: Sequence[Outline] = ()  # one for each subgraph, unless it is bare assembly
     remarks: Sequence[str] = ()  # where it departs from the options, and what it assumes
+    users_passes: Sequence[str] = ()
     keeps_cache: bool = False  # on the card, so that it does not cross the link
     parallelism: Parallelism = ONE_CARD
     stage_numbers: Sequence[int] = ()  # of each subgraph, if they are not all in the first
@@ -301,6 +302,7 @@ class Report(ShownAsPage):
             "subgraphs": [_subgraph(timing) for timing in self.timings],
             "host_ops": [asdict(op) for op in self.host_ops],
             "users_converters": dict(self.users_converters),
+            "users_passes": list(self.users_passes),
             "layers": [layer.to_dict() for layer in layers],
         }
 

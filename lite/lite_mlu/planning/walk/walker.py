@@ -34,6 +34,7 @@ from lite_mlu.planning.walk.turns import Turn
 from mlu_bridges.builder import Builder
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.graph.stacks import NotRepeatable
+from mlu_bridges.pins import NO_PINS, Pins
 from mlu_bridges.precision import Precision
 from mlu_bridges.refusals import NotConstant, Refusal
 from mlu_bridges.sharding.parallelism import ONE_CARD, Parallelism
@@ -58,6 +59,7 @@ class Strategy:
     min_subgraph_size: int = 1
     techniques: Techniques = field(default=Techniques(), kw_only=True)
     parallelism: Parallelism = field(default=ONE_CARD, kw_only=True)
+    pins: Pins = field(default=NO_PINS, kw_only=True)
     expert_skew: float = field(default=0, kw_only=True)
     recipe: Recipe = field(default_factory=Recipe, kw_only=True)
     # Whether each value that decides a branch or a size gets a plan. If not, the host takes over.

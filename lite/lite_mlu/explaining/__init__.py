@@ -1,0 +1,1 @@
+"""Why a layer takes its cycles, and why two reports differ."""
