@@ -8,6 +8,8 @@ from mlu_sim import Error
 
 if TYPE_CHECKING:
     from lite_mlu.data.images import ImageFormat
+    from lite_mlu.explaining.difference import diff
+    from lite_mlu.explaining.explanation import explain
     from lite_mlu.fitting.fit import fit
     from lite_mlu.language.generation.estimate import estimate_generation, estimate_step
     from lite_mlu.language.generation.greedy import generate
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
     from lite_mlu.quantization.widening import widen
     from lite_mlu.reports.report import Report
     from lite_mlu.sweeping.runner import sweep
+    from lite_mlu.sweeping.search import search
+    from lite_mlu.sweeping.workloads import Workload
+    from mlu_bridges.passes import graph_pass
     from mlu_bridges.registry import bridge
 
 __all__ = [
@@ -31,16 +36,21 @@ __all__ = [
     "Model",
     "Report",
     "Result",
+    "Workload",
     "accuracy",
     "bridge",
     "compare",
+    "diff",
     "estimate_generation",
     "estimate_step",
+    "explain",
     "family",
     "fit",
     "generate",
+    "graph_pass",
     "load",
     "requests_at",
+    "search",
     "serve",
     "sweep",
     "widen",
@@ -61,6 +71,11 @@ _HOMES = {
     "compare": "lite_mlu.quantization.comparison",
     "widen": "lite_mlu.quantization.widening",
     "sweep": "lite_mlu.sweeping.runner",
+    "search": "lite_mlu.sweeping.search",
+    "Workload": "lite_mlu.sweeping.workloads",
+    "diff": "lite_mlu.explaining.difference",
+    "explain": "lite_mlu.explaining.explanation",
+    "graph_pass": "mlu_bridges.passes",
     "Model": "lite_mlu.model",
     "Result": "lite_mlu.model",
     "ImageFormat": "lite_mlu.data.images",

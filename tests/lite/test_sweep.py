@@ -8,7 +8,7 @@ import distributed
 import pytest
 
 import lite_mlu
-from lite_mlu.sweeping import runner, workers
+from lite_mlu.sweeping import estimator, workers
 from lite_mlu.sweeping.points import Row, with_pareto_front
 from support.commands import lite_mlu_command as command
 from support.graphs import MODELS, mlp
@@ -25,7 +25,7 @@ def rows():
 @contextlib.contextmanager
 def after_points(count, action):
     """Do something when the sweep reports that many finished points."""
-    logger, handler = logging.getLogger(runner.__name__), logging.Handler()
+    logger, handler = logging.getLogger(estimator.__name__), logging.Handler()
     handler.emit = lambda record: action() if record.args[0] == count else None
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
@@ -82,8 +82,10 @@ def test_an_interrupted_sweep_keeps_its_points_and_resumes(rows, tmp_path, monke
     assert len(files["csv_file"].read_text().splitlines()) == 1 + 7
     with files["journal"].open("a") as journal:
         journal.write('\n["half a li')
-    evaluated, evaluate = [], runner.evaluate
-    monkeypatch.setattr(runner, "evaluate", lambda *args: evaluated.append(args) or evaluate(*args))
+    evaluated, evaluate = [], estimator.evaluate
+    monkeypatch.setattr(
+        estimator, "evaluate", lambda *args: evaluated.append(args) or evaluate(*args)
+    )
     assert lite_mlu.sweep(MODEL, GRID, **files).rows == rows
     assert len(evaluated) == 5 and not files["journal"].exists()
 

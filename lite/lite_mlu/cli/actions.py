@@ -1,10 +1,6 @@
 """What each command does."""
 
-import contextlib
-import hashlib
-import os
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,37 +8,30 @@ from typing import Any
 import numpy as np
 
 from lite_mlu.cli import tables
-from lite_mlu.cli.flags import ChipFlags, InputFlags, ReportFlags, literal, pairs
+from lite_mlu.cli.emitting import emit
+from lite_mlu.cli.flags import ChipFlags, EmitFlags, InputFlags, ReportFlags
 from lite_mlu.cli.forks import forked_map
 from lite_mlu.cli.job import Job, given_feeds, seeded_feeds
 from lite_mlu.cli.outputs import check_outputs, write_json
-from lite_mlu.cli.progress import clear, note
+from lite_mlu.cli.progress import note
 from lite_mlu.language.generation.estimate import estimate_step, planned_step
 from lite_mlu.model import Model
 from lite_mlu.network import Input
 from lite_mlu.pages.comparison import comparison_page
 from lite_mlu.pages.rendering import report_page
-from lite_mlu.pages.sweep import sweep_page
 from lite_mlu.pages.wording import Origin
-from lite_mlu.planning.build import Build
-from lite_mlu.planning.plan import HostStep, Plan
 from lite_mlu.quantization.comparison import compare
 from lite_mlu.reports.advice import Change, is_mostly_on_the_host, try_changes
 from lite_mlu.reports.chrome_trace import write_trace
 from lite_mlu.reports.report import Report
 from lite_mlu.support import placements, supported
-from lite_mlu.sweeping.runner import sweep
-from mlu_bridges.graph.text import print_graph
-from mlu_bridges.kernel.text import print_kernel
 from mlu_bridges.sharding.parallelism import Parallelism
-from mlu_sim.cache import cache_folder
 from mlu_sim.chip import Chip, load_chip
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.errors import Error
 from mlu_sim.execution import Executable
 from mlu_sim.files import write_arrays, write_text
-from mlu_sim.isa.notation import spell
-from mlu_sim.isa.text import disassemble, load_program, save_program
+from mlu_sim.isa.text import load_program
 from mlu_sim.timing import measure
 from mlu_sim.verifier import verify
 
@@ -108,7 +97,7 @@ def run(job: Job, reports: ReportFlags, output: Path | None) -> None:
 
 
 def step(
-    job: Job, reports: ReportFlags, emit: str | None, context: int, new_tokens: int, batch: int
+    job: Job, reports: ReportFlags, printing: EmitFlags, context: int, new_tokens: int, batch: int
 ) -> None:
     def estimated(model: Model) -> Report:
         return estimate_step(model, context, new_tokens, batch)
@@ -118,17 +107,17 @@ def step(
 
     report = estimated(job.model)
     _write_reports(reports, report, changes, job.origin())
-    if emit:
-        _emit(planned_step(job.model, context, new_tokens, batch)[0], emit, output=None)
+    if printing.form:
+        emit(planned_step(job.model, context, new_tokens, batch)[0], printing, output=None)
     else:
         tables.show_report(report)
 
 
 def compile_model(
-    job: Job, reports: ReportFlags, emit: str | None, output: Path | None, narrow_only: bool
+    job: Job, reports: ReportFlags, printing: EmitFlags, output: Path | None, narrow_only: bool
 ) -> None:
     model = job.model
-    if output and not emit:
+    if output and not printing.form:
         shaped = job.data.files or job.data.shapes or model.has_default_shapes
         plan = model.plan(job.shapes, or_part=True) if shaped else None
         model.save(output, job.shapes if shaped else None, narrow_only)
@@ -136,43 +125,13 @@ def compile_model(
             note(f"Saved {output}. Its cycles are known only once it has its inputs.")
             return
     report = model.estimate(job.shapes)
-    if emit == "asm" and output:
+    if printing.form == "asm" and output:
         model.check_calibrated()
-    if emit:
-        _emit(model.plan(job.shapes), emit, output)
+    if printing.form:
+        emit(model.plan(job.shapes), printing, output)
     _write_reports(reports, report, _trials(model, report, job.shapes), job.origin())
-    if output or not emit:
+    if output or not printing.form:
         tables.show_report(report)
-
-
-def _print_kernels(build: Build) -> str:
-    return "".join(
-        f"\n# kernel {spell(launch.layer)}\n{print_kernel(launch.kernel)}"
-        for launch in build.launches
-    )
-
-
-def _printed(build: Build, form: str, arguments: Mapping[str, int]) -> str:
-    if form == "asm":
-        return disassemble(build.program.with_arguments(arguments))
-    return print_graph(build.graph) if form == "graph" else _print_kernels(build)
-
-
-def _emit(plan: Plan, form: str, output: Path | None) -> None:
-    if form == "asm" and output:
-        on_host = [step for step in plan.steps if isinstance(step, HostStep)]
-        if len(plan.builds) != 1 or on_host:
-            cause = f" {on_host[0].source} is on the host: {on_host[0].reason}" if on_host else ""
-            raise Error(f"Only a model that is one subgraph can stand alone as a program.{cause}")
-        save_program(plan.builds[0].program, output)
-        return
-    parts = (_printed(build, form, plan.arguments) for build in plan.builds)
-    text = "\n".join(f"# subgraph {number}\n{part}" for number, part in enumerate(parts))
-    if output:
-        write_text(output, text)
-    else:
-        clear()
-        sys.stdout.write(text)
 
 
 def list_operators(job: Job | None, json_file: Path | None) -> None:
@@ -203,36 +162,6 @@ def compare_layers(job: Job, reports: ReportFlags) -> None:
         origin = job.origin(is_random=not (job.data.files or job.how.calibration))
         write_text(reports.html, comparison_page(comparison, origin))
     tables.show_comparison(comparison)
-
-
-def _cached_journal(model: Path) -> Path | None:
-    name = hashlib.sha256(bytes(model.resolve())).hexdigest()[:24]
-    with contextlib.suppress(OSError):  # without a cache, the sweep only cannot resume
-        cache_folder().mkdir(parents=True, exist_ok=True)
-    return cache_folder() / f"{name}.journal" if os.access(cache_folder(), os.W_OK) else None
-
-
-def sweep_designs(
-    job: Job,
-    vary: Sequence[str],
-    reports: ReportFlags,
-    csv: Path | None,
-    jobs: int | None,
-    scheduler: str | None,
-) -> None:
-    grid: dict[str, list[object]] = {}
-    for item in vary:
-        ((key, text),) = pairs([item], "--vary").items()
-        grid.setdefault(key, []).extend(literal(word) for word in text.split(",") if word.strip())
-    journal = csv.with_name(f"{csv.name}.journal") if csv else _cached_journal(job.path)
-    shapes = job.shapes if job.data.files or job.data.given_shapes else None
-    result = sweep(
-        job.model, grid, shapes, journal=journal, csv_file=csv, jobs=jobs, scheduler=scheduler
-    )
-    write_json(reports.json, result.to_dict())
-    if reports.html:
-        write_text(reports.html, sweep_page(result, job.origin()))
-    tables.show_sweep(result)
 
 
 def simulate(

@@ -1,14 +1,19 @@
 """The commands and their arguments. `actions` does the work."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from lite_mlu.cli.flags import (
     ChipFlags,
     CompileFlags,
+    DesignFlags,
+    EmitFlags,
+    GoalFlags,
+    HtmlFile,
     InputFlags,
+    JsonFile,
     ReportFlags,
     ServerFlags,
     TrafficFlags,
@@ -25,10 +30,8 @@ _MODEL_HELP = "An ONNX, Paddle or .lmlu file, a model's folder or prefix, or a n
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 OutputFile = Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Write the outputs.")]
 
-Emit = Annotated[
-    Literal["graph", "kernel", "asm"] | None,
-    typer.Option(help="Print the MLU graph, its kernels or the program."),
-]
+NewTokens = Annotated[int, typer.Option(min=1, metavar="N", help="In this step.")]
+Batch = Annotated[int, typer.Option(min=1, metavar="N", help="Texts side by side.")]
 
 
 @app.command()
@@ -55,7 +58,7 @@ def compile_(
     how: CompileFlags,
     data: InputFlags,
     reports: ReportFlags,
-    emit: Emit = None,
+    emit: EmitFlags,
     output: Annotated[
         Path | None,
         typer.Option(
@@ -73,7 +76,7 @@ def compile_(
     """Partition a model and count its cycles, without computing values."""
     from lite_mlu.cli import actions, job
 
-    if output and not emit and output.suffix.lower() not in (".lmlu", ".onnx"):
+    if output and not emit.form and output.suffix.lower() not in (".lmlu", ".onnx"):
         raise typer.BadParameter(
             "Without --emit, the name ends in .lmlu or .onnx.", param_hint="-o"
         )
@@ -129,36 +132,30 @@ def compare(
 @app.command()
 @with_groups
 def sweep(
-    path: ModelPath,
-    vary: Annotated[
-        list[str],
-        typer.Option(
-            metavar="KEY=V1,V2",
-            help="A chip key, chip, batch, context, a format or a parallelism, and its values.",
-        ),
-    ],
+    path: ModelPath, designs: DesignFlags, chip: ChipFlags, how: CompileFlags, data: InputFlags
+) -> None:
+    """Estimate a model over a grid of designs. An interrupted sweep resumes when run again."""
+    from lite_mlu.cli.designs import sweep_designs
+    from lite_mlu.cli.job import Job
+
+    sweep_designs(Job(path, chip, how, data, designs.paths), designs)
+
+
+@app.command()
+@with_groups
+def search(
+    paths: Annotated[list[Path], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)],
+    designs: DesignFlags,
+    goal: GoalFlags,
     chip: ChipFlags,
     how: CompileFlags,
     data: InputFlags,
-    reports: ReportFlags,
-    csv: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the table as CSV.")
-    ] = None,
-    jobs: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Processes to use; by default all cores.")
-    ] = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")
-    ] = None,
 ) -> None:
-    """Estimate a model over a grid of designs. An interrupted sweep resumes when run again."""
-    from lite_mlu.cli import actions, job
+    """Find the best design within limits, for one model or several. It resumes as a sweep does."""
+    from lite_mlu.cli.designs import search_designs
+    from lite_mlu.cli.job import Job
 
-    if reports.trace:
-        raise typer.BadParameter("A sweep has no one timeline; use compile.", param_hint="--trace")
-    actions.sweep_designs(
-        job.Job(path, chip, how, data, [*reports.paths, csv]), vary, reports, csv, jobs, scheduler
-    )
+    search_designs([Job(path, chip, how, data, designs.paths) for path in paths], designs, goal)
 
 
 @app.command()
@@ -168,18 +165,58 @@ def step(
     chip: ChipFlags,
     how: CompileFlags,
     reports: ReportFlags,
+    emit: EmitFlags,
     context: Annotated[
         int, typer.Option(min=1, metavar="N", help="The tokens in the cache, with the new ones.")
     ] = 4096,
-    new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="In this step.")] = 1,
-    batch: Annotated[int, typer.Option(min=1, metavar="N", help="Texts side by side.")] = 1,
-    emit: Emit = None,
+    new_tokens: NewTokens = 1,
+    batch: Batch = 1,
 ) -> None:
     """Estimate one step of a language model, layer by layer."""
     from lite_mlu.cli import actions, job
 
     work = job.Job(path, chip, how, InputFlags(), reports.paths)
     actions.step(work, reports, emit, context, new_tokens, batch)
+
+
+@app.command()
+@with_groups
+def explain(
+    path: ModelPath,
+    layer: Annotated[str, typer.Argument(metavar="LAYER", help="Its name in the report.")],
+    chip: ChipFlags,
+    how: CompileFlags,
+    data: InputFlags,
+    context: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="For a decoder's step, as in `step`.")
+    ] = None,
+    new_tokens: NewTokens = 1,
+    batch: Batch = 1,
+    json: JsonFile = None,
+) -> None:
+    """Show a layer's kernels, the tilings that lost, and why it was not fused or grouped."""
+    from lite_mlu.cli import explaining, job
+    from lite_mlu.explaining.explanation import explain
+
+    if context is None and max(new_tokens, batch) > 1:
+        raise typer.BadParameter("--new-tokens and --batch need it.", param_hint="--context")
+    work = job.Job(path, chip, how, data, [json])
+    shapes = None if context else work.shapes
+    found = explain(work.model, layer, shapes, context=context, new_tokens=new_tokens, batch=batch)
+    explaining.show_explanation(found, json)
+
+
+@app.command()
+def diff(
+    before: Annotated[Path, typer.Argument(metavar="A.json", help="A report from --json.")],
+    after: Annotated[Path, typer.Argument(metavar="B.json", help="Another.")],
+    json: JsonFile = None,
+    html: HtmlFile = None,
+) -> None:
+    """Show what changed between two reports: the chip, the options and each layer's cycles."""
+    from lite_mlu.cli import explaining
+
+    explaining.show_difference(before, after, json, html)
 
 
 @app.command()
@@ -200,8 +237,8 @@ def generate(
     tokenizer: Annotated[
         Path | None, typer.Option(metavar="FILE", help="By default, the model's tokenizer.json.")
     ] = None,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report.")] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a page.")] = None,
+    json: JsonFile = None,
+    html: HtmlFile = None,
 ) -> None:
     """Generate text with a language model, or estimate how fast the chip would."""
     from lite_mlu.cli import generation, job
@@ -229,8 +266,8 @@ def serve(
     server: ServerFlags,
     chip: ChipFlags,
     how: CompileFlags,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the report.")] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write it as a page.")] = None,
+    json: JsonFile = None,
+    html: HtmlFile = None,
 ) -> None:
     """Simulate a server of a language model: its throughput, latencies and energy."""
     from lite_mlu.cli import job, serving

@@ -28,7 +28,12 @@ def _option(panel: str) -> Callable[..., Any]:
 
 _chip, _cards, _precision = map(_option, ("Chip", "Several cards", "Precision"))
 _data, _report = map(_option, ("Inputs", "Reports"))
-_traffic, _server = map(_option, ("Requests", "Server"))
+_traffic, _server, _designs, _goal = map(_option, ("Requests", "Server", "Designs", "Goal"))
+
+JsonFile = Annotated[Path | None, _report("--json", "FILE", "Write the report as JSON.")]
+HtmlFile = Annotated[
+    Path | None, _report("--html", "FILE", "Write it as a page that opens offline.")
+]
 
 
 @dataclass(frozen=True)
@@ -102,6 +107,12 @@ class CompileFlags:
         list[str] | None,
         _chip("--without", "TECHNIQUE", f"Leave out one of: {', '.join(get_args(Technique))}."),
     ] = None
+    tiles: Annotated[
+        list[str] | None,
+        _chip(
+            "--tile", "LAYER:rows=N,columns=N,sum=N", "Pin the tiles of layers; * is a wildcard."
+        ),
+    ] = None
     expert_skew: Annotated[
         float | None,
         _chip(
@@ -157,10 +168,8 @@ class InputFlags:
 
 @dataclass(frozen=True)
 class ReportFlags:
-    json: Annotated[Path | None, _report("--json", "FILE", "Write the report as JSON.")] = None
-    html: Annotated[
-        Path | None, _report("--html", "FILE", "Write it as a page that opens offline.")
-    ] = None
+    json: JsonFile = None
+    html: HtmlFile = None
     trace: Annotated[Path | None, _report("--trace", "FILE", "Write a timeline for Perfetto.")] = (
         None
     )
@@ -168,6 +177,69 @@ class ReportFlags:
     @property
     def paths(self) -> list[Path | None]:
         return [self.json, self.html, self.trace]
+
+
+@dataclass(frozen=True)
+class EmitFlags:
+    form: Annotated[
+        Literal["graph", "kernel", "asm"] | None,
+        _report("--emit", None, "Print the MLU graph, its kernels or the program."),
+    ] = None
+    after: Annotated[
+        str | None, _report("--after", "PASS", "Print the graph as it is after this pass.")
+    ] = None
+    only: Annotated[
+        list[str] | None, _report("--only", "LAYER", "Print only layers with this name or pattern.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.after and self.form != "graph":
+            raise typer.BadParameter("It goes with --emit graph.", param_hint="--after")
+        if self.only and self.form not in ("graph", "kernel"):
+            raise typer.BadParameter("It goes with --emit graph or kernel.", param_hint="--only")
+
+
+@dataclass(frozen=True)
+class DesignFlags:
+    vary: Annotated[
+        list[str],
+        _designs(
+            "--vary",
+            "KEY=V1,V2",
+            "A chip key, chip, batch, context, a format or a parallelism, and its values.",
+        ),
+    ]
+    jobs: Annotated[
+        int | None, _designs("--jobs", "N", "Processes to use; by default all cores.", min=1)
+    ] = None
+    scheduler: Annotated[
+        str | None, _designs("--scheduler", "ADDRESS", "Run on this Dask cluster.")
+    ] = None
+    csv: Annotated[Path | None, _report("--csv", "FILE", "Write the table as CSV.")] = None
+    json: JsonFile = None
+    html: HtmlFile = None
+
+    @property
+    def paths(self) -> list[Path | None]:
+        return [self.csv, self.json, self.html]
+
+
+@dataclass(frozen=True)
+class GoalFlags:
+    minimize: Annotated[
+        list[str] | None, _goal("--minimize", "FIGURE", "By default seconds_per_item.")
+    ] = None
+    maximize: Annotated[
+        list[str] | None, _goal("--maximize", "FIGURE", "Two objectives give their front.")
+    ] = None
+    limits: Annotated[
+        list[str] | None, _goal("--limit", "FIGURE=N", "The most of a cost, or the least pace.")
+    ] = None
+    weights: Annotated[
+        list[float] | None, _goal("--weight", "W", "How often a model runs; one for each.")
+    ] = None
+    trials: Annotated[int, _goal("--trials", "N", "The most designs to compile.", min=1)] = 60
+    seed: Annotated[int, _goal("--seed", "N", "Another gives other designs.", min=0)] = 0
 
 
 @dataclass(frozen=True)
@@ -231,6 +303,16 @@ def pairs(items: Sequence[str] | None, flag: str) -> dict[str, str]:
         if not (name and sign):
             raise typer.BadParameter(f"{name or value!r} is not NAME=VALUE.", param_hint=flag)
     return {name.strip(): value.strip() for name, _, value in split}
+
+
+def tilings(items: Sequence[str] | None) -> dict[str, dict[str, Any]]:
+    found = {}
+    for item in items or ():
+        layer, _, sizes = item.rpartition(":")
+        if not layer:
+            raise typer.BadParameter(f"{item!r} is not LAYER:ROLE=N,ROLE=N.", param_hint="--tile")
+        found[layer] = {k: literal(v) for k, v in pairs(sizes.split(","), "--tile").items()}
+    return found
 
 
 def numbers(text: str, kind: Callable[[str], T], flag: str) -> tuple[T, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 from lite_mlu.cli import tables
-from lite_mlu.cli.flags import ChipFlags, CompileFlags, InputFlags, numbers, pairs
+from lite_mlu.cli.flags import ChipFlags, CompileFlags, InputFlags, numbers, pairs, tilings
 from lite_mlu.cli.outputs import check_outputs
 from lite_mlu.cli.progress import note
 from lite_mlu.data.batches import holds_pixels, list_data, stream_feeds
@@ -115,6 +115,7 @@ class Job:
             tensor_parallel=how.tensor_parallel,
             pipeline_parallel=how.pipeline_parallel,
             expert_parallel=how.expert_parallel,
+            tilings=tilings(how.tiles) or None,
             narrow_activations=False if how.wide_activations else None,
             grouping=False if how.no_grouping else None,
             without=how.without or None,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,13 +31,25 @@ if TYPE_CHECKING:
     from lite_mlu.reports.report import Report
     from lite_mlu.support import Support, Verdict
     from lite_mlu.sweeping.points import Row
-from lite_mlu.sweeping.runner import Sweep
+    from lite_mlu.sweeping.runner import Sweep
+    from lite_mlu.sweeping.search import Search
 
+_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "cycles": ("Cycles", "{:,}".format),
+    "over_least": ("Over least", "{:.2f}".format),
+    "seconds_per_item": ("Per item", partial(scaled, unit="s")),
+    "seconds": ("Time", partial(scaled, unit="s")),
+    "tokens_per_second": ("Tokens a second", "{:,.1f}".format),
+    "tokens_per_second_per_card": ("For each card", "{:,.1f}".format),
+    "area_mm2": ("Area, mm²", "{:,.1f}".format),
+    "utilization": ("Utilization", "{:.1%}".format),
+    "host_ops": ("Host ops", str),
+}
 _LAYERS_SHOWN = 12
 _WIDTH_OF_A_FILE = 160
 
 
-def _say(text: str = "") -> None:
+def say(text: str = "") -> None:
     clear()
     print(printable(text))
 
@@ -84,7 +97,7 @@ def show_report(report: Report) -> None:
     data = report.to_dict()
     layers = report.layers
     for sentence in filter(None, [report.caveat, *report.notes]):
-        _say(f"{sentence}\n")
+        say(f"{sentence}\n")
     longest = sorted(layers, key=lambda layer: -layer.cycles)[:_LAYERS_SHOWN]
     if layers:
         table(
@@ -101,7 +114,7 @@ def show_report(report: Report) -> None:
             ),
         )
     if len(layers) > _LAYERS_SHOWN:
-        _say(f"These are the longest of {len(layers)} layers; --html and --json list all.\n")
+        say(f"These are the longest of {len(layers)} layers; --html and --json list all.\n")
     reasons = Counter((op.type, op.reason) for op in report.host_ops)
     if reasons:
         table(
@@ -114,33 +127,35 @@ def show_report(report: Report) -> None:
         else "nothing on the host"
     )
     macs = ", ".join(f"{count:,} {name}" for name, count in report.macs.items()) or "no"
-    _say(f"Placement    {_count(len(report.timings), 'subgraph')} on {report.chip.name}, {host}")
+    say(f"Placement    {_count(len(report.timings), 'subgraph')} on {report.chip.name}, {host}")
     if report.cards > 1:
-        _say(f"Cards        {report.parallelism}; {_room(report)}")
+        say(f"Cards        {report.parallelism}; {_room(report)}")
+    for name in report.users_passes:
+        say(f"Pass         {name} took part")
     for kind, name in report.users_converters.items():
-        _say(f"Converter    {name}, for {kind}")
+        say(f"Converter    {name}, for {kind}")
     time = scaled(report.seconds, "s") + ", without the host" * bool(reasons)
-    _say(f"Cycles       {report.cycles:,} ({time})")
+    say(f"Cycles       {report.cycles:,} ({time})")
     if report.sustained_clock_hz < report.chip.clock_hz:
-        _say(f"Clock        {scaled(report.sustained_clock_hz, 'Hz')}, to keep to the power limit")
+        say(f"Clock        {scaled(report.sustained_clock_hz, 'Hz')}, to keep to the power limit")
     if report.least_cycles:
         distance = report.cycles / report.least_cycles
         least = f"{report.least_cycles:,} with any schedule"
-        _say(f"Least        {least}; this one takes {distance:.2f} times that")
-    _say(f"Utilization  {100 * report.utilization:.2g}% of the matrix units' peak, for {macs} MACs")
-    _say(f"DRAM         {scaled(data['dram_bytes'], 'B')}")
+        say(f"Least        {least}; this one takes {distance:.2f} times that")
+    say(f"Utilization  {100 * report.utilization:.2g}% of the matrix units' peak, for {macs} MACs")
+    say(f"DRAM         {scaled(data['dram_bytes'], 'B')}")
     if report.cards > 1:
-        _say(f"Exchanges    {_exchanges(report)}")
+        say(f"Exchanges    {_exchanges(report)}")
     there, back = scaled(report.to_card_seconds, "s"), scaled(report.from_card_seconds, "s")
-    _say(f"Transfers    {there} to the card and {back} back, besides the cycles")
-    _say(f"Energy       {scaled(report.energy_joules, 'J')}, at {scaled(report.watts, 'W')}")
+    say(f"Transfers    {there} to the card and {back} back, besides the cycles")
+    say(f"Energy       {scaled(report.energy_joules, 'J')}, at {scaled(report.watts, 'W')}")
     _say_what_it_stands_for(report.chip)
 
 
 def _say_what_it_stands_for(chip: Chip) -> None:
     if chip.energy_caveat:
-        _say(f"             {chip.energy_caveat}")
-    _say(f"Stands for   {chip.stands_for}")
+        say(f"             {chip.energy_caveat}")
+    say(f"Stands for   {chip.stands_for}")
 
 
 def _room(report: Report) -> str:
@@ -155,40 +170,40 @@ def _exchanges(report: Report) -> str:
 def show_generation(report: GenerationReport, prompt_tokens: int) -> None:
     caveats = report.prompt.caveat, report.step.caveat
     for sentence in dict.fromkeys(filter(None, [*caveats, *report.notes])):
-        _say(sentence)
+        say(sentence)
     prompt, step = report.prompt, report.step
     first = f"{scaled(report.first_token_seconds, 's')} for {_count(prompt_tokens, 'token')}"
-    _say(f"First token  {first}, at {prompt.utilization:.0%} of the peak of {prompt.chip.name}")
-    _say(f"Then         {report.tokens_per_second:,.1f} tokens a second, at the last one's pace")
-    _say(f"A token      {step.cycles:,} cycles, and at least {step.least_cycles:,}")
+    say(f"First token  {first}, at {prompt.utilization:.0%} of the peak of {prompt.chip.name}")
+    say(f"Then         {report.tokens_per_second:,.1f} tokens a second, at the last one's pace")
+    say(f"A token      {step.cycles:,} cycles, and at least {step.least_cycles:,}")
     if step.cards > 1:
         each = f"{report.tokens_per_second / step.cards:,.1f} tokens a second for each"
-        _say(f"Cards        {step.parallelism}; {each}, and {_room(step)}")
-        _say(f"Exchanges    {_exchanges(step)}")
+        say(f"Cards        {step.parallelism}; {each}, and {_room(step)}")
+        say(f"Exchanges    {_exchanges(step)}")
     if step.parallelism.stages > 1:
         under_way = f"{step.micro_batches} of {step.parallelism.stages} micro-batches under way"
-        _say(f"Pipeline     {under_way}; a stage is idle for {step.bubble:.0%} of the time")
-    _say(f"Cache        {scaled(report.cache_bytes, 'B')}")
-    _say(f"Energy       {scaled(report.joules_per_token, 'J')} a token")
+        say(f"Pipeline     {under_way}; a stage is idle for {step.bubble:.0%} of the time")
+    say(f"Cache        {scaled(report.cache_bytes, 'B')}")
+    say(f"Energy       {scaled(report.joules_per_token, 'J')} a token")
     _say_what_it_stands_for(step.chip)
 
 
 def show_serving(served: Serving) -> None:
     for sentence in served.notes:
-        _say(f"{sentence}\n")
+        say(f"{sentence}\n")
     table(
         ["Time", ">Mean", ">Median", ">90 in 100", ">99 in 100"],
         ([name, *(scaled(own, "s") for own in times)] for name, times in served.latencies.items()),
     )
     each = f", {served.tokens_per_second / served.cards:,.1f} for each of {served.cards} cards"
     requests = _count(len(served.log.requests), "request")
-    _say(f"Served       {requests} in {scaled(served.seconds, 's')}")
-    _say(f"Throughput   {served.tokens_per_second:,.1f} tokens a second{each * (served.cards > 1)}")
-    _say(f"Cache        {scaled(served.cache_peak_bytes, 'B')} on a card at the most")
+    say(f"Served       {requests} in {scaled(served.seconds, 's')}")
+    say(f"Throughput   {served.tokens_per_second:,.1f} tokens a second{each * (served.cards > 1)}")
+    say(f"Cache        {scaled(served.cache_peak_bytes, 'B')} on a card at the most")
     if served.highest_rate is not None:
         rate = f"up to {served.highest_rate:.3g} requests a second"
-        _say(f"Target       met {rate if served.highest_rate else 'at no rate'}")
-    _say(f"Energy       {scaled(served.joules_per_token, 'J')} a token")
+        say(f"Target       met {rate if served.highest_rate else 'at no rate'}")
+    say(f"Energy       {scaled(served.joules_per_token, 'J')} a token")
     _say_what_it_stands_for(served.chip)
 
 
@@ -229,7 +244,7 @@ def show_placements(rows: Sequence[Verdict]) -> None:
     places = Counter(
         "on the chip" if row.place.startswith("subgraph") else row.place for row in rows
     )
-    _say(
+    say(
         ", ".join(
             f"{count} {place.replace('host', 'on the host')}" for place, count in places.items()
         )
@@ -254,7 +269,7 @@ def show_comparison(comparison: Comparison) -> None:
         ),
     )
     if len(comparison.layers) > _LAYERS_SHOWN:
-        _say(
+        say(
             f"These are the worst of {len(comparison.layers)} layers; --html and --json list all.\n"
         )
     table(
@@ -279,40 +294,31 @@ def show_widening(widening: Widening) -> None:
     note("".join(f"  {name}={precision}\n" for name, precision in widening.widened.items()))
 
 
-def show_sweep(sweep: Sweep) -> None:
-    in_tokens = any("tokens_per_second" in row.figures for row in sweep.rows)
-    for_each_card = in_tokens and any(row.figures.get("cards", 1) > 1 for row in sweep.rows)
+def show_sweep(sweep: Sweep, keys: Sequence[str] = ()) -> None:
+    """The figures with these `keys` get a column too."""
+    built = [row.figures for row in sweep.rows if row.figures]
+    in_tokens = any("tokens_per_second" in own for own in built)
+    has_cards = in_tokens and any(own["cards"] > 1 for own in built)
+    pace = ["tokens_per_second" if in_tokens else "seconds_per_item"]
+    pace += ["tokens_per_second_per_card"] * has_cards
+    usual = ["cycles", "over_least", *pace, "area_mm2", "utilization", "host_ops"]
+    columns = {key: _FIGURES.get(key, (key, scaled)) for key in [*usual, *keys]}
 
-    def figures(f: Mapping[str, Any]) -> list[object]:
-        if not f:
-            return [""] * (6 + for_each_card)
-        paces = [scaled(f["seconds_per_item"], "s")]
-        if in_tokens:
-            keys = ("tokens_per_second", "tokens_per_second_per_card")[: 1 + for_each_card]
-            paces = [f"{f[key]:,.1f}" if f[key] else "" for key in keys]
-        area, used = f"{f['area_mm2']:,.1f}", f"{f['utilization']:.1%}"
-        return [f"{f['cycles']:,}", *paces, area, used, f["host_ops"], f["bound"]]
-
-    def standing(row: Row) -> str:
-        return "does not fit" if row.figures["fits"] is False else "*" * row.pareto
+    def cells(row: Row, standing: str) -> list[object]:
+        f = row.figures
+        numbers = ("" if f.get(k) is None else shown(f[k]) for k, (_, shown) in columns.items())
+        return [*row.settings.values(), *numbers, f.get("bound", ""), standing or "*" * row.pareto]
 
     for sentence in filter(None, [sweep.caveat, *sweep.notes]):
-        _say(f"{sentence}\n")
-    table(
-        [
-            *sweep.rows[0].settings,
-            ">Cycles",
-            ">Tokens a second" if in_tokens else ">Per item",
-            *[">For each card"] * for_each_card,
-            ">Area, mm²",
-            ">Utilization",
-            ">Host ops",
-            "Bound by",
-            "",
-        ],
-        (
-            [*row.settings.values(), *figures(row.figures), row.error or standing(row)]
-            for row in sweep.rows
-        ),
-    )
-    _say("* On the Pareto front: no other point is as fast with no more area.")
+        say(f"{sentence}\n")
+    if sweep.rows:
+        titles = (f">{title}" for title, _ in columns.values())
+        headings = [*sweep.rows[0].settings, *titles, "Bound by", ""]
+        table(headings, map(cells, sweep.rows, sweep.standings()))
+        say(f"* On the Pareto front: {sweep.front_rule}.")
+
+
+def show_search(found: Search) -> None:
+    """Its front, or else the designs that it tried."""
+    show_sweep(replace(found, rows=found.front or found.rows), sorted(found.goal.keys))
+    say(found.verdict)

@@ -7,23 +7,26 @@ import hashlib
 import itertools
 import json
 import math
+import operator
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from lite_mlu.data.feeds import with_batch
 from lite_mlu.language.generation.estimate import estimate_in_flight
 from lite_mlu.model import Model
-from lite_mlu.network.options import PARALLELISM
+from lite_mlu.network.options import PARALLELISM, Options
 from lite_mlu.reading import read_archive
 from lite_mlu.reports.advice import bound_shares
 from mlu_sim.chip import KEYS, Chip, load_chip
 from mlu_sim.errors import Error, suggestion
+
+Figures: TypeAlias = Mapping[str, Any]
 
 MOST_POINTS = 100_000
 STEP_KEYS = ("context", "new_tokens", "prompt_tokens")
@@ -47,13 +50,24 @@ class Point:
     settings: dict[str, Any]
     # What `chip` names among the settings, or why it cannot be read. A file is read only once.
     chip: Chip | Error | None = None
+    model: int = 0  # its place among several
 
     @property
     def key(self) -> str:
         """The same for two points only if they give the same figures."""
         chip = self.chip.settings() if isinstance(self.chip, Chip) else str(self.chip)
-        text = json.dumps([self.settings, chip], sort_keys=True)
+        text = json.dumps([self.settings, chip, self.model], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+    def options_for(self, model: Model) -> Options:
+        options = {key: self.settings[key] for key in _OPTION_KEYS if key in self.settings}
+        return model.options.changed(chip=self._chip_for(model), **options)
+
+    def _chip_for(self, model: Model) -> Chip:
+        if isinstance(self.chip, Error):
+            raise self.chip
+        overrides = {key: value for key, value in self.settings.items() if key not in _MODEL_KEYS}
+        return load_chip(self.chip or model.options.chip, overrides)
 
 
 def _read_chip(name: Any) -> Chip | Error:
@@ -63,22 +77,32 @@ def _read_chip(name: Any) -> Chip | Error:
         return refusal
 
 
-def grid(vary: Mapping[str, Sequence[object]]) -> list[Point]:
-    for key, values in vary.items():
-        if key not in (*KEYS, *_MODEL_KEYS):
-            raise Error(f"A sweep cannot vary {key!r}. {suggestion(key, [*_MODEL_KEYS, *KEYS])}")
-        if isinstance(values, str) or not len(values):
-            raise Error(f"The sweep needs a list of values for {key!r}.")
-    if "prompt_tokens" in vary and vary.keys() & {"context", "new_tokens"}:
-        raise Error("A point is a prompt or a later step: vary prompt_tokens, or else context.")
-    if "new_tokens" in vary and "context" not in vary:
-        raise Error("To vary the new_tokens of a step, give its context too.")
-    if math.prod(map(len, vary.values())) > MOST_POINTS:
-        raise Error(f"The sweep has more than {MOST_POINTS:,} points, which is the limit.")
-    plain = {key: list(map(_plain, values)) for key, values in vary.items()}
-    chips = {name: _read_chip(name) for name in plain.get("chip", ())}
-    every = (dict(zip(plain, values, strict=True)) for values in itertools.product(*plain.values()))
-    return [Point(settings, chips.get(settings.get("chip"))) for settings in every]
+class Space:
+    """The values that each key may take."""
+
+    def __init__(self, vary: Mapping[str, Sequence[object]]) -> None:
+        for key, values in vary.items():
+            if key not in (*KEYS, *_MODEL_KEYS):
+                advice = suggestion(key, [*_MODEL_KEYS, *KEYS])
+                raise Error(f"A sweep or a search cannot vary {key!r}. {advice}")
+            if isinstance(values, str) or not len(values):
+                raise Error(f"There has to be a list of values for {key!r}.")
+        if "prompt_tokens" in vary and vary.keys() & {"context", "new_tokens"}:
+            raise Error("A point is a prompt or a later step: vary prompt_tokens, or else context.")
+        if "new_tokens" in vary and "context" not in vary:
+            raise Error("To vary the new_tokens of a step, give its context too.")
+        self.values = {key: list(map(_plain, values)) for key, values in vary.items()}
+        self.size = math.prod(map(len, vary.values()))
+        self._chips = {name: _read_chip(name) for name in self.values.get("chip", ())}
+
+    def point(self, values: Iterable[object]) -> Point:
+        settings = dict(zip(self.values, values, strict=True))
+        return Point(settings, self._chips.get(settings.get("chip")))
+
+    def grid(self) -> list[Point]:
+        if self.size > MOST_POINTS:
+            raise Error(f"The sweep has more than {MOST_POINTS:,} points, which is the limit.")
+        return list(map(self.point, itertools.product(*self.values.values())))
 
 
 def _plain(value: object) -> object:
@@ -87,7 +111,7 @@ def _plain(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else value
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=8)
 def _model_from(archive: bytes) -> Model:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.lmlu")
@@ -95,20 +119,15 @@ def _model_from(archive: bytes) -> Model:
         return Model(*read_archive(path))
 
 
-def evaluate_archived(point: Point, archive: bytes) -> Row:
+def evaluate_archived(point: Point, archives: Sequence[bytes]) -> Row:
     """What a worker runs. The model travels as a .lmlu file, so workers share no disk."""
-    return evaluate(point, _model_from(archive))
+    return evaluate(point, _model_from(archives[point.model]))
 
 
 def evaluate(point: Point, model: Model) -> Row:
     settings = point.settings
-    if isinstance(point.chip, Error):
-        return Row(settings, error=str(point.chip))
-    overrides = {key: value for key, value in settings.items() if key not in _MODEL_KEYS}
     try:
-        chip = load_chip(point.chip or model.options.chip, overrides)
-        options = {key: settings[key] for key in _OPTION_KEYS if key in settings}
-        varied = model.with_options(chip=chip, **options)
+        varied = Model(model.original, point.options_for(model), model.default_shapes)
         shapes = with_batch(varied.shapes(), settings.get("batch"))
         batch = next((shape[0] for shape in shapes.values() if shape), 1) or 1
         if tokens := _tokens(settings):
@@ -121,10 +140,13 @@ def evaluate(point: Point, model: Model) -> Row:
     report = estimate.to_dict()
     figures = {
         key: report[key]
-        for key in ("cycles", "seconds", "utilization", "dram_bytes", "energy_joules")
+        for key in ("cycles", "seconds", "utilization", "dram_bytes", "energy_joules", "watts")
     }
     figures |= {
         "bound": next((bound for bound, _ in bound_shares(estimate)), ""),
+        "least_cycles": estimate.least_cycles,
+        "over_least": estimate.cycles / max(estimate.least_cycles, 1),
+        "least_dram_bytes": sum(timing.least_bytes for timing in estimate.timings),
         "host_ops": len(report["host_ops"]),
         "host_macs_per_item": report["host_macs"] * estimate.micro_batches / items,
         "caveat": report["caveat"] or "",
@@ -132,11 +154,7 @@ def evaluate(point: Point, model: Model) -> Row:
         "fits": estimate.fits,
         "seconds_per_item": estimate.period_seconds / items,
         "joules_per_item": estimate.period_joules / items,
-        "mac_cells": chip.cores * chip.matrix.rows * chip.matrix.cols,
-        "on_chip_bytes": chip.on_chip_bytes,
-        "dram_bytes_per_second": chip.dram_bytes_per_second,
-        "area_mm2": chip.area_mm2 * estimate.cards,
-        "cards": estimate.cards,
+        **hardware_figures(estimate.chip, estimate.cards),
         "interconnect_bytes": estimate.interconnect_bytes,
         "bubble": estimate.bubble,
     }
@@ -147,6 +165,16 @@ def evaluate(point: Point, model: Model) -> Row:
         figures["tokens_per_second"] = pace
         figures["tokens_per_second_per_card"] = pace and pace / estimate.cards
     return Row(settings, figures)
+
+
+def hardware_figures(chip: Chip, cards: int) -> dict[str, float]:
+    return {
+        "mac_cells": chip.cores * chip.matrix.rows * chip.matrix.cols,
+        "on_chip_bytes": chip.on_chip_bytes,
+        "dram_bytes_per_second": chip.dram_bytes_per_second,
+        "area_mm2": chip.area_mm2 * cards,
+        "cards": cards,
+    }
 
 
 def _tokens(settings: Mapping[str, Any]) -> tuple[int, int] | None:
@@ -165,11 +193,15 @@ def rivals(rows: Sequence[Row]) -> list[Row]:
 
 def with_pareto_front(rows: Sequence[Row]) -> list[Row]:
     """Mark the points that no other beats in time per item without more area."""
-    costs = {
-        id(row): (row.figures["seconds_per_item"], row.figures["area_mm2"]) for row in rivals(rows)
-    }
+    return with_front(rows, rivals(rows), operator.itemgetter("seconds_per_item", "area_mm2"))
+
+
+def with_front(
+    rows: Sequence[Row], competing: Sequence[Row], costs_of: Callable[[Figures], tuple[float, ...]]
+) -> list[Row]:
+    costs = {id(row): costs_of(row.figures) for row in competing}
     front: list[tuple[float, ...]] = []
     for point in sorted(set(costs.values())):
-        if not any(all(a <= b for a, b in zip(other, point, strict=True)) for other in front):
+        if not any(all(map(operator.le, other, point)) for other in front):
             front.append(point)
     return [replace(row, pareto=costs.get(id(row)) in front) for row in rows]

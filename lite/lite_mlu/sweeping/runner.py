@@ -1,37 +1,24 @@
 """`lite_mlu.sweep`."""
 
-import contextlib
 import csv
-import hashlib
-import importlib.metadata
 import io
 import logging
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lite_mlu.frontends.archive import write_archive
-from lite_mlu.language.registry import users_families
 from lite_mlu.model import Model
-from lite_mlu.reading import read_archive
 from lite_mlu.reports.display import ShownAsPage
 from lite_mlu.reports.report import REPORT_VERSION
-from lite_mlu.sweeping.journal import Journal
-from lite_mlu.sweeping.points import STEP_KEYS, Point, Row, evaluate, grid, with_pareto_front
-from lite_mlu.sweeping.workers import Finished, on_cluster, on_processes
-from mlu_bridges.registry import ENTRY_POINT_GROUP, converters
-from mlu_sim.cache import code_digest
-from mlu_sim.errors import Error
-from mlu_sim.execution.threads import host_threads
+from lite_mlu.sweeping.estimator import Estimator, with_shapes
+from lite_mlu.sweeping.points import Row, Space, rivals, with_pareto_front
 from mlu_sim.files import write_text
 from mlu_sim.sources import check_not_a_source
 
-_POINTS_PER_WORKER = 4  # fewer do not repay the start of a process
-_PACKAGES = "lite_mlu", "mlu_bridges", "mlu_sim"
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +26,25 @@ _log = logging.getLogger(__name__)
 class Sweep(ShownAsPage):
     rows: list[Row]
     context: dict[str, Any]  # the model, shapes, options and chip that the points vary
+
+    @property
+    def front_rule(self) -> str:
+        return "no other point is as fast with no more area"
+
+    @cached_property
+    def competing(self) -> list[Row]:
+        return rivals(self.rows)
+
+    def handicap(self, row: Row) -> str:
+        """Why a row with figures is not among those competing."""
+        return "does not fit" if row.figures["fits"] is False else "leaves more to the host"
+
+    def standings(self) -> list[str]:
+        """For each row: its refusal, its handicap, or nothing."""
+        competing = set(map(id, self.competing))
+        return [
+            row.error or ("" if id(row) in competing else self.handicap(row)) for row in self.rows
+        ]
 
     @property
     def caveat(self) -> str | None:
@@ -95,71 +101,21 @@ def sweep(
     Finished points go to `journal`, from which an interrupted sweep resumes. `csv_file` is written
     at the end. An interrupted sweep writes its finished points there only if it is a new file.
     """
-    points = grid(vary)
-    if model.guesses_its_prompt and not shapes and vary.keys().isdisjoint(STEP_KEYS):
-        raise Error(
-            f"{model.network.source} is a decoder, so a sweep needs to know what to time. "
-            "Vary `context` or `prompt_tokens`, even over one value, as in --vary context=4096."
-        )
-    model = Model(model.original, model.options, model.shapes(shapes))
+    space = Space(vary)
+    points, models = space.grid(), [with_shapes(model, shapes, space)]
     if csv_file:
         check_not_a_source(Path(csv_file))
-    model, archive = _to_be_sent(model)
-    fingerprint = hashlib.sha256(archive + code_digest(*_PACKAGES)).hexdigest()[:24]
-    done = Journal(Path(journal) if journal else None, fingerprint)
-    pending = [point for point in points if point.key not in done.rows]
-    rows = _evaluated(pending, model, archive, jobs, scheduler)
+    estimator = Estimator(models, journal, len(points), jobs, scheduler)
     try:
-        with contextlib.closing(rows):
-            for count, (point, row) in enumerate(rows, len(points) - len(pending) + 1):
-                done.add(point, row)
+        with estimator:
+            for count, _ in enumerate(estimator.finishing(points), 1):
                 _log.info("Swept %d of %d points", count, len(points))
     finally:
-        finished = [done.rows[point.key] for point in points if point.key in done.rows]
-        result = Sweep(
-            with_pareto_front(finished),
-            model.describe(model.shapes()) | {"chip": model.options.chip.model_dump()},
-        )
+        done = estimator.journal.rows
+        finished = [done[point.key] for point in points if point.key in done]
+        result = Sweep(with_pareto_front(finished), estimator.context)
         whole = len(finished) == len(points)
         if csv_file and finished and (whole or not Path(csv_file).exists()):
             write_text(Path(csv_file), result.to_csv())
-    done.discard()
+    estimator.journal.discard()
     return result
-
-
-def _to_be_sent(model: Model) -> tuple[Model, bytes]:
-    """As the workers will have it, and as a .lmlu file. A checkpoint goes without its weights."""
-    network, options = model.original, model.options
-    outline = None if options.scales or options.roundings else network.outline
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.lmlu")
-        sent = replace(network, files=outline or network.files)
-        write_archive(path, sent, options, model.default_shapes)
-        if outline:
-            network = replace(read_archive(path)[0], source=network.source)
-        return Model(network, options, model.default_shapes), path.read_bytes()
-
-
-def _evaluated(
-    points: Sequence[Point], model: Model, archive: bytes, jobs: int | None, scheduler: str | None
-) -> Finished:
-    jobs = jobs or min(host_threads(), len(points) // _POINTS_PER_WORKER)
-    if scripted := _converters_of_this_process():
-        if scheduler:
-            raise Error(f"Workers would lack {scripted[0]}. Install it with an entry point.")
-        jobs = 1
-    if scheduler:
-        return on_cluster(points, archive, scheduler)
-    if jobs > 1:
-        return on_processes(points, archive, jobs)
-    return ((point, evaluate(point, model)) for point in points)
-
-
-def _converters_of_this_process() -> list[str]:
-    """The users' converters and families that another process would not find."""
-    installed = {entry.module for entry in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
-    users = {
-        own.name: own.converter.__module__ for own in converters().values() if not own.is_built_in
-    }
-    users |= {own.__qualname__: own.__module__ for own in users_families()}
-    return [name for name, module in users.items() if module not in installed]

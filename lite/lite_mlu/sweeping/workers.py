@@ -1,12 +1,13 @@
 """Spreads points over this machine's cores or a Dask cluster, and yields rows as they finish."""
 
+import contextlib
 import logging
 import multiprocessing
 import os
 import signal
 import threading
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeAlias
@@ -14,16 +15,18 @@ from typing import Any, TypeAlias
 from lite_mlu.sweeping.points import Point, Row, evaluate_archived
 from mlu_sim.errors import Error
 
-Finished: TypeAlias = Generator[tuple[Point, Row], None, None]
+Finished: TypeAlias = Iterator[tuple[Point, Row]]
+Workers: TypeAlias = Callable[[Sequence[Point]], Finished]
+
 SECONDS_WITHOUT_WORKERS = 30  # a cluster may be restarting them
 _POLL_SECONDS = 0.05
 _log = logging.getLogger(__name__)
-_archive = b""
+_archives: Sequence[bytes] = ()
 
 
-def _receive(archive: bytes) -> None:
-    global _archive
-    _archive = archive
+def _receive(archives: Sequence[bytes]) -> None:
+    global _archives
+    _archives = archives
     follow_the_parent()
 
 
@@ -41,39 +44,41 @@ def _end_with_the_parent() -> None:
 
 
 def _evaluate(point: Point) -> Row:
-    return evaluate_archived(point, _archive)
+    return evaluate_archived(point, _archives)
 
 
-def on_processes(points: Sequence[Point], archive: bytes, jobs: int) -> Finished:
+@contextlib.contextmanager
+def on_processes(archives: Sequence[bytes], jobs: int) -> Iterator[Workers]:
     context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(jobs, context, initializer=_receive, initargs=(archive,))
-    try:
+    pool = ProcessPoolExecutor(jobs, context, initializer=_receive, initargs=(archives,))
+
+    def evaluated(points: Sequence[Point]) -> Finished:
         futures = {pool.submit(_evaluate, point): point for point in points}
-        for future in as_completed(futures):
-            yield futures[future], future.result()
+        return ((futures[future], future.result()) for future in as_completed(futures))
+
+    try:
+        yield evaluated
     except BrokenProcessPool:
         raise Error(
-            "A worker of the sweep died. Run it again to resume. A script that calls sweep() "
+            "A worker died. Run it again to resume. A script that calls sweep() or search() "
             "needs an `if __name__ == '__main__':` guard, or jobs=1."
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def on_cluster(points: Sequence[Point], archive: bytes, address: str) -> Finished:
+@contextlib.contextmanager
+def on_cluster(archives: Sequence[bytes], address: str) -> Iterator[Workers]:
     try:
         import distributed
     except ImportError:
-        raise Error(
-            "A sweep on a cluster needs Dask: install lite-mlu with its `dask` extra."
-        ) from None
+        raise Error("A cluster needs Dask: install lite-mlu with its `dask` extra.") from None
     try:
         client = distributed.Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as fault:
         raise Error(f"Cannot reach the Dask scheduler at {address}: {fault}") from None
-    with client:
-        # As a task, the scheduler can give it out again when the worker that held it dies.
-        shared = client.submit(bytes, archive, pure=False)
+
+    def evaluated(points: Sequence[Point]) -> Finished:
         futures = {
             client.submit(evaluate_archived, point, shared, pure=False): point for point in points
         }
@@ -89,6 +94,11 @@ def on_cluster(points: Sequence[Point], archive: bytes, address: str) -> Finishe
             except (OSError, ImportError, distributed.CancelledError) as fault:
                 raise Error(f"The cluster at {address} failed: {fault!r}") from None
 
+    with client:
+        # As a task, the scheduler can give it out again when the worker that held it dies.
+        shared = client.submit(tuple, archives, pure=False)
+        yield evaluated
+
 
 def _await_result(finishing: Any, client: Any, address: str) -> None:
     last_seen = time.monotonic()
@@ -101,5 +111,5 @@ def _await_result(finishing: Any, client: Any, address: str) -> None:
         if time.monotonic() - last_seen > SECONDS_WITHOUT_WORKERS:
             raise Error(
                 f"The cluster at {address} has had no worker for {SECONDS_WITHOUT_WORKERS} s. "
-                "Start one, and run the sweep again to resume."
+                "Start one, and run it again to resume."
             )
