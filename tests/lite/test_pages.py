@@ -1,6 +1,7 @@
 """The pages as a reader meets them, in a browser."""
 
 import html
+import json
 import re
 
 import onnx
@@ -92,8 +93,9 @@ def test_two_thousand_layers(page):
     report = lite_mlu.load(mlp((8,) * 2001).model()).estimate({"x": (1, 8)})
     page.write_text(report_page(report), encoding="utf-8")
     assert page.stat().st_size < 4e6
-    script = 'click(all("#layers td button")[1999]); return one("#details h2").innerText'
-    assert in_a_browser(page, script) == "fc1999"
+    script = 'return all("#layers td:first-child").map(cell => cell.innerText)'
+    rows = in_a_browser(page, script)
+    assert len(rows) < 10 and sum(int(own.partition("\xd7")[2] or 1) for own in rows) == 2000
 
 
 def test_a_model_with_its_macs_on_the_host_leads_with_that(model, page):
@@ -116,7 +118,7 @@ def test_the_sweep_page(model, page):
     command("sweep", model, *(word for own in grid for word in ("--vary", own)), "--html", page)
     seen = read_on_a_phone_at_night(page)
     assert [value is None for value in seen["sorted"]] == [False] * 4 + [True] * 2
-    for words in (SCRIPT, "on mlu370, nothing, mlu270", "Does not compete", "1.00 "):
+    for words in (SCRIPT, "on mlu370, nothing, mlu270", "Leaves more to the host", "1.00 "):
         assert words in seen["text"]
 
 
@@ -137,3 +139,95 @@ def test_results_show_themselves_in_a_notebook(model):
     for words, result in results.items():
         framed = re.fullmatch('<iframe [^<>]* srcdoc="([^"<>]*)"></iframe>', result._repr_html_())
         assert words in html.unescape(framed[1])
+
+
+def test_the_focus_enters_a_layers_panel_and_returns_to_its_row(model, page):
+    command("compile", model, "--html", page)
+    script = """
+    const [first, second] = all("#layers td button"), panel = one("#details");
+    click(first), panel.scrollTop = 80;
+    const scrolled = panel.scrollTop;
+    click(second);
+    const entered = document.activeElement === panel, top = panel.scrollTop;
+    press(panel, "Escape");
+    return [scrolled, top, entered, document.activeElement === second];
+    """
+    assert in_a_browser(page, script, width=390, height=500) == [80, 0, True, True]
+
+
+def test_a_panel_names_the_traffic_and_the_headline_the_transfers(page, tmp_path):
+    net = Net()
+    net.Conv(
+        net.input(floats(8, 3, 224, 224), "x", [8, 3, 224, 224]), floats(2, 3, 2, 2), strides=[2, 2]
+    )
+    onnx.save(net.model(), tmp_path / "m.onnx")
+    command("compile", tmp_path / "m.onnx", "--set", "dram.bytes_per_cycle=20", "--html", page)
+    script = 'click(one("#layers td button")); return [one(".verdict"), one("#details")]'
+    verdict, panel = in_a_browser(page, f"{script}.map(own => own.innerText)")
+    assert "Moving the inputs and outputs takes another" in verdict
+    assert "reading its float32 input" in panel and "4 MiB in each of 8 clusters" in panel
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_a_deep_model_that_does_not_fit_is_folded_and_readable(page, tmp_path, width):
+    config = json.loads((ROOT / "models" / "llama-8b" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 126}))
+    page.write_text(report_page(lite_mlu.estimate_step(lite_mlu.load(tmp_path), 64)), "utf-8")
+    script = """
+    const table = one("#layers"), names = all("#layers td button");
+    table.parentElement.scrollLeft = 9999;
+    const words = names.flatMap(own => [...own.childNodes].filter(node => node.data));
+    const lines = word => { const r = new Range(); r.selectNode(word); return r.getClientRects().length };
+    const norm = names.findIndex(own => own.innerText.includes("input_layernorm"));
+    return {
+      names: names.map(own => own.innerText),
+      left: names[0].getBoundingClientRect().left,
+      broken: words.some(word => lines(word) > 1),
+      drawn: all("#strip path").length,
+      stretches: one(`#strip path[data-layers="${norm}"]`).getAttribute("d").split("M").length - 1,
+      caveat: one(".caveat").innerText,
+    };
+    """
+    seen = in_a_browser(page, script, width=width)
+    assert len(seen["names"]) == seen["drawn"] < 40 and page.stat().st_size < 5e5
+    assert "model.layers.*.mlp.down_proj" in seen["names"] and seen["stretches"] >= 125
+    assert seen["left"] > 0 and not seen["broken"] and "cards would hold it" in seen["caveat"]
+
+
+def test_the_generation_page_says_where_the_model_fits(page):
+    room = "--set", "dram.capacity_bytes=17500000000"
+    command("generate", ROOT / "models" / "llama-8b", "--prompt-tokens", 20, *room, "--html", page)
+    script = """
+    const rows = all("#contexts tbody tr");
+    return [rows.map(row => row.cells[3].innerText), one("pre").textContent];
+    """
+    verdicts, setup = in_a_browser(page, script)
+    assert verdicts == ["yes", "yes", "yes", "no", "no"]
+    assert json.loads(setup)["generation"]["prompt_tokens"] == 20
+
+
+def test_the_dots_of_a_search_are_tapped_and_reached_by_keys(model, page):
+    goal = "--minimize", "seconds", "--minimize", "watts"
+    command("search", model, "--vary", "clusters=0,1,2,4", *goal, "--html", page)
+    assert "Refused: " in read_on_a_phone_at_night(page)["text"]
+    script = """
+    const first = one('circle[tabindex="0"]'), box = first.getBoundingClientRect();
+    const beside = { bubbles: true, clientX: box.x - 8, clientY: box.y };
+    one("svg").dispatchEvent(new MouseEvent("click", beside));
+    const tapped = one("figcaption").innerText;
+    press(first, "ArrowRight");
+    return [tapped, one("figcaption").innerText, document.activeElement.textContent];
+    """
+    tapped, reached, focused = in_a_browser(page, script, width=390)
+    assert tapped.startswith("clusters = 1") and reached == focused != tapped
+
+
+def test_the_page_of_a_difference(model, page, tmp_path):
+    for rows in (64, 8):
+        command(
+            "compile", model, "--set", f"matrix.rows={rows}", "--json", tmp_path / f"{rows}.json"
+        )
+    command("diff", tmp_path / "64.json", tmp_path / "8.json", "--html", page)
+    script = "return [document.body.innerText, document.documentElement.scrollWidth]"
+    text, width = in_a_browser(page, script, width=390)
+    assert SCRIPT in text and "matrix.rows\t64\t8" in text and width <= 390

@@ -6,13 +6,12 @@ import subprocess
 import sys
 from collections import defaultdict
 
-import numpy as np
 import onnx
 import pytest
 
 import lite_mlu
 from lite_mlu.pages.charts import roofline
-from lite_mlu.pages.timeline import engine_load, running
+from lite_mlu.pages.timeline import engine_load, stretches
 from lite_mlu.reports.advice import try_changes, verdict
 from support.commands import lite_mlu_command as command
 from support.graphs import Net, floats, mlp
@@ -137,7 +136,7 @@ def test_layers_of_a_group_take_turns():
     first, second = report.layers
     assert first.group == second.group == first.name
     assert first.start < second.start < first.end < second.end
-    assert np.count_nonzero(np.diff(running(report, report.layers))) == 2 * first.kernel_runs - 1
+    assert stretches(report, report.layers, [[0], [1]]).rows.tolist() == [0, 1] * first.kernel_runs
 
 
 def test_no_dot_lies_above_the_roof_or_under_another():

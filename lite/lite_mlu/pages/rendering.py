@@ -3,10 +3,12 @@
 import functools
 import html
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lite_mlu.pages import charts, timeline
+from lite_mlu.pages.folding import fold
 from lite_mlu.pages.wording import Origin, batch_of, details, what_was_run
 from lite_mlu.reports.advice import BOUNDS, Change, bound_shares, verdict
 from lite_mlu.reports.report import Report
@@ -15,7 +17,9 @@ from lite_mlu.reports.units import decibels, percent, scaled
 if TYPE_CHECKING:
     import jinja2
 
-_SETUP = "model", "generation", "serving", "shapes", "options", "chip"
+_SETUP = "model", "generation", "serving", "search", "shapes", "options", "chip"
+# A name may break after a separator, and inside a word only if that is far too long for a phone.
+_NAME_PARTS = re.compile(r"[^./_]{1,24}[./_]*|[./_]+")
 
 
 @functools.cache
@@ -34,6 +38,7 @@ def _templates() -> "jinja2.Environment":
         "percent": percent,
         "shown": format,
         "decibels": decibels,
+        "parts": _NAME_PARTS.findall,
     }
     return environment
 
@@ -72,8 +77,15 @@ def framed(page: str) -> str:
 def report_page(
     report: Report, changes: Sequence[Change] = (), origin: Origin | None = None
 ) -> str:
-    data, layers = report.to_dict(), report.layers if report.cycles else []
-    rows = timeline.running(report, layers)
+    data, unfolded = report.to_dict(), report.layers if report.cycles else []
+    layers, members = fold(unfolded)
+    paths, tracks = {}, []
+    if layers:
+        drawn = timeline.stretches(report, unfolded, members)
+        paths = timeline.layer_paths(drawn)
+        tracks = timeline.engine_tracks(report) + timeline.memory_tracks(
+            report, layers, drawn.by_slice
+        )
     return render(
         "report.html",
         title_of(data, report.chip.name),
@@ -85,19 +97,18 @@ def report_page(
         bounds=BOUNDS,
         shares=bound_shares(report),
         layers=layers,
+        counts=list(map(len, members)),
         details=[
             {
                 "name": own.name,
-                "start": own.start,
-                "end": own.end,
-                "facts": list(details(own, report.chip, report.cycles).items()),
+                "start": unfolded[first].start,
+                "end": unfolded[first].end,
+                "facts": list(details(own, report.chip, report.cycles, 1 + len(rest)).items()),
             }
-            for own in layers
+            for own, (first, *rest) in zip(layers, members, strict=True)
         ],
         roofline=charts.roofline(report, layers),
         slices=timeline.SLICES,
-        paths=timeline.layer_paths(rows),
-        tracks=[*timeline.engine_tracks(report), *timeline.memory_tracks(report, layers, rows)]
-        if layers
-        else [],
+        paths=paths,
+        tracks=tracks,
     )

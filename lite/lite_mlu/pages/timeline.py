@@ -1,6 +1,7 @@
 """The tracks of a report's timeline, as SVG paths that are SLICES wide and 100 high."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 
 SLICES = 4096
+_MOST_STRETCHES = 20_000
 _STYLES = {"matrix": "matrix", "vector": "vector", "exchange": "interconnect"}
 
 
@@ -41,28 +43,56 @@ def engine_load(report: Report) -> dict[str, Array]:
     }
 
 
-def running(report: Report, layers: Sequence[Layer]) -> Array:
-    """The row of the layer that runs in the middle of each slice."""
-    rows = {(layer.subgraph, layer.name): row for row, layer in enumerate(layers)}
-    moments = (np.arange(SLICES) + 0.5) * report.cycles / SLICES
-    found = np.zeros(SLICES, np.int64)
+class Stretches(NamedTuple):
+    """Of time, in slices, in each of which one row of the page runs."""
+
+    rows: Array
+    ends: Array
+
+    @property
+    def by_slice(self) -> Array:
+        """The row that runs in the middle of each."""
+        found = np.searchsorted(self.ends, np.arange(SLICES) + 0.5, "right")
+        return np.asarray(self.rows[found.clip(max=len(self.rows) - 1)])
+
+
+def stretches(
+    report: Report, layers: Sequence[Layer], members: Sequence[Sequence[int]]
+) -> Stretches:
+    """`members` has the positions of each row's layers."""
+    row_of = {
+        (layers[n].subgraph, layers[n].name): row for row, own in enumerate(members) for n in own
+    }
+    rows, ends = [], []
     for subgraph, (timing, origin) in enumerate(zip(report.timings, report.origins, strict=True)):
-        own = (moments >= origin) & (moments < origin + timing.cycles)
-        if own.any():
-            by_entry = np.array([rows[subgraph, kernel.layer] for kernel in timing.kernels])
-            runs = np.searchsorted(timing.ends, (moments[own] - origin) % timing.ends[-1], "right")
-            found[own] = by_entry[timing.entries[runs]]
-    return found
+        if not len(timing.ends):
+            continue
+        by_entry = np.array([row_of[subgraph, kernel.layer] for kernel in timing.kernels])
+        # Past the limit, one launch is drawn over the time of several.
+        drawn = min(timing.launches, max(_MOST_STRETCHES // len(timing.ends), 1))
+        shares = (
+            np.add.outer(np.arange(drawn), np.divide(timing.ends, timing.ends[-1])).ravel() / drawn
+        )
+        ends.append(origin + shares * timing.cycles)
+        rows.append(np.tile(by_entry[timing.entries], drawn))
+    return _joined(np.concatenate(rows), np.concatenate(ends) * SLICES / report.cycles)
 
 
-def layer_paths(rows: Array) -> dict[int, str]:
-    paths: dict[int, str] = {}
-    start = 0
-    for row, run in itertools.groupby(rows.tolist()):
-        width = len(list(run))
-        paths[row] = f"{paths.get(row, '')}M{start} 0h{width}v100h-{width}z"
-        start += width
-    return paths
+def _joined(rows: Array, ends: Array) -> Stretches:
+    if len(rows) > _MOST_STRETCHES:  # too many to draw, so each row keeps at least its first
+        moments = np.linspace(0, SLICES, _MOST_STRETCHES, endpoint=False)
+        kept = np.union1d(np.searchsorted(ends, moments), np.unique(rows, return_index=True)[1])
+        rows, ends = rows[kept], ends[kept]
+    is_last = np.append(rows[1:] != rows[:-1], True)
+    return Stretches(rows[is_last], ends[is_last])
+
+
+def layer_paths(drawn: Stretches) -> dict[int, str]:
+    parts = defaultdict(list)
+    edges = itertools.pairwise([0, *drawn.ends.round(3).tolist()])
+    for row, (start, end) in zip(drawn.rows.tolist(), edges, strict=True):
+        parts[row].append(f"M{start} 0H{end}v100H{start}z")
+    return {row: "".join(own) for row, own in parts.items()}
 
 
 def _area(shares: Array) -> str:

@@ -1,8 +1,11 @@
 """The sentences of a page that say what was run, and how a layer was."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from lite_mlu.network.options import PARALLELISM
 from lite_mlu.reports.advice import BOUNDS
@@ -14,6 +17,7 @@ from mlu_sim.chip import PRESETS, Chip, load_chip
 _PLACES = {"dram": "in DRAM", "gsram": "in SRAM", "wram": "loaded ahead into WRAM"}
 _ROLES = ("rows", "columns", "sum", "whole")
 _MOST_INPUTS = 4
+_MOST_OF_IT = 0.5
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,24 @@ def batch_of(context: Mapping[str, Any]) -> int:
     return int(firsts.pop()) if len(firsts) == 1 else 1
 
 
-def details(layer: Layer, chip: Chip, total: int) -> dict[str, str]:
+def _traffic(layer: Layer, count: int) -> str:
+    """Which operand makes up most of it, if DRAM is the bound."""
+    sizes = {
+        own: sum(map(math.prod, layer.shapes.get(own.role, ()))) * np.dtype(own.dtype).itemsize
+        for own in layer.operands
+        if own.memory == "dram"
+    }
+    if layer.bound != "dram" or not sizes:
+        return ""
+    largest = max(sizes, key=sizes.__getitem__)
+    if sizes[largest] * count < _MOST_OF_IT * layer.dram_bytes:
+        return ""
+    verb = "writing" if largest.role == "output" else "reading"
+    return f"Most of its traffic is {verb} its {largest.dtype} {largest.role}."
+
+
+def details(layer: Layer, chip: Chip, total: int, count: int = 1) -> dict[str, str]:
+    """Of a row that sums so many equal layers."""
     shapes = (f"{role} {', '.join(map(_shape, own))}" for role, own in layer.shapes.items() if own)
     by_role = (
         [axis for axis in layer.tiles if axis.role == role and axis.size > 1] for role in _ROLES
@@ -77,6 +98,7 @@ def details(layer: Layer, chip: Chip, total: int) -> dict[str, str]:
     at_peak = chip.cycles_at_peak({layer.format: layer.macs} if layer.format else {})
     used = percent(at_peak / max(layer.cycles, 1))
     facts = {
+        "Stands for": f"{count} equal layers. Cycles, MACs and bytes are their sums." * (count > 1),
         "Operators": ", ".join(layer.ops),
         "Shapes": "; ".join(shapes),
         "Format": f"{layer.format}: {scaled(layer.macs)} MACs, at {used} of the peak"
@@ -85,7 +107,7 @@ def details(layer: Layer, chip: Chip, total: int) -> dict[str, str]:
         "Cycles": f"{layer.cycles:,}, which is {percent(layer.cycles / max(total, 1))} of all, "
         f"between {layer.start:,} and {layer.end:,}",
         "Bound by": BOUNDS[layer.bound],
-        "Why": layer.reason or "",
+        "Why": " ".join(filter(None, [layer.reason, _traffic(layer, count)])),
         "Its own bound": f"{layer.least_cycles:,} cycles at peak; it takes "
         f"{layer.cycles / max(layer.least_cycles, 1):,.1f} times that",
         "Busy": f"matrix unit {layer.matrix_cycles:,}, vector unit {layer.vector_cycles:,} cycles; "
@@ -99,6 +121,7 @@ def details(layer: Layer, chip: Chip, total: int) -> dict[str, str]:
         else "none",
         "Tiles": f"{'; '.join(tiles) or 'whole'}, on {layer.cores} of {chip.cores} cores",
         "Operands": "; ".join(operands),
-        "SRAM holds": f"{binary(layer.resident_bytes)} of activations",
+        "SRAM holds": f"{binary(layer.resident_bytes // chip.clusters)} of activations, of the "
+        f"{binary(chip.sram_bytes)} in each of {chip.clusters} clusters",
     }
     return {label: text for label, text in facts.items() if text}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from lite_mlu.reports.report import Report
+from lite_mlu.reports.units import scaled
 from mlu_sim.chip import Chip, load_chip
 from mlu_sim.errors import Error
 
@@ -31,6 +32,7 @@ _DOUBLED = (
 _HALVED = ("dram.latency", "sram.latency", "barrier_cycles")
 _NOTICEABLE = 0.005
 _WELL_FILLED = 0.25
+_RIVALS = 0.5  # of the chip's time
 _log = logging.getLogger(__name__)
 
 
@@ -87,6 +89,16 @@ def is_mostly_on_the_host(report: Report) -> bool:
 
 
 def verdict(report: Report, changes: Sequence[Change]) -> str:
+    transfers = report.to_card_seconds + report.from_card_seconds
+    if not report.cycles or transfers < _RIVALS * report.seconds:
+        return _on_the_chip(report, changes)
+    return (
+        f"{_on_the_chip(report, changes)} Moving the inputs and outputs takes another "
+        f"{scaled(transfers, 's')}, beside the chip's {scaled(report.seconds, 's')}."
+    )
+
+
+def _on_the_chip(report: Report, changes: Sequence[Change]) -> str:
     if is_mostly_on_the_host(report):
         largest = max(report.host_ops, key=lambda op: op.macs)
         return f"Bring {largest.name} to the chip before you tune the chip. {largest.reason}"

@@ -7,6 +7,7 @@ const MOST_ZOOM = 64;
 const PIXELS_PER_TICK = 90;
 let zoom = 1;
 let chosen = -1;
+let opener = null; // which gets the focus back
 
 const rowsOf = element => element.dataset.layers.split(" ").map(Number);
 const share = value => `${100 * value / cycles}%`;
@@ -28,6 +29,7 @@ function choose(row) {
   panel.querySelector("h2").textContent = layer.name;
   panel.querySelector("dl").replaceChildren(
     ...layer.facts.map(([label, text]) => element("div", element("dt", label), element("dd", text))));
+  panel.scrollTop = 0;
   const centre = (layer.start + layer.end) / 2 / cycles;
   if (Math.abs(centre - middle()) > 0.5 / zoom) zoomTo(zoom, centre);
 }
@@ -57,12 +59,17 @@ function zoomTo(wanted, centre = middle()) {
 function pick(target) {
   const rows = rowsOf(target);
   choose(rows[(rows.indexOf(chosen) + 1) % rows.length]);
+  opener = target.querySelector("button") ?? (target.matches("circle") ? target : view);
+  panel.focus({ preventScroll: true });
 }
 
 const actions = {
   in: () => zoomTo(zoom * 2),
   out: () => zoomTo(zoom / 2),
-  close: () => choose(-1),
+  close() {
+    if (panel.contains(document.activeElement)) opener?.focus({ preventScroll: true });
+    choose(-1);
+  },
   next: () => choose(Math.min(chosen + 1, layers.length - 1)),
   previous: () => choose(Math.max(chosen - 1, 0)),
   table: () => document.querySelector("tr.chosen button").focus(),
