@@ -141,6 +141,60 @@ def yolov3_tiny(net: Writer, x: Tensor) -> list[Tensor]:
     return [coarse, head(joined._replace(channels=384), 256)]
 
 
+def yolov3(net: Writer, x: Tensor) -> list[Tensor]:
+    def leaky(x: Tensor, count: int, size: int, stride: int = 1) -> Tensor:
+        return net.conv(x, count, size, stride, then="LeakyRelu")
+
+    x, stages = leaky(x, 32, 3), []
+    for blocks in (1, 2, 8, 8, 4):
+        x = leaky(x, 2 * x.channels, 3, stride=2)
+        for _ in range(blocks):
+            x = net.layer("Add", x, leaky(leaky(x, x.channels // 2, 1), x.channels, 3).name)
+        stages.append(x)
+    heads: list[Tensor] = []
+    for detail in stages[:1:-1]:
+        narrow = detail.channels // 2
+        if heads:
+            enlarged = net.layer("Resize", leaky(x, narrow, 1), "", np.float32([1, 1, 2, 2]))
+            x = net.layer("Concat", enlarged, detail.name, axis=1)._replace(channels=3 * narrow)
+        for count, size in [(narrow, 1), (2 * narrow, 3)] * 2 + [(narrow, 1)]:
+            x = leaky(x, count, size)
+        heads.append(net.conv(leaky(x, 2 * narrow, 3), 255, 1, then="Identity"))
+    return heads
+
+
+def arcface(net: Writer, x: Tensor) -> list[Tensor]:
+    """The improved ResNet-100."""
+
+    def with_slopes(x: Tensor, count: int) -> Tensor:
+        sums = net.emit(
+            "Conv", x.name, net.filters(count, x.channels, 3, 3), net.biases(count), pads=[1] * 4
+        )
+        return net.layer("PRelu", Tensor(sums, count), net.biases(count)[:, None, None])
+
+    x = with_slopes(x, 64)
+    for stage, blocks in enumerate((3, 13, 30, 3)):
+        width = 64 << stage
+        for block in range(blocks):
+            normal = net.layer("BatchNormalization", x, *(net.biases(x.channels) for _ in range(4)))
+            branch = net.conv(with_slopes(normal, width), width, 3, 1 if block else 2, "Identity")
+            trunk = x if block else net.conv(x, width, 1, 2, "Identity")
+            x = net.layer("Add", branch, trunk.name)
+    return [net.dense(net.layer("Flatten", x)._replace(channels=512 * 7 * 7), 512)]
+
+
+def squeezenet11(net: Writer, x: Tensor) -> list[Tensor]:
+    sums = net.emit("Conv", x.name, net.filters(64, 3, 3, 3), net.biases(64), strides=[2, 2])
+    x = net.layer("Relu", Tensor(sums, 64))
+    for widths in ((16, 16), (32, 32), (48, 48, 64, 64)):
+        x = net.layer("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1)
+        for width in widths:
+            squeezed = net.conv(x, width, 1)
+            small, large = (net.conv(squeezed, 4 * width, size) for size in (1, 3))
+            x = net.layer("Concat", small, large.name, axis=1)._replace(channels=8 * width)
+    return [net.layer("GlobalAveragePool", net.conv(x, 1000, 1))]
+
+
 def bert_base(net: Writer, x: Tensor) -> list[Tensor]:
     def in_heads(order: list[int]) -> str:
         split = net.emit("Reshape", net.dense(x, 768).name, [0, 0, 12, 64])
@@ -167,6 +221,9 @@ SHAPES: dict[Callable[[Writer, Tensor], list[Tensor]], tuple[int, ...]] = {
     vgg16: (3, 224, 224),
     mobilenetv2: (3, 224, 224),
     yolov3_tiny: (3, 416, 416),
+    yolov3: (3, 416, 416),
+    arcface: (3, 112, 112),
+    squeezenet11: (3, 227, 227),
     bert_base: (128, 768),
 }
 

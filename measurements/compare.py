@@ -73,7 +73,7 @@ def draw(panels: dict[str, list[Pair]]) -> None:
             points[pair.name].append((pair.measured * 1e3, pair.ours * 1e3))
         ends = np.percentile([pair.measured * 1e3 for pair in pairs], [0, 100]) * [0.6, 1.6]
         plot.fill_between(ends, 0.8 * ends, 1.2 * ends, color="0.9", label="within 20%")
-        for (name, own), marker in zip(points.items(), "os^Dv", strict=False):
+        for (name, own), marker in zip(points.items(), "os^Dv<>P", strict=False):
             plot.loglog(*np.transpose(own), marker, markersize=4, label=name)
         plot.set(title=title, xlabel="measured, ms", ylabel="predicted, ms")
         plot.legend()

@@ -76,4 +76,4 @@ def test_a_preset_says_what_its_times_stand_for(name, tmp_path):
         line in lite_mlu_command("compile", MODELS / "digits_int8.onnx", "--chip", name, *files).out
     )
     assert json.loads((tmp_path / "r.json").read_text())["chip"]["stands_for"] == line
-    assert ("real card under its vendor's" in line) == (name == "mlu370-s4")
+    assert ("real card under its vendor's" in line) == (name in ("mlu370-s4", "a100", "h100"))

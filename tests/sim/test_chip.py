@@ -63,3 +63,22 @@ def test_bad_files_are_named(tmp_path, content, message):
     (tmp_path / "bad.toml").write_bytes(content)
     with pytest.raises(Error, match=f"bad.toml.*{message}"):
         load_chip(tmp_path / "bad.toml")
+
+
+@pytest.mark.parametrize(
+    ("name", "teraflops", "gigabytes"),
+    [("a100", 312, 2039), ("h100", 989, 3350), ("h200", 989, 4800)],
+)
+def test_server_presets_have_the_published_peaks(name, teraflops, gigabytes):
+    chip = load_chip(name)
+    assert round(2 * chip.peak_macs_per_cycle["bfloat16"] * chip.clock_hz / 1e12) == teraflops
+    assert chip.dram_bytes_per_second == pytest.approx(gigabytes * 1e9)
+
+
+def test_dram_is_given_by_the_second_or_by_the_cycle():
+    chip = load_chip("mlu370", {"dram.bytes_per_second": 4e11})
+    slower = load_chip(chip, {"clock_hz": 5e8})
+    assert (chip.dram.bytes_per_cycle, slower.dram.bytes_per_cycle) == (400, 800)
+    assert slower.area_mm2 == chip.area_mm2
+    again = load_chip(slower, {"dram.bytes_per_cycle": 100})
+    assert load_chip(again, {"clock_hz": 1e9}).dram_bytes_per_second == 1e11
