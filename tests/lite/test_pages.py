@@ -177,7 +177,8 @@ def test_a_deep_model_that_does_not_fit_is_folded_and_readable(page, tmp_path, w
     const table = one("#layers"), names = all("#layers td button");
     table.parentElement.scrollLeft = 9999;
     const words = names.flatMap(own => [...own.childNodes].filter(node => node.data));
-    const lines = word => { const r = new Range(); r.selectNode(word); return r.getClientRects().length };
+    const range = new Range();
+    const lines = word => (range.selectNode(word), range.getClientRects().length);
     const norm = names.findIndex(own => own.innerText.includes("input_layernorm"));
     return {
       names: names.map(own => own.innerText),

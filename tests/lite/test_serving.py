@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lite_mlu
+from lite_mlu.language.serving.costs import Decoding, StepCosts
 from lite_mlu.language.serving.requests import read_requests, requests_at
 from support.commands import lite_mlu_command
 
@@ -173,6 +174,26 @@ def test_every_request_is_served_in_any_setting(folder, seed):
         assert own.generated == request["output_tokens"]
     assert served.cache_peak_bytes <= served.server.room.capacity
     assert served.log.moments[-1].cache_bytes == 0
+
+
+def test_interpolation_between_contexts_is_within_two_percent(model):
+    lines, exact = StepCosts(model), StepCosts(model, exact=True)
+    for past in np.random.default_rng(0).integers(1, 4000, 20).tolist():
+        step = Decoding(batch=8, past=past)
+        assert lines.of(step) == pytest.approx(exact.of(step), rel=0.02)
+
+
+def test_a_run_is_close_to_one_without_interpolation(model):
+    sizes = np.random.default_rng(0).integers((20, 5), (1500, 30), (10, 2)).tolist()
+    requests = [equal(1, *own)[0] | {"arrival_s": 0.001 * n} for n, own in enumerate(sizes)]
+
+    def figures(exact):
+        own = lite_mlu.serve(model, requests, max_batch=6, max_step_tokens=1024, exact=exact)
+        return own.ttft_seconds.mean, own.tokens_per_second, own.tpot_seconds.mean
+
+    (first, *paces), (exact_first, *exact_paces) = figures(False), figures(True)
+    assert paces == pytest.approx(exact_paces, rel=0.02)
+    assert first == pytest.approx(exact_first, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,20 @@
 """Says why an operator of a finished graph was not fused with those that read its result."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from mlu_bridges import graph as ops
 
 
-def why_apart(op: ops.Operator, graph: ops.Graph) -> str:
-    """It follows the conditions of the rules in `fusion` and `epilogues`."""
-    producers = {own.out: own for own in graph.operators}
-    names = graph.users()[op.out]
-    readers = [producers[name] for name in names if name]
-    if None in names:
+def why_apart(op: ops.Operator, graph: ops.Graph, names: Mapping[str, str]) -> str:
+    """It follows the conditions of the rules in `fusion`. Layers get their `names`, if any."""
+    users = graph.users()[op.out]
+    readers = [
+        replace(reader, layer=names.get(reader.layer, reader.layer))
+        for reader in graph.operators
+        if reader.out in users
+    ]
+    if None in users:
         return "Its result is an output of the subgraph."
     if len(readers) > 1:
         layers = ", ".join(sorted({reader.layer for reader in readers}))

@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lite_mlu.cli.progress import clear, note, printable
-from lite_mlu.reports.units import decibels, scaled
+from lite_mlu.reports.units import decibels, scaled, typed
 from mlu_sim.chip import PRESETS, Chip, load_chip
 from mlu_sim.dtypes import is_float
 from mlu_sim.files import read_text, write_text
@@ -38,7 +38,6 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "cycles": ("Cycles", "{:,}".format),
     "over_least": ("Over least", "{:.2f}".format),
     "seconds_per_item": ("Per item", partial(scaled, unit="s")),
-    "seconds": ("Time", partial(scaled, unit="s")),
     "tokens_per_second": ("Tokens a second", "{:,.1f}".format),
     "tokens_per_second_per_card": ("For each card", "{:,.1f}".format),
     "area_mm2": ("Area, mm²", "{:,.1f}".format),
@@ -46,7 +45,7 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "host_ops": ("Host ops", str),
 }
 _LAYERS_SHOWN = 12
-_WIDTH_OF_A_FILE = 160
+_WIDTH_OF_A_FILE = 220
 
 
 def say(text: str = "") -> None:
@@ -294,20 +293,25 @@ def show_widening(widening: Widening) -> None:
     note("".join(f"  {name}={precision}\n" for name, precision in widening.widened.items()))
 
 
-def show_sweep(sweep: Sweep, keys: Sequence[str] = ()) -> None:
-    """The figures with these `keys` get a column too."""
+def show_sweep(sweep: Sweep, more: Mapping[str, Callable[[Any], str]] = {}) -> None:
+    """With a column for each of `more` figures, which says how it is shown."""
     built = [row.figures for row in sweep.rows if row.figures]
     in_tokens = any("tokens_per_second" in own for own in built)
     has_cards = in_tokens and any(own["cards"] > 1 for own in built)
     pace = ["tokens_per_second" if in_tokens else "seconds_per_item"]
     pace += ["tokens_per_second_per_card"] * has_cards
     usual = ["cycles", "over_least", *pace, "area_mm2", "utilization", "host_ops"]
-    columns = {key: _FIGURES.get(key, (key, scaled)) for key in [*usual, *keys]}
+    columns = {key: _FIGURES.get(key) or (key, more[key]) for key in [*usual, *more]}
 
     def cells(row: Row, standing: str) -> list[object]:
         f = row.figures
         numbers = ("" if f.get(k) is None else shown(f[k]) for k, (_, shown) in columns.items())
-        return [*row.settings.values(), *numbers, f.get("bound", ""), standing or "*" * row.pareto]
+        return [
+            *map(typed, row.settings.values()),
+            *numbers,
+            f.get("bound", ""),
+            standing or "*" * row.pareto,
+        ]
 
     for sentence in filter(None, [sweep.caveat, *sweep.notes]):
         say(f"{sentence}\n")
@@ -320,5 +324,8 @@ def show_sweep(sweep: Sweep, keys: Sequence[str] = ()) -> None:
 
 def show_search(found: Search) -> None:
     """Its front, or else the designs that it tried."""
-    show_sweep(replace(found, rows=found.front or found.rows), sorted(found.goal.keys))
+    from lite_mlu.sweeping.goals import shown
+
+    more = {key: partial(shown, key) for key in sorted(found.goal.keys)}
+    show_sweep(replace(found, rows=found.front or found.rows), more)
     say(found.verdict)

@@ -7,7 +7,6 @@ from typing import Any
 
 from lite_mlu.language.generation.estimate import planned_step
 from lite_mlu.model import Model
-from lite_mlu.planning.build import Build
 from lite_mlu.reports.layers import Layer
 from lite_mlu.reports.report import REPORT_VERSION, Report
 from mlu_bridges import graph as ops
@@ -78,7 +77,7 @@ def explain(
     return Explanation(
         row,
         array_fill=at_peak / busy if busy else None,
-        fusion=_fusion(build, launches[0].layer),
+        fusion=_fusion(build.graph, launches[0], layer),
         grouping=_grouping(row, launches, report),
         kernels=[_account(own, tiler) for own in launches if not own.kernel.exchanges],
     )
@@ -96,10 +95,15 @@ def _row(report: Report, name: str) -> Layer:
     return rows[name]
 
 
-def _fusion(build: Build, layer: str) -> str:
-    own = [op for op in build.graph.operators if op.layer == layer]
-    computing = [op for op in own if not isinstance(op, ops.Alias)] or own
-    return why_apart(computing[-1], build.graph) if own else "It only copies."
+def _fusion(graph: ops.Graph, launch: Launch, layer: str) -> str:
+    operators = [op for op in graph.operators if op.layer == launch.layer]
+    if not operators:
+        return "It only copies."
+    last = ([op for op in operators if not isinstance(op, ops.Alias)] or operators)[-1]
+    # A block's body has the names of its first turn.
+    by_turn = (item for block in graph.blocks for item in block.layer_names.items())
+    turn = launch.by_turn.index(layer) if launch.by_turn else 0
+    return why_apart(last, graph, {name: own[turn] for name, own in by_turn if turn < len(own)})
 
 
 def _grouping(row: Layer, launches: Sequence[Launch], report: Report) -> str:

@@ -12,7 +12,7 @@ from lite_mlu.pages.folding import fold
 from lite_mlu.pages.wording import Origin, batch_of, details, what_was_run
 from lite_mlu.reports.advice import BOUNDS, Change, bound_shares, verdict
 from lite_mlu.reports.report import Report
-from lite_mlu.reports.units import decibels, percent, scaled
+from lite_mlu.reports.units import decibels, percent, scaled, typed
 
 if TYPE_CHECKING:
     import jinja2
@@ -38,6 +38,7 @@ def _templates() -> "jinja2.Environment":
         "percent": percent,
         "shown": format,
         "decibels": decibels,
+        "typed": typed,
         "parts": _NAME_PARTS.findall,
     }
     return environment

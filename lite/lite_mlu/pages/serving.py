@@ -20,15 +20,16 @@ def _latency_plot(
     spreads = [(own.tokens_per_second, spread) for own in curve if (spread := spread_of(own))]
     if not spreads:
         return None
-    lines = [
-        Line([(pace, spread.p50) for pace, spread in spreads], "median"),
-        Line([(pace, spread.p99) for pace, spread in spreads], "99 in 100"),
-    ]
+    by_style = {
+        "matrix": [(pace, spread.p50) for pace, spread in spreads],
+        "dram": [(pace, spread.p99) for pace, spread in spreads],
+    }
     marks = [
-        Mark(pace, time, "matrix", f"{pace:,.1f} tokens a second: {scaled(time, 's')}")
-        for line in lines
-        for pace, time in line.points
+        Mark(pace, time, style, f"{pace:,.1f} tokens a second: {scaled(time, 's')}")
+        for style, points in by_style.items()
+        for pace, time in points
     ]
+    lines = [Line(points, "") for points in by_style.values()]
     x = Scale("tokens a second", 0, 1.05 * max(mark.x for mark in marks), logarithmic=False)
     return Plot(x, Scale.around(title, (mark.y for mark in marks), "s"), marks, lines)
 

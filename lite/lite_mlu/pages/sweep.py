@@ -8,6 +8,7 @@ from lite_mlu.pages.charts import Line, Mark, Plot, Scale
 from lite_mlu.pages.rendering import render, title_of
 from lite_mlu.pages.wording import Origin, what_was_run
 from lite_mlu.reports.units import scaled
+from lite_mlu.sweeping.goals import UNITS
 from lite_mlu.sweeping.points import STEP_KEYS, Row
 from lite_mlu.sweeping.runner import Sweep
 from lite_mlu.sweeping.search import Search
@@ -37,7 +38,9 @@ def _axes(sweep: Sweep) -> tuple[_Figure, _Figure]:
     if not isinstance(sweep, Search):
         return _AREA, _TIME
     named = {own.key: own for own in _NAMED}
-    up, *others = (named.get(key, _Figure(key, key, "")) for key in sweep.goal.objectives)
+    up, *others = (
+        named.get(key, _Figure(key, key, UNITS.get(key, ""))) for key in sweep.goal.objectives
+    )
     return next(own for own in (*others, _AREA, _TIME) if own != up), up
 
 
@@ -51,7 +54,6 @@ def _front(rows: Sequence[Row], x: _Figure, y: _Figure) -> Iterator[tuple[float,
 def _plot(rows: Sequence[Row], x: _Figure, y: _Figure, has_front: bool) -> Plot:
     marks = []
     for row in sorted(rows, key=lambda row: row.pareto):
-        settings = ", ".join(f"{name} = {own}" for name, own in row.settings.items())
         figures = ", ".join(
             f"{own.title} {scaled(row.figures[own.key], own.unit)}" for own in (y, x)
         )
@@ -59,7 +61,7 @@ def _plot(rows: Sequence[Row], x: _Figure, y: _Figure, has_front: bool) -> Plot:
             (row.figures[x.key], row.figures[y.key]),
             "matrix" if row.pareto else "latency",
         )
-        marks.append(Mark(*place, style, f"{settings}: {figures}", 4 + row.pareto))
+        marks.append(Mark(*place, style, f"{row.label}: {figures}", 4 + row.pareto))
     return Plot(
         Scale.around(x.title, (mark.x for mark in marks), x.unit),
         Scale.around(y.title, (mark.y for mark in marks), y.unit),

@@ -29,3 +29,8 @@ def percent(share: float) -> str:
     return (
         f"{share:.0%}" if abs(share) >= 0.1 or not share else f"{float(f'{100 * share:.2g}'):.10g}%"
     )
+
+
+def typed(setting: object) -> str:
+    """As a user would write it: a large float keeps its exponent."""
+    return f"{setting:.9g}" if isinstance(setting, float) else str(setting)

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from lite_mlu.reports.units import scaled
 from lite_mlu.sweeping.points import Figures, hardware_figures
 from mlu_sim.chip import Chip
 from mlu_sim.errors import Error, suggestion
@@ -17,6 +18,13 @@ COSTS = (
     *("cycles", "energy_joules", "joules_per_item", "watts", "dram_bytes", "interconnect_bytes"),
     *("area_mm2", "cards", "mac_cells", "on_chip_bytes", "dram_bytes_per_second"),
 )
+UNITS = {
+    **dict.fromkeys(TIMES, "s"),
+    **dict.fromkeys(("energy_joules", "joules_per_item"), "J"),
+    **dict.fromkeys(("dram_bytes", "interconnect_bytes", "on_chip_bytes"), "B"),
+    "dram_bytes_per_second": "B/s",
+    "watts": "W",
+}
 _MOST_OBJECTIVES = 2
 
 
@@ -60,6 +68,10 @@ class Goal:
             for key, limit in self.limits.items()
         }
         return {key: share for key, share in shares.items() if share > 0}
+
+
+def shown(key: str, value: float) -> str:
+    return scaled(value, UNITS[key]) if key in UNITS else f"{round(value, 2):,}"
 
 
 def _as_cost(key: str, value: float | None) -> float:

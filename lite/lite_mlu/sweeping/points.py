@@ -23,6 +23,7 @@ from lite_mlu.model import Model
 from lite_mlu.network.options import PARALLELISM, Options
 from lite_mlu.reading import read_archive
 from lite_mlu.reports.advice import bound_shares
+from lite_mlu.reports.units import typed
 from mlu_sim.chip import KEYS, Chip, load_chip
 from mlu_sim.errors import Error, suggestion
 
@@ -43,6 +44,10 @@ class Row:
     figures: dict[str, Any] = field(default_factory=dict)
     error: str = ""
     pareto: bool = False
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{key} = {typed(value)}" for key, value in self.settings.items())
 
 
 @dataclass(frozen=True)

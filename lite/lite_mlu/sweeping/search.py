@@ -14,7 +14,7 @@ from lite_mlu.language.generation.estimate import positive
 from lite_mlu.model import Model
 from lite_mlu.network.options import Options
 from lite_mlu.sweeping.estimator import Estimator, with_shapes
-from lite_mlu.sweeping.goals import PACES, Goal, best_case
+from lite_mlu.sweeping.goals import PACES, Goal, best_case, shown
 from lite_mlu.sweeping.points import (
     MOST_POINTS,
     STEP_KEYS,
@@ -83,10 +83,9 @@ class Search(Sweep):
         tried += f", and {self.ruled_out:,} ruled out by their area or their bound."
         if not self.best:
             return f"{tried} None keeps to the limits."
-        settings = ", ".join(f"{key} = {value}" for key, value in self.best.settings.items())
         objective = self.goal.objectives[0]
-        reached = f"{objective} = {self.best.figures[objective]:.4g}"
-        return f"{tried} The best has {reached}, with {settings}."
+        reached = f"{objective} = {shown(objective, self.best.figures[objective])}"
+        return f"{tried} The best has {reached}, with {self.best.label}."
 
     def to_dict(self) -> dict[str, Any]:
         counts = {"designs": self.designs, "ruled_out": self.ruled_out}

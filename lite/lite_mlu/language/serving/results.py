@@ -128,7 +128,7 @@ class Serving(ShownAsPage):
 
     def at_rate(self, rate: float) -> "Serving":
         """The same requests, closer or further apart. Those that came at once come at random."""
-        _log.info("Serving %.3g requests a second", rate)
+        _log.info("Serving the requests at another rate")
         requests = [own.request for own in self.log.requests]
         times = np.array([request.arrival_s for request in requests])
         span = np.ptp(times)
