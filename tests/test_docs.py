@@ -17,8 +17,10 @@ from lite_mlu.cli.commands import app
 from lite_mlu.cli.flags import CompileFlags
 from lite_mlu.language.registry import families
 from lite_mlu.support import operators_page
+from mlu_bridges.passes import pipeline_for
+from mlu_bridges.techniques import Techniques
 from mlu_sim import isa
-from mlu_sim.chip import KEYS
+from mlu_sim.chip import KEYS, load_chip
 from mlu_sim.formats import FORMATS, Use, formats_for
 from mlu_sim.formula import PRIMITIVES
 from support.commands import lite_mlu_command
@@ -126,3 +128,28 @@ def test_the_table_of_formats_is_current():
         uses = " | ".join("yes" if use in own.uses else "no" for use in Use)
         energy = f"{own.mac_picojoules:g}" if own.mac_picojoules else "none"
         assert f"| `{own.name}` | {own.bits:g} | {uses} | {energy} |" in text_of("formats.md")
+
+
+def section_of(link):
+    path, _, anchor = link.partition("#")
+    sections = re.split(r"^(?=#+ )", (ROOT / path).read_text(), flags=re.MULTILINE)
+    titles = (own.partition("\n")[0].lstrip("# ") for own in sections)
+    anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+    return sections[anchors.index(anchor)]
+
+
+def test_the_headline_figures_are_those_of_their_pages():
+    def figures(text):
+        return set(re.findall(r"(?<![\w.-])\d+(?:\.\d+)?%|(?<![\w.-])\d+\.\d+", text))
+
+    points = section_of("README.md#figures").split("\n- ")[1:]
+    assert len(points) >= 4
+    for point in points:
+        (link,) = re.findall(r"\]\((.*?)\)", point)
+        assert set() < figures(point) <= figures(section_of(link))
+
+
+def test_the_passes_are_listed_in_their_order():
+    names = [own.name for own in pipeline_for(load_chip("mlu370"), Techniques())]
+    listed = text_of("exploring.md").partition("in order:")[2].partition(".\n")[0]
+    assert re.findall(r"`(.*?)`", listed) == names
