@@ -214,6 +214,18 @@ def test_a_file_as_people_save_it_gives_the_same_requests(text, tmp_path):
     assert sizes == [(0, 1200, 7), (1.5, 30, 8)]
 
 
+@pytest.mark.parametrize(("cell", "count"), [('"2,000"', 2000), ("2 000", 2000), ("2.000", 2)])
+def test_round_thousands_are_told_from_decimals(cell, count, tmp_path):
+    (tmp_path / "a.csv").write_text(f"arrival_s,input_tokens,output_tokens\n0.5,{cell},1\n")
+    assert read_requests(tmp_path / "a.csv")[0].input_tokens == count
+
+
+def test_arrivals_under_another_name_are_not_passed_over(tmp_path):
+    (tmp_path / "a.csv").write_text("time,input_tokens,output_tokens\n4,2,3\n")
+    with pytest.raises(lite_mlu.Error, match="no column arrival_s, but has time"):
+        read_requests(tmp_path / "a.csv")
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

@@ -83,7 +83,7 @@ class Sheet:
             mark = grouped["mark"]
             if grouped["fraction"] or text.count(mark) > 1:
                 text = text.replace(mark, "")
-            elif self._decimal_marks != {mark}:
+            elif self.decimal_marks != {mark}:
                 raise Error(
                     f"In {heading} = {text}, the {_MARKS[mark]} may part thousands. "
                     "Write it without, or with another number of decimals."
@@ -97,7 +97,7 @@ class Sheet:
         return value
 
     @cached_property
-    def _decimal_marks(self) -> set[str]:
+    def decimal_marks(self) -> set[str]:
         """Those that cannot part thousands, or else the one that goes with the delimiter."""
         cells = (text for row in self.rows for text in row.cells.values())
         certain = (text for text in cells if not _IN_THOUSANDS.fullmatch(text))

@@ -94,12 +94,18 @@ def _of_a_dict(place: str, fields: Mapping[str, Any]) -> Request:
 
 def _from_file(path: Path) -> list[Request]:
     sheet = Sheet(path, [("arrival_s", *_SIZES), _SIZES], _AZURE)
+    if "arrival_s" not in sheet.headings and (others := set(sheet.headings) - set(_KEYS)):
+        raise Error(
+            f"{path} has no column arrival_s, but has {', '.join(sorted(others))}. Rename the one "
+            "with the arrivals, or remove them all to have the requests come at once."
+        )
     dates: list[datetime] = []
 
     def tokens(row: Row, heading: str) -> int:
-        """They are whole, so a mark before three digits can only part thousands."""
+        """They are whole, so a mark before three digits parts thousands, except in 2.000."""
         text = row.cells[heading]
-        if _IN_THOUSANDS.fullmatch(text) and not text.endswith("000"):
+        has_decimals = text.endswith("000") and text[-4:-3] in sheet.decimal_marks
+        if _IN_THOUSANDS.fullmatch(text) and not has_decimals:
             return int(re.sub(r"\D", "", text))
         return sheet.count(row, heading)
 
