@@ -60,6 +60,14 @@ def test_fused_attention_takes_a_pin():
     assert_close(only(result.outputs), onnxruntime_outputs(net.model(), net.feeds)[0])
 
 
+def test_a_pin_on_every_layer_leaves_a_mixture_of_experts_its_values():
+    def logits(**options):
+        model = lite_mlu.load(DECODER.with_name("mixtral"), precision="float32", **options)
+        return lite_mlu.generate(model, [[1, 2, 3, 4, 5, 6, 7]], 2, keep_logits=True).logits
+
+    assert_close(logits(tilings={"*": {"rows": 3}}), logits())
+
+
 @pytest.mark.parametrize(("pattern", "count"), [("fc*", 12), ("fc7", 1)])
 def test_a_pin_reaches_all_turns_of_a_block_or_one(pattern, count, tmp_path):
     model = lite_mlu.load(mlp((64,) * 13).model(), tilings={pattern: {"columns": 7}})

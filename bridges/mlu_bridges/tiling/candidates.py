@@ -83,7 +83,8 @@ def pinned_extents(axes: Sequence[ir.Axis], size: int) -> Shape:
     """The inner axes are taken whole, for as long as a tile of that size has room."""
     extents: list[int] = []
     for axis in reversed(axes):
-        extents.append(min(max(size // math.prod(extents), 1), axis.size))
+        most = 1 if axis.listed or axis.in_parts else axis.size
+        extents.append(min(max(size // math.prod(extents), 1), most))
     return tuple(reversed(extents))
 
 

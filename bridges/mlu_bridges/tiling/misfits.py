@@ -35,4 +35,4 @@ def why_not_pinned(kernel: ir.Kernel, chip: Chip) -> str:
     for stage in kernel.stages:
         if isinstance(stage, ir.Product) and stage.most_terms and terms > stage.most_terms:
             return f"A sum of over {stage.most_terms:,} terms could overflow."
-    return "No tile of that size lies within one expert or one part of the sum, and also fits."
+    return "They do not fit with any choice of the other sizes."
