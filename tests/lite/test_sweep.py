@@ -8,7 +8,7 @@ import distributed
 import pytest
 
 import lite_mlu
-from lite_mlu.sweeping import estimator, workers
+from lite_mlu.sweeping import estimator, runner, workers
 from lite_mlu.sweeping.points import Row, with_pareto_front
 from support.commands import lite_mlu_command as command
 from support.graphs import MODELS, mlp
@@ -25,7 +25,7 @@ def rows():
 @contextlib.contextmanager
 def after_points(count, action):
     """Do something when the sweep reports that many finished points."""
-    logger, handler = logging.getLogger(estimator.__name__), logging.Handler()
+    logger, handler = logging.getLogger(runner.__name__), logging.Handler()
     handler.emit = lambda record: action() if record.args[0] == count else None
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
