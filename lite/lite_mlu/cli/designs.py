@@ -24,7 +24,7 @@ from mlu_sim.files import write_text
 
 
 def sweep_designs(job: Job, flags: DesignFlags) -> None:
-    result = sweep(job.model, _space(flags), _shapes(job), **_how(job, flags))
+    result = sweep(job.model, _space(flags), _shapes(job), **_how(job, flags, "sweep"))
     _write(result, job, flags)
     tables.show_sweep(result)
 
@@ -42,7 +42,7 @@ def search_designs(jobs: Sequence[Job], flags: DesignFlags, goal: GoalFlags) -> 
         limits=limits,
         trials=goal.trials,
         seed=goal.seed,
-        **_how(jobs[0], flags),
+        **_how(jobs[0], flags, "search"),
     )
     _write(found, jobs[0], flags)
     tables.show_search(found)
@@ -62,14 +62,14 @@ def _shapes(job: Job) -> dict[str, Shape] | None:
     return job.shapes if job.data.files or job.data.given_shapes else None
 
 
-def _how(job: Job, flags: DesignFlags) -> dict[str, Any]:
+def _how(job: Job, flags: DesignFlags, command: str) -> dict[str, Any]:
     csv = flags.csv
-    journal = csv.with_name(f"{csv.name}.journal") if csv else _cached_journal(job.path)
+    journal = csv.with_name(f"{csv.name}.journal") if csv else _cached_journal(job.path, command)
     return {"journal": journal, "csv_file": csv, "jobs": flags.jobs, "scheduler": flags.scheduler}
 
 
-def _cached_journal(model: Path) -> Path | None:
-    name = hashlib.sha256(bytes(model.resolve())).hexdigest()[:24]
+def _cached_journal(model: Path, command: str) -> Path | None:
+    name = hashlib.sha256(bytes(model.resolve() / command)).hexdigest()[:24]
     with contextlib.suppress(OSError):  # without a cache, it only cannot resume
         cache_folder().mkdir(parents=True, exist_ok=True)
     return cache_folder() / f"{name}.journal" if os.access(cache_folder(), os.W_OK) else None
