@@ -83,7 +83,7 @@ class Split:
         """One in which each card holds at least what it does in either."""
         picks: dict[int, Array] = {}
         for axis in self.picks.keys() & other.picks.keys():
-            both = _distinct(np.c_[self.picks[axis], other.picks[axis]], self.shape[axis])
+            both = _distinct(np.c_[self.picks[axis], other.picks[axis]])
             picks |= {} if both is None else {axis: both}
         return Split(self.shape, picks)
 
@@ -94,8 +94,8 @@ class Split:
             if self.picks.keys().isdisjoint(old):
                 continue
             flat, sizes = self.flat(old), [shape[axis] for axis in new]
-            for axis, size, places in zip(new, sizes, np.unravel_index(flat, sizes), strict=True):
-                own = _distinct(places, size)
+            for axis, places in zip(new, np.unravel_index(flat, sizes), strict=True):
+                own = _distinct(places)
                 if own is None:
                     return None
                 picks[axis] = own
@@ -134,9 +134,9 @@ class Split:
         return constant.each(self, dealt) if constant.turns else dealt(constant)
 
 
-def _distinct(places: Array, size: int) -> Array | None:
+def _distinct(places: Array) -> Array | None:
     """Those of each card in order, unless the cards have different numbers of them."""
-    is_held = np.zeros((len(places), size), bool)
-    np.put_along_axis(is_held, places, True, 1)
-    counts = is_held.sum(1)
-    return is_held.nonzero()[1].reshape(len(places), -1) if (counts == counts[0]).all() else None
+    ordered = np.sort(places, axis=1)
+    is_new = np.diff(ordered, prepend=-1) > 0
+    counts = is_new.sum(1)
+    return ordered[is_new].reshape(len(places), -1) if (counts == counts[0]).all() else None
