@@ -55,8 +55,7 @@ class Outline:
         return found
 
     def _names_by_turn(self, layer: str | None) -> tuple[str, ...]:
-        names = (block.layer_names.get(layer or "") for block in self._graph.blocks)
-        return next(filter(None, names), ())
+        return self._graph.layers_by_turn.get(layer or "", ())
 
     def _outline(self, operators: Sequence[Operator], launches: Sequence[Launch]) -> LayerOutline:
         kernel = max(launches, key=_work).kernel

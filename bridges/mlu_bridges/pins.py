@@ -35,7 +35,7 @@ class Pins:
 
     def check_used(self, launches: Sequence[Launch]) -> None:
         for pattern, pin in self.by_pattern.items():
-            named = [(name, own) for own in launches for name in own.by_turn or [own.layer]]
+            named = [(name, own) for own in launches for name in own.layers]
             found = [launch for name, launch in named if matches(name, pattern)]
             if not found:
                 advice = suggestion(pattern, [name for name, _ in named])

@@ -66,6 +66,11 @@ class Graph:
                     found[operator.out] = found[name]
         return found
 
+    @cached_property
+    def layers_by_turn(self) -> dict[str, tuple[str, ...]]:
+        """For each layer in the body of a block, its name in each turn."""
+        return {name: own for block in self.blocks for name, own in block.layer_names.items()}
+
     def labels_by_turn(self, label: str) -> tuple[str, ...]:
         """What an input or an output is called in each turn of its block, or just its label."""
         return next((own.labels[label] for own in self.blocks if label in own.labels), (label,))

@@ -52,6 +52,11 @@ class Launch:
     overlaps: bool = False  # whether it has no barriers, and so runs beside the exchange before it
 
     @property
+    def layers(self) -> tuple[str, ...]:
+        """The rows of the report that it counts for."""
+        return self.by_turn or (self.layer,)
+
+    @property
     def owners(self) -> list[str]:
         return list(dict.fromkeys(address.memory for address in self.addresses.values()))
 

@@ -57,7 +57,7 @@ def _printed(build: Build, flags: EmitFlags, arguments: Mapping[str, int]) -> st
 
 def _chooser(graph: Graph, patterns: Sequence[str]) -> Callable[[str], bool]:
     """The body of a block stands for the layers of all its turns."""
-    by_turn = {name: own for block in graph.blocks for name, own in block.layer_names.items()}
+    by_turn = graph.layers_by_turn
     return lambda layer: any(
         matches(n, own) for n in by_turn.get(layer, [layer]) for own in patterns
     )

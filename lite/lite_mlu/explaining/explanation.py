@@ -69,10 +69,10 @@ def explain(
     build, launches = next(
         (build, found)
         for build in plan.builds
-        if (found := [own for own in build.untiled if layer in (own.by_turn or [own.layer])])
+        if (found := [own for own in build.untiled if layer in own.layers])
     )
     tiler = build.compiler.tiler_for(build.source)
-    at_peak = report.chip.cycles_at_peak({row.format: row.macs} if row.format else {})
+    at_peak = row.cycles_at_peak(report.chip)
     busy = row.matrix_cycles * row.cores / report.chip.cores
     return Explanation(
         row,
@@ -101,8 +101,8 @@ def _fusion(graph: ops.Graph, launch: Launch, layer: str) -> str:
         return "It only copies."
     last = ([op for op in operators if not isinstance(op, ops.Alias)] or operators)[-1]
     # A block's body has the names of its first turn.
-    by_turn = (item for block in graph.blocks for item in block.layer_names.items())
-    turn = launch.by_turn.index(layer) if launch.by_turn else 0
+    by_turn = graph.layers_by_turn.items()
+    turn = launch.layers.index(layer)
     return why_apart(last, graph, {name: own[turn] for name, own in by_turn if turn < len(own)})
 
 

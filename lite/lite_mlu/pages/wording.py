@@ -95,7 +95,7 @@ def details(layer: Layer, chip: Chip, total: int, count: int = 1) -> dict[str, s
         if own
     )
     operands = (f"{own.dtype} {own.role} {_PLACES[own.memory]}" for own in layer.operands)
-    at_peak = chip.cycles_at_peak({layer.format: layer.macs} if layer.format else {})
+    at_peak = layer.cycles_at_peak(chip)
     used = percent(at_peak / max(layer.cycles, 1))
     facts = {
         "Stands for": f"{count} equal layers. Cycles, MACs and bytes are their sums." * (count > 1),

@@ -51,6 +51,9 @@ class Layer:
     operands: list[PlacedOperand]
     resident_bytes: int
 
+    def cycles_at_peak(self, chip: Chip) -> float:
+        return chip.cycles_at_peak({self.format: self.macs} if self.format else {})
+
     def to_dict(self) -> dict[str, Any]:
         """As `dataclasses.asdict` gives it, which is too slow for a deep model."""
         return vars(self) | {
