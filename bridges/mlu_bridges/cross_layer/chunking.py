@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from mlu_bridges.cross_layer.chunks import Chunked
 from mlu_bridges.cross_layer.groups import Group, groups_of, singly
-from mlu_bridges.cross_layer.staging import Room, staged
+from mlu_bridges.cross_layer.residents import Residents
+from mlu_bridges.cross_layer.staging import staged
 from mlu_bridges.graph import Node
 from mlu_bridges.kernel.launch import Alone, Launch
-from mlu_bridges.memory.allocation import Life, Need, Scratch, allocate, gsram_capacity
+from mlu_bridges.memory.allocation import Life, Scratch
 from mlu_bridges.techniques import Techniques
 from mlu_bridges.tiling.search import Tiler
 from mlu_sim.isa.notation import Name
-from mlu_sim.isa.operands import GSRAM
 
 
 def in_chunks(
@@ -49,26 +49,19 @@ def _grouped(
     """The panels that are staged are added to `nodes`."""
     chip = tiler.chip
     scratch = Scratch(launches, nodes, declared)
-    lives = scratch.lives()
-    addresses = allocate(lives, chip).addresses
-    resident = {owner for owner, address in addresses.items() if address.memory == GSRAM}
-    rooms = [Room(gsram_capacity(chip), 0)] * len(launches)
-    for life in (life for life in lives if life.owner in resident):
-        for turn in life.taken:
-            free, evictable = rooms[turn]
-            rooms[turn] = Room(free - life.size, evictable + life.size * (life.need is Need.SLIGHT))
+    residents = Residents(scratch.lives(), chip)
     placed: list[Launch] = []
     groups = []
     found = (
-        groups_of(launches, scratch, resident, chip)
+        groups_of(launches, scratch, residents.owners, chip)
         if techniques.groups
         else singly(launches, Alone.LEFT_OUT)
     )
     for group in found:
         members, cuts = [launches[turn] for turn in group.turns], group.cuts
         if techniques.staging and not cuts and members[0].is_fixed:
-            room = rooms[group.turns.start]
-            members, cuts = staged(members[0], resident, room, nodes, tiler) or (members, cuts)
+            staging = staged(members[0], group.turns.start, residents, nodes, tiler)
+            members, cuts = staging or (members, cuts)
         groups.append(Group(range(len(placed), len(placed) + len(members)), cuts, group.why_alone))
         placed += members
     return placed, groups

@@ -6,9 +6,9 @@ bytes do. A panel of rows that is first copied into gsram is read from DRAM once
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from mlu_bridges.cross_layer.groups import Cut
+from mlu_bridges.cross_layer.residents import Residents
 from mlu_bridges.cross_layer.shared_axes import SharedAxis, cuttable_axes
 from mlu_bridges.graph import Node, row_major
 from mlu_bridges.kernel import ir
@@ -25,18 +25,11 @@ _CLOSE = 1.1
 _LEAST_GAIN = 8  # times what the copy adds, if every core had fetched the rows for itself
 
 
-class Room(NamedTuple):
-    """In gsram, in bytes."""
-
-    free: int
-    evictable: int  # of tensors that would only lose a trip to DRAM
-
-
 def staged(
-    launch: Launch, resident: set[str], room: Room, nodes: dict[Name, Node], tiler: Tiler
+    launch: Launch, turn: int, residents: Residents, nodes: dict[Name, Node], tiler: Tiler
 ) -> tuple[list[Launch], Sequence[Cut]] | None:
     """A copy and the product, and how to cut them. The copy's result is added to `nodes`."""
-    kernel, chip = launch.kernel, tiler.chip
+    kernel, chip, resident = launch.kernel, tiler.chip, residents.owners
     stage, *others = kernel.stages
     if others or not isinstance(stage, ir.MatMul) or launch.addresses[stage.x].memory in resident:
         return None
@@ -49,7 +42,7 @@ def staged(
     overhead = chip.dram.latency + 2 * chip.barrier_cycles
     if copy_cycles * (chip.cores - 1) <= _LEAST_GAIN * overhead:
         return None
-    size = kernel.axis[rows].size
+    size, room = kernel.axis[rows].size, residents.room_at(turn)
     most_rows = sum(room) * size // x_bytes
     if not most_rows:
         return None
@@ -61,8 +54,7 @@ def staged(
             return product + overhead
 
         whole, rest = divmod(size, tile)
-        evicts = x_bytes * tile > room.free * size
-        trips = 2 * evicts * room.evictable / chip.dram.streamed_per_cycle
+        trips = 2 * room.evicted_by(x_bytes * tile // size) / chip.dram.streamed_per_cycle
         return float(whole * chunk(tile) + (chunk(rest) if rest else 0) + copy_cycles + trips)
 
     whole = _variant(kernel, rows, size, on_chip)
@@ -78,6 +70,7 @@ def staged(
     tile = min(close, key=lambda tile: cycles(tile, tiler.timed_cycles))
     if cycles(tile, tiler.timed_cycles) >= tiler.timed_cycles(whole):
         return None
+    residents.make_room(turn, x_bytes * tile // size)
     panel = Node("tensor", Name(f"panel{len(nodes)}"), x.dtype, x.shape, row_major(len(x.shape)))
     nodes[panel.name] = panel
     launches = _through(panel, x, launch)
