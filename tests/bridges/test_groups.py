@@ -5,7 +5,7 @@ import pytest
 
 import lite_mlu
 from mlu_sim.isa.program import Repeat
-from support.graphs import Net, assert_close, floats, only, onnxruntime_outputs, program_of
+from support.graphs import MODELS, Net, assert_close, floats, only, onnxruntime_outputs, program_of
 
 SLOW_DRAM = {
     "clusters": 1,
@@ -91,3 +91,9 @@ def test_a_large_product_reads_its_rows_from_dram_once():
     assert_close(only(staged.outputs), net.feeds["x"] @ net.feeds["x1"])
     assert staged.report.cycles < 0.8 * plain.report.cycles
     assert staged.report.macs == plain.report.macs
+
+
+def test_a_panel_takes_the_room_of_a_result_that_would_fill_gsram():
+    model = lite_mlu.load(MODELS / "llama-8b", "h100")
+    tight, roomy = (lite_mlu.estimate_step(model, n, n).cycles / n for n in (1348, 1408))
+    assert tight < 1.02 * roomy
