@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import lite_mlu
-from lite_mlu.language.serving.costs import Decoding, StepCosts
+from lite_mlu.language.serving.costs import Chunk, Decoding, StepCosts
 from lite_mlu.language.serving.requests import read_requests, requests_at
+from lite_mlu.language.serving.stretches import straight_stretch
 from support.commands import lite_mlu_command
 
 CONFIG = {
@@ -183,6 +184,34 @@ def test_interpolation_between_contexts_is_within_two_percent(model):
         assert lines.of(step) == pytest.approx(exact.of(step), rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("step", "lowest", "highest"),
+    [
+        (lambda batch, past: (Decoding(batch, past=past),), (2, 256), (100, 1000)),
+        (lambda new, _: (Decoding(), [Chunk(0, new)]), (20, 0), (1500, 1)),
+        (lambda new, past: (Decoding(), [Chunk(past, new)]), (20, 2048), (300, 3500)),
+    ],
+    ids=["batches", "prompts", "chunks"],
+)
+def test_interpolation_between_sizes_is_within_two_percent_on_average(model, step, lowest, highest):
+    lines, exact = StepCosts(model), StepCosts(model, exact=True)
+    sizes = np.random.default_rng(0).integers(lowest, highest, (10, 2)).tolist()
+    steps = [step(*own) for own in sizes]
+    errors = [abs(lines.of(*own)[0] / exact.of(*own)[0] - 1) for own in steps]
+    # The compiler does a few sizes better or worse than both neighbours, which no line can follow.
+    assert np.mean(errors) <= 0.02
+    assert max(errors) <= 0.06
+
+
+def test_a_stretch_is_halved_until_it_has_no_jump():
+    def cost(size):
+        return np.array([100 + size * (1.3 if size > 1200 else 1), 0])
+
+    for size in (1030, 1150, 1250, 1400, 2000):
+        stretch = straight_stretch(size, lambda own, size: [own.on_a_line(size, cost)])
+        assert stretch.on_a_line(size, cost) == pytest.approx(cost(size), rel=0.02)
+
+
 def test_a_run_is_close_to_one_without_interpolation(model):
     sizes = np.random.default_rng(0).integers((20, 5), (1500, 30), (10, 2)).tolist()
     requests = [equal(1, *own)[0] | {"arrival_s": 0.001 * n} for n, own in enumerate(sizes)]
@@ -193,7 +222,7 @@ def test_a_run_is_close_to_one_without_interpolation(model):
 
     (first, *paces), (exact_first, *exact_paces) = figures(False), figures(True)
     assert paces == pytest.approx(exact_paces, rel=0.02)
-    assert first == pytest.approx(exact_first, rel=0.05)
+    assert first == pytest.approx(exact_first, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -4,17 +4,17 @@ Attention is done for each request, and all else once for all the tokens. So a m
 rest of a prompt with as many tokens, and the attention of each of its parts.
 """
 
-import bisect
 import functools
 import logging
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from lite_mlu.language.generation.estimate import planned_step
-from lite_mlu.language.serving.requests import MOST_TOKENS
+from lite_mlu.language.serving.stretches import Stretch, straight_stretch
 from lite_mlu.model import Model
 from lite_mlu.planning.plan import Plan
 from lite_mlu.reports.report import Report
@@ -23,10 +23,8 @@ from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.timing.energy import switching_joules
 
-_POWERS = [1 << n for n in range(MOST_TOKENS.bit_length() + 1)]
-_BENDS = [96, 192, 384, 768]  # about where the array takes over from DRAM as the bound
 _SMALLEST_CAPACITY = 256
-_PASTS = [0, *_POWERS[10::2], 4 * MOST_TOKENS]
+_STRETCHES_KEPT = 1 << 14
 
 _log = logging.getLogger(__name__)
 
@@ -59,6 +57,14 @@ class Timed(NamedTuple):
     attention: Array
     report: Report
 
+    @property
+    def whole(self) -> Array:
+        return np.asarray(self.rest + self.attention)
+
+
+Part: TypeAlias = Callable[[Timed], Array]
+_WHOLE, _ATTENTION = map(operator.attrgetter, ("whole", "attention"))
+
 
 class StepCosts:
     def __init__(
@@ -66,51 +72,66 @@ class StepCosts:
     ) -> None:
         """Steps of the `usual_tokens` are compiled themselves, and with `exact` all are."""
         self.model = model
-        self._batches = None if exact else sorted({*_POWERS, *_BENDS})
-        self._tokens = self._batches and sorted({*self._batches, *usual_tokens})
-        self._pasts = None if exact else _PASTS
+        self._usual_tokens, self._is_exact = usual_tokens, exact
         self.timed = functools.cache(self._timed)
+        self._of_tokens = functools.lru_cache(_STRETCHES_KEPT)(self._stretch_of_tokens)
+        self._of_batch = functools.cache(self._stretch_of_batch)
         self.notes: dict[str, None] = {}
 
     def largest(self, tokens: int) -> Prompt:
-        """The compiled step that has room for so many."""
-        count = _neighbours(self._tokens, tokens)[1] if self._tokens else tokens
+        """A compiled step that has room for so many."""
+        is_compiled = self._is_exact or tokens in self._usual_tokens
+        count = tokens if is_compiled else 1 << (tokens - 1).bit_length()
         return Prompt(self.model, self.timed(1, count, 0).report, count)
 
     def of(self, decoding: Decoding, chunks: Sequence[Chunk] = ()) -> Array:
         if not chunks:
-            return self._decoding(decoding, lambda own: own.rest + own.attention)
-        tokens = decoding.batch * decoding.new + sum(chunk.new for chunk in chunks)
-        cost = _between(self._tokens, tokens, lambda count: self.timed(1, count, 0).rest)
+            return self._decoding(decoding, _WHOLE)
+        together = Chunk(0, decoding.batch * decoding.new + sum(own.new for own in chunks))
+        cost = self._rest(self._of_tokens(together), together.new)
         if decoding.batch:
-            cost = cost + self._decoding(decoding, lambda own: own.attention)
-        return np.asarray(sum(map(self._attention, chunks), cost))
+            cost = cost + self._decoding(decoding, _ATTENTION)
+        attention = (self._attention(self._of_tokens(chunk), chunk) for chunk in chunks)
+        return np.asarray(sum(attention, cost))
 
-    def _decoding(self, decoding: Decoding, part: Callable[[Timed], Array]) -> Array:
-        """One program serves both ends of a stretch of contexts, so it is compiled only once."""
+    def _rest(self, stretch: Stretch, tokens: int) -> Array:
+        return stretch.on_a_line(tokens, lambda count: self.timed(1, count, 0).rest)
+
+    def _attention(self, stretch: Stretch, chunk: Chunk) -> Array:
+        past, new = chunk
+        return stretch.on_a_power(new, lambda end: self._after(past, 1, end, _ATTENTION))
+
+    def _decoding(self, decoding: Decoding, part: Part) -> Array:
         batch, new, past = decoding
+        stretch = self._of_batch(batch, new, self._pasts_around(past, new))
+        return stretch.on_a_line(batch, lambda end: self._after(past, end, new, part))
+
+    def _after(self, past: float, batch: int, new: int, part: Part) -> Array:
+        pasts = self._pasts_around(past, new)
+        return pasts.on_a_line(max(past, pasts.low), lambda end: part(self.timed(batch, new, end)))
+
+    def _pasts_around(self, past: float, new: int) -> Stretch:
+        """One program serves them all, so it is compiled once and timed at both ends."""
+        if self._is_exact or not past:
+            return Stretch(round(past), round(past))
         capacity = max(1 << (math.ceil(past) + new - 1).bit_length(), _SMALLEST_CAPACITY)
         first = 1 if capacity == _SMALLEST_CAPACITY else max(capacity // 2 + 1 - new, 1)
-        ends = self._pasts and [first, capacity - new]
+        return Stretch(first, capacity - new)
 
-        def at(size: int) -> Array:
-            within = max(past, first) if ends else round(past)
-            return _between(ends, within, lambda own: part(self.timed(size, new, own)))
+    def _stretch_of_tokens(self, chunk: Chunk) -> Stretch:
+        def costs(stretch: Stretch, new: int) -> list[Array]:
+            return [self._rest(stretch, new) + self._attention(stretch, Chunk(chunk.past, new))]
 
-        return _between(self._batches, batch, at)
+        if self._is_exact or chunk.new in self._usual_tokens:
+            return Stretch(chunk.new, chunk.new)
+        return straight_stretch(chunk.new, costs)
 
-    def _attention(self, chunk: Chunk) -> Array:
-        """It grows as some power of the new tokens, and evenly with the past."""
+    def _stretch_of_batch(self, batch: int, new: int, pasts: Stretch) -> Stretch:
+        def costs(stretch: Stretch, size: int) -> list[Array]:
+            ends = (functools.partial(self._after, past, new=new, part=_WHOLE) for past in pasts)
+            return [stretch.on_a_line(size, end) for end in ends]
 
-        def after(past: int) -> Array:
-            if self._tokens is None or chunk.new in self._tokens:
-                return self.timed(1, chunk.new, past).attention
-            low, high = _neighbours(self._tokens, chunk.new)
-            share = math.log(chunk.new / low, high / low)
-            ends = (self.timed(1, count, past).attention for count in (low, high))
-            return np.asarray(next(ends) ** (1 - share) * next(ends) ** share)
-
-        return _between(self._pasts, chunk.past, after)
+        return Stretch(batch, batch) if self._is_exact else straight_stretch(batch, costs)
 
     def _timed(self, batch: int, new: int, past: int) -> Timed:
         _log.info("Compiling a step of %d times %d tokens", batch, new)
@@ -140,17 +161,3 @@ def _attending_layers(plan: Plan) -> set[str]:
 
     graphs = (build.graph for build in plan.builds)
     return {op.layer for graph in graphs for op in graph.operators if attends(op, graph)}
-
-
-def _neighbours(points: Sequence[int], x: float) -> tuple[int, int]:
-    position = bisect.bisect_left(points, x)
-    return points[position - (points[position] > x)], points[position]
-
-
-def _between(points: Sequence[int] | None, x: float, value_at: Callable[[int], Array]) -> Array:
-    """On the line between the nearest points. Without any, it is the value itself."""
-    low, high = _neighbours(points, x) if points else (int(x), int(x))
-    if low == high:
-        return value_at(low)
-    share = (x - low) / (high - low)
-    return np.asarray(value_at(low) * (1 - share) + value_at(high) * share)
