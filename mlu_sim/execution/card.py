@@ -12,6 +12,7 @@ from mlu_sim.dtypes import UINT8, Array
 from mlu_sim.execution.host_kernel import phases_of
 from mlu_sim.execution.moves import Moves
 from mlu_sim.execution.room import Annex, Room
+from mlu_sim.execution.scratch import read_unwritten
 from mlu_sim.execution.stacks import filters_by_turn, in_turn
 from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.execution.tables.phases import Phase
@@ -50,6 +51,7 @@ class Card:
         self._verified = verified
         self._memories = Memories(self._verified)
         self._shaping = sorted(frozenset().union(*verified.shaped_by))
+        self._read_unwritten = read_unwritten(verified)
         self._phases: dict[tuple[Trace, int | None], list[Phase]] = {}
         self._latest: _Route | None = None
         self._spare_rooms: list[Room] = []
@@ -107,7 +109,7 @@ class Card:
             if room is None or room.sizes != self._memories.sizes:
                 room = Room(self._memories, self.program.memory_sizes)
             else:
-                room.clear()
+                room.clear(self._read_unwritten)
         memories = {**arrays, **room.scratch}
         for leg in route.legs:
             if isinstance(leg, Itinerary):

@@ -1,7 +1,7 @@
 """The host's memory that one run borrows: scratch, and for each thread the cluster it plays."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from mlu_sim.execution.native.loop_nest import Fault
 from mlu_sim.execution.tables.calls import FLAGS, LOCAL, STAGE, WORKSPACE
 from mlu_sim.execution.tables.memories import Memories, aligned_zeros
 from mlu_sim.isa.operands import SCRATCH_MEMORIES
+from mlu_sim.trace import Region
 
 
 class Room:
@@ -28,10 +29,10 @@ class Room:
         self._shared[STAGE] = self._allocate(memories.stage_bytes).ctypes.data
         self._tables: list[Array] = []
 
-    def clear(self) -> None:
+    def clear(self, regions: Iterable[Region]) -> None:
         """Nothing passes from one run to the next."""
-        for array in self.scratch.values():
-            array.fill(0)
+        for region in regions:
+            self.scratch[region.memory][region.start : region.end] = 0
 
     @property
     def bytes(self) -> int:
