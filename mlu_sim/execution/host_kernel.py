@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from mlu_sim.execution.joined_reductions import joined_reduction
 from mlu_sim.execution.lowering import lower
+from mlu_sim.execution.products.as_reductions import as_reductions
 from mlu_sim.execution.products.joining import joined_phases
 from mlu_sim.execution.tables.calls import tabulate
 from mlu_sim.execution.tables.forwarding import Forwarding, forward
@@ -19,12 +21,14 @@ _ENOUGH_SHARES = 4
 
 
 def phases_of(trace: Trace, memories: Memories) -> list[Phase]:
-    if joined := joined_phases(trace, memories):
+    layer, sites = trace.kernel.layer, as_reductions(trace.work)
+    if joined := joined_phases(sites, layer, memories):
         return joined
-    forwarding = forward(trace)
-    sites = [site for site in trace.work if site not in forwarding.skipped]
-    placed = list(_step_by_step(trace, sites, forwarding, memories))
-    return [Phase(trace.kernel.layer, placed, sum(map(_elements, sites)))]
+    forwarding = forward(sites)
+    sites = [site for site in sites if site not in forwarding.skipped]
+    placed = joined_reduction(sites, forwarding, memories)
+    placed = placed or list(_step_by_step(trace, sites, forwarding, memories))
+    return [Phase(layer, placed, sum(map(_elements, sites)))]
 
 
 def _step_by_step(

@@ -1,16 +1,24 @@
 """Each instruction as calls of native routines."""
 
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
 from mlu_sim import isa
 from mlu_sim.execution.products.packing import Factor
 from mlu_sim.execution.products.sums import sum_calls
 from mlu_sim.execution.products.unpacking import Unpacker
-from mlu_sim.execution.tables.calls import NativeCall, Strided, is_one, loop_call
+from mlu_sim.execution.reductions import Operands, reduce_calls
+from mlu_sim.execution.tables.calls import NativeCall, Strided
 from mlu_sim.execution.tables.forwarding import Forwarding, Standin
 from mlu_sim.execution.tables.memories import Memories, Workspace
-from mlu_sim.execution.tables.padding import padded_copy
+from mlu_sim.execution.tables.nests import NO_ENDING, Ending, loop_call
+from mlu_sim.execution.tables.padding import padded_copy, padding_of
 from mlu_sim.formula import IDENTITY, Formula, Term, apply
+from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import WRAM, Tile
-from mlu_sim.trace import Site
+from mlu_sim.trace import Scope, Site
 
 
 def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[NativeCall]:
@@ -38,52 +46,58 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Native
         case isa.Move(_, source_tile):
             return [loop_call(out, [read(source_tile)], IDENTITY)]
         case isa.Map(tile, tiles):
-            widens = tile.memory == WRAM
-            return [loop_call(out, list(map(read, tiles)), work.formula, streams=widens)]
-        case isa.Reduce(_, tiles, kind, formula):
-            direct = work.partial is None and work.epilogue == IDENTITY
-            sums = out if direct else workspace.take(work.sum_type, out.shape)
-            calls: list[NativeCall] = []
-            terms = list(map(read, tiles))
-            if len(terms) == 2:
-                calls, terms[1] = _as_filter(terms[1], out, workspace)
-            calls.append(loop_call(sums, terms, formula, kind))
-            if direct:
-                return calls
-        case _:
-            unpacker = Unpacker(read, workspace)
-            x, w = unpacker.factors(work, factor(work.x, work.x_zero), factor(work.w, work.w_zero))
-            kind = "add"
-            in_place = work.partial is None or (
-                work.partial == work.out
-                and site not in forwarding.results
-                and (site, work.partial) not in forwarding.sources
-            )
-            reads = (scope.hull(tile) for tile in isa.tiles_read(work) if tile is not work.partial)
-            is_apart = not any(map(scope.hull(work.out).overlaps, reads))
-            room = out if in_place and is_apart and work.epilogue == IDENTITY else None
-            calls, sums = sum_calls(work, out.shape, x, w, memories, workspace, room)
-            if unpacker.calls:  # each core unpacks other values to the same place
-                calls = [*unpacker.calls, *(call._replace(prepares=False) for call in calls)]
-            if sums is out:
-                return calls
-
-    def finish(total: Term, *rest: Term) -> Term:
-        if work.partial:
-            return work.epilogue(apply(kind, rest[0], total), *rest[1:])
-        return work.epilogue(total, *rest)
-
-    inputs = [sums, *map(read, filter(None, [work.partial, *work.extras]))]
-    return [*calls, loop_call(out, inputs, Formula.of(finish, len(inputs)))]
+            inputs = list(map(read, tiles))
+            ahead = _to_the_next_tiles(inputs) if tile.memory == WRAM else {}
+            return [loop_call(out, inputs, work.formula, ahead=ahead)]
+    ending = _ending(work, read)
+    is_apart = _is_apart(work, scope)
+    if isinstance(work, isa.Reduce):
+        padding = padding_of(forwarding.source(site, work.inputs[0]), scope)
+        operands = Operands(out, list(map(read, work.inputs)), ending, padding)
+        if is_apart:
+            return reduce_calls(work, operands, memories, workspace)
+        sums = workspace.take(work.sum_type, out.shape)
+        calls = reduce_calls(
+            work, operands._replace(out=sums, ending=NO_ENDING), memories, workspace
+        )
+    else:
+        unpacker = Unpacker(read, workspace)
+        x, w = unpacker.factors(work, factor(work.x, work.x_zero), factor(work.w, work.w_zero))
+        in_place = work.partial is None or (
+            work.partial == work.out
+            and site not in forwarding.results
+            and (site, work.partial) not in forwarding.sources
+        )
+        room = out if in_place and is_apart and work.epilogue == IDENTITY else None
+        calls, sums = sum_calls(work, out.shape, x, w, memories, workspace, room)
+        if unpacker.calls:  # each core unpacks other values to the same place
+            calls = [*unpacker.calls, *(call._replace(prepares=False) for call in calls)]
+        if sums is out:
+            return calls
+    return [*calls, loop_call(out, [sums, *ending.extras], ending.epilogue)]
 
 
-def _as_filter(w: Strided, out: Strided, workspace: Workspace) -> tuple[list[NativeCall], Strided]:
-    """What many results share is first laid along their last axis, to be read in whole vectors."""
-    kept = [axis for axis, extent in enumerate(out.shape) if not is_one(extent)]
-    is_shared = any(is_one(w.shape[axis]) for axis in kept[:-1])
-    if not is_shared or w.step(kept[-1]) in (0, w.dtype.itemsize):
-        return [], w
-    order = [*(axis for axis in range(len(w.shape)) if axis != kept[-1]), kept[-1]]
-    room = workspace.take(w.dtype, tuple(w.shape[axis] for axis in order))
-    packed = room.arranged([order.index(axis) for axis in range(len(order))])
-    return [loop_call(packed, [w], IDENTITY)], packed
+def _to_the_next_tiles(inputs: Sequence[Strided]) -> dict[int, Ints]:
+    """Narrow weights come from main memory, so those of the next instance are fetched early."""
+    moving = ((number, own.offset) for number, own in enumerate(inputs) if np.ndim(own.offset))
+    return {number: np.diff(offsets, append=offsets[-1]) for number, offsets in moving}
+
+
+def _ending(work: isa.Reduce | isa.Product, read: Callable[[Tile], Strided]) -> Ending:
+    """Any partial sums are its first extra."""
+    if work.partial is None:
+        return Ending(work.epilogue, list(map(read, work.extras)))
+    kind = work.kind if isinstance(work, isa.Reduce) else "add"
+
+    def finish(total: Term, partial: Term, *extras: Term) -> Term:
+        return work.epilogue(apply(kind, partial, total), *extras)
+
+    extras = list(map(read, [work.partial, *work.extras]))
+    return Ending(Formula.of(finish, 1 + len(extras)), extras)
+
+
+def _is_apart(work: isa.Reduce | isa.MatMul | isa.Conv, scope: Scope) -> bool:
+    """Whether its result may be written while it still sums."""
+    ending = [own for own in (work.partial, *work.extras) if own == work.out]
+    reads = Counter(isa.tiles_read(work)) - Counter(ending)
+    return not any(scope.hull(work.out).overlaps(scope.hull(tile)) for tile in reads)

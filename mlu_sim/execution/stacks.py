@@ -4,13 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mlu_sim import isa
+from mlu_sim.execution.products.as_reductions import as_reductions
 from mlu_sim.isa.program import Loop, Program, Stack, Statement
 from mlu_sim.trace import Trace
 
 
 def filters_by_turn(trace: Trace, program: Program) -> dict[str, Stack]:
-    """The stacks of constants that a kernel with a product reads. Others move with the turn."""
-    if not (program.stacks and any(isinstance(site.work, isa.Product) for site in trace.work)):
+    """The stacks of constants that a kernel reads, if it packs any. Others move with the turn."""
+    sites = as_reductions(trace.work) if program.stacks else []
+    if not any(isinstance(site.work, isa.Product) for site in sites):
         return {}
     read = {box.view.memory for site in trace.work if (box := isa.box_of(site.work))}
     stacks = (stack for stack in program.stacks if stack.memory in read)

@@ -83,6 +83,10 @@ class Accumulating:
     epilogue: Formula = field(default=IDENTITY, kw_only=True)
     extras: tuple[Tile, ...] = field(default=(), kw_only=True)
 
+    @property
+    def sum_type(self) -> DType:
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Reduce(Accumulating):

@@ -264,5 +264,5 @@ def test_the_host_reads_a_convolutions_filter_where_it_lies_and_writes_its_resul
     net = Net()
     net.Conv(net.input(floats(1, 4, 6, 6)), floats(8, 4, 3, 3))
     (trace,) = verify(program_of(net)).traces
-    skipped = forward(trace).skipped
+    skipped = forward(trace.work).skipped
     assert [type(site.work) for site in trace.work if site not in skipped] == [isa.Conv]

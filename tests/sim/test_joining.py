@@ -18,7 +18,7 @@ def whole(*shape):
 
 
 def is_joined(verified):
-    return any(joined_phases(trace, Memories(verified)) for trace in verified.traces)
+    return any(joined_phases(trace.work, "", Memories(verified)) for trace in verified.traces)
 
 
 def convolution(x, w, zero=77, **attributes):

@@ -1,21 +1,21 @@
 """The routine behind copies, maps and reductions: loops around one formula on vectors.
 
 Its row of arguments holds the extents of the outer loops, of the reduced loops and of the vector
-axis; then for each operand, the result first, a pointer and a stride for each of those axes; then
-the literals; a pointer to the fault flags; for a gather the count and the stride; and for each
-streamed operand how far on its next tile lies.
+axis; those of each operand, the result first; of each coordinate; of each lookahead; the literals;
+a pointer to the fault flags; and for a gather the count and the stride.
 """
 
 import contextlib
 import enum
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import TypeAlias
 
 from llvmlite import ir
 
 from mlu_sim.dtypes import BOOL, FLOAT32, DType, value_range
-from mlu_sim.execution.native.arithmetic import REGISTERS, Arithmetic, stored_element
+from mlu_sim.execution.native.arithmetic import REGISTERS, Arithmetic
 from mlu_sim.execution.native.code import (
     FLOAT,
     I1,
@@ -23,20 +23,28 @@ from mlu_sim.execution.native.code import (
     I32,
     I64,
     LANES,
-    VOID,
     Routine,
     Value,
-    is_vector,
     mangled,
     sequence,
     splat,
     vector,
 )
+from mlu_sim.execution.native.nest_operands import (
+    EVERY_LANE,
+    VECTOR_AXIS,
+    Coordinate,
+    LaneAccess,
+    Lookahead,
+    Operand,
+)
 from mlu_sim.formula import Formula
 from mlu_sim.isa import Reduction
 
-_ALIGNMENT = I32(1)
-_EVERY_LANE = splat(I1, 1)
+# A pointer for each operand, each coordinate's position, and each lookahead's pointer.
+_Place: TypeAlias = tuple[Value, ...]
+# The places whose results are computed side by side, and so share what they load.
+_Block: TypeAlias = list[_Place]
 
 
 class Fault(enum.IntEnum):
@@ -46,22 +54,21 @@ class Fault(enum.IntEnum):
     BAD_INDEX = 1
 
 
-class LaneAccess(NamedTuple):
-    dtype: DType
-    along_vector: Literal["dense", "same", "strided"]
-
-
 @dataclass(frozen=True)
 class LoopNest:
-    formula: Formula  # of the inputs, then the literals
-    operands: tuple[LaneAccess, ...]
-    literals: tuple[DType, ...]
-    outer_loops: int
+    formula: Formula  # of the inputs, then its literals
+    operands: tuple[LaneAccess, ...]  # the result, the inputs and the extras
+    literals: tuple[DType, ...]  # the formula's, then the epilogue's, then any fill
+    outer_loops: tuple[int, ...]  # how many iterations of each make a block
+    vectors: int = 1  # in a block
     reduction: Reduction | None = None
     reduced_loops: tuple[int | None, ...] = ()  # a known extent is unrolled
     across_lanes: bool = False  # whether the vector axis is reduced too
+    epilogue: Formula | None = None  # of the result, the extras, then its literals
+    extras: int = 0
+    coordinates: int = 0  # of the first input, which is the fill where one of them is outside
     gathers: bool = False  # whether the second input holds indices for the first
-    streamed: tuple[int, ...] = ()  # the operands whose next tile is fetched while one is read
+    streamed: tuple[int, ...] = ()  # the operands that have a lookahead
 
     def define(self, module: ir.Module, name: str) -> None:
         _Writer(self, Routine(module, name)).write()
@@ -71,36 +78,60 @@ class _Writer:
     def __init__(self, nest: LoopNest, code: Routine) -> None:
         self.nest = nest
         self.code = code
-        self.math = Arithmetic(code, self._note_overflow, fused=nest.reduction is not None)
-        rank = nest.outer_loops + len(nest.reduced_loops) + 1
+        self.math = Arithmetic(code, self._note_overflow)
+        self.summing = Arithmetic(code, self._note_overflow, fused=nest.reduction is not None)
+        rank = len(nest.outer_loops) + len(nest.reduced_loops) + 1
         self.extents = code.take(rank)
-        self.pointers: list[Value] = []
-        self.strides: list[list[Value]] = []
-        for _ in nest.operands:
-            self.pointers.append(code.take_pointer())
-            self.strides.append(code.take(rank))
+        self.operands = [Operand(access, rank, code, self.math) for access in nest.operands]
+        self.coordinates = [Coordinate(rank, code) for _ in range(nest.coordinates)]
+        self.lookaheads = [Lookahead(rank, code) for _ in nest.streamed]
+        self.inputs = range(1, len(nest.operands) - nest.extras)
         self.literals = [self._literal(register) for register in nest.literals]
         self.flags = code.take_pointer()
         self.index_count, self.index_stride = code.take(2) if nest.gathers else (I64(0), I64(0))
-        self.onward = dict(zip(nest.streamed, code.take(len(nest.streamed)), strict=True))
         self.faults = {fault: code.variable(splat(I1, 0)) for fault in Fault}
-        self.mask = _EVERY_LANE
+        self.mask = EVERY_LANE
+        self.may_be_outside = False
+        if nest.coordinates:
+            self.fill = code.variable(self.math.narrow(self.literals.pop(), nest.operands[1].dtype))
 
     def write(self) -> None:
         code = self.code
         with contextlib.ExitStack() as loops:
-            pointers = self.pointers
-            for axis in range(self.nest.outer_loops):
-                pointers = loops.enter_context(self._loop(axis, pointers))
-            if self.nest.across_lanes:
-                self._reduce_across(pointers)
+            block = [tuple(own.start for own in self._movers)]
+            for axis, abreast in enumerate(self.nest.outer_loops):
+                block = loops.enter_context(self._loop(axis, block, abreast))
+            if self.coordinates:
+                self._with_or_without_padding(block)
             else:
-                self._each_vector(pointers, lambda at: self._store(self._result(at), at[0]))
+                self._each_result(block)
         for fault, slot in self.faults.items():
             lanes = code.read(vector(I1), slot)
             with code.if_then(code.call_llvm(I1, f"vector.reduce.or.{mangled(lanes.type)}", lanes)):
                 code.write(I8(1), code.offset(self.flags, I64(fault.value)))
         code.finish()
+
+    def _with_or_without_padding(self, block: _Block) -> None:
+        """Most windows lie inside, which their first and last places show."""
+        code, ends = self.code, block
+        for axis in range(len(self.nest.outer_loops), len(self.extents) - 1):
+            ends = self._moved(ends, axis, code.sub(self.extents[axis], 1))
+        corners = (self._is_inside(place) for place in (*block, *ends))
+        with code.if_else(functools.reduce(code.and_, corners)) as branches:
+            for branch, may_be_outside in zip(branches, (False, True), strict=True):
+                with branch:
+                    self.may_be_outside = may_be_outside
+                    self._each_result(block)
+
+    def _is_inside(self, place: _Place) -> Value:
+        positions = zip(self.coordinates, place[len(self.operands) :], strict=False)
+        return functools.reduce(self.code.and_, (own.is_inside(at) for own, at in positions))
+
+    def _each_result(self, block: _Block) -> None:
+        if self.nest.across_lanes:
+            self._compute(block)
+        else:
+            self._each_vector(block, self._compute, self.nest.vectors)
 
     def _literal(self, register: DType) -> Value:
         code = self.code
@@ -119,137 +150,141 @@ class _Writer:
     def _note_overflow(self, lanes: Value) -> None:
         self._note(Fault.FLOAT16_OVERFLOW, lanes)
 
-    def _moved(self, pointers: Sequence[Value], axis: int, index: Value) -> list[Value]:
-        code = self.code
-        moved = []
-        for pointer, strides, operand in zip(
-            pointers, self.strides, self.nest.operands, strict=True
-        ):
-            known = {"dense": I64(operand.dtype.itemsize), "same": I64(0)} if axis < 0 else {}
-            stride = known.get(operand.along_vector, strides[axis])
-            moved.append(code.offset(pointer, code.mul(index, stride)))
-        return moved
+    @property
+    def _movers(self) -> list[Operand | Coordinate | Lookahead]:
+        return [*self.operands, *self.coordinates, *self.lookaheads]
+
+    def _moved(self, block: _Block, axis: int, *indices: Value) -> _Block:
+        @functools.cache
+        def moved(mover: Operand | Coordinate | Lookahead, start: Value, index: Value) -> Value:
+            return mover.moved(start, axis, index)
+
+        return [
+            tuple(moved(*own, index) for own in zip(self._movers, place, strict=True))
+            for place in block
+            for index in indices
+        ]
 
     @contextlib.contextmanager
-    def _loop(self, axis: int, pointers: Sequence[Value]) -> Iterator[list[Value]]:
-        with self.code.loop(self.extents[axis]) as index:
-            yield self._moved(pointers, axis, index)
+    def _loop(self, axis: int, block: _Block, abreast: int = 1) -> Iterator[_Block]:
+        """A block that reaches past the end computes the last result more than once."""
+        code, extent = self.code, self.extents[axis]
+        with code.loop(extent, abreast) as first:
+            others = (code.add(first, step) for step in range(1, abreast))
+            others = (code.intrinsic("smin", index, code.sub(extent, 1)) for index in others)
+            yield self._moved(block, axis, first, *others)
 
-    def _each_vector(self, pointers: list[Value], body: Callable[[list[Value]], None]) -> None:
-        code = self.code
-        length = self.extents[-1]
-        whole, rest = code.and_(length, -LANES), code.and_(length, LANES - 1)
-        with code.loop(whole, LANES) as index:
-            body(self._moved(pointers, -1, index))
-        with code.if_then(code.compare(rest, "!=", 0)):
-            limit = code.broadcast(code.trunc(rest, I32))
-            self.mask = code.compare(sequence(I32, range(LANES)), "<", limit)
-            body(self._moved(pointers, -1, whole))
-        self.mask = _EVERY_LANE
+    def _each_vector(self, block: _Block, body: Callable[[_Block], None], most: int = 1) -> None:
+        code, length = self.code, self.extents[VECTOR_AXIS]
+        done = I64(0)
+        for vectors in dict.fromkeys((most, 1)):
+            left = code.sub(length, done)
+            whole = code.sub(left, code.srem(left, vectors * LANES))
+            with code.loop(whole, vectors * LANES) as passed:
+                first = code.add(done, passed)
+                indices = (code.add(first, number * LANES) for number in range(vectors))
+                body(self._moved(block, VECTOR_AXIS, *indices))
+            done = code.add(done, whole)
+        with code.if_then(code.compare(done, "<", length)):
+            rest = code.broadcast(code.trunc(code.sub(length, done), I32))
+            self.mask = code.compare(sequence(I32, range(LANES)), "<", rest)
+            body(self._moved(block, VECTOR_AXIS, done))
+        self.mask = EVERY_LANE
 
-    def _each_reduced(
-        self, pointers: list[Value], body: Callable[[list[Value]], None], depth: int = 0
-    ) -> None:
-        axis = self.nest.outer_loops + depth
+    def _each_reduced(self, block: _Block, body: Callable[[_Block], None], depth: int = 0) -> None:
+        axis = len(self.nest.outer_loops) + depth
         loops = self.nest.reduced_loops
-        if depth == len(loops):
-            body(pointers)
-        elif extent := loops[depth]:
+        if depth < len(loops) and (extent := loops[depth]):
             for index in range(extent):
-                self._each_reduced(self._moved(pointers, axis, I64(index)), body, depth + 1)
-        else:
-            with self._loop(axis, pointers) as moved:
+                self._each_reduced(self._moved(block, axis, I64(index)), body, depth + 1)
+        elif depth < len(loops):
+            with self._loop(axis, block) as moved:
                 self._each_reduced(moved, body, depth + 1)
+        elif self.nest.across_lanes:
+            self._each_vector(block, body)
+        else:
+            body(block)
 
-    def _result(self, pointers: list[Value]) -> Value:
-        if not self.nest.reduction:
-            return self._element(pointers)
-        total = self.code.variable(self._neutral)
-        self._each_reduced(pointers, lambda at: self._accumulate(total, at))
-        return self.code.read(self._neutral.type, total)
+    def _compute(self, block: _Block) -> None:
+        """All of a block is read before any is written, since a place may be in it twice."""
+        results = self._totals(block) if self.nest.reduction else self._elements(block)
+        results = [self._finished(*own) for own in zip(results, block, strict=True)]
+        for result, place in zip(results, block, strict=True):
+            self.operands[0].store(result, place[0], self.mask)
 
-    def _reduce_across(self, pointers: list[Value]) -> None:
-        assert self.nest.reduction
-        code = self.code
-        total = self.code.variable(self._neutral)
-        self._each_reduced(
-            pointers, lambda row: self._each_vector(row, lambda at: self._accumulate(total, at))
-        )
-        lanes = code.read(self._neutral.type, total)
-        for distance in (8, 4, 2, 1):
-            swapped = code.shuffle(lanes, [lane ^ distance for lane in range(LANES)])
-            lanes = self.math.apply(self.nest.reduction, lanes, swapped)
-        self._store(lanes, pointers[0])
+    def _finished(self, result: Value, place: _Place) -> Value:
+        if self.nest.epilogue is None:
+            return result
+        numbers = range(self.inputs.stop, len(self.operands))
+        extras = [self.operands[number].load(place[number], self.mask) for number in numbers]
+        literals = self.literals[self._literal_count :]
+        return self.math.evaluate(self.nest.epilogue, [result, *extras, *literals])
+
+    @property
+    def _literal_count(self) -> int:
+        """Of the formula. A gather's takes only one of the two inputs."""
+        return self.nest.formula.arity - len(self.inputs) + self.nest.gathers
+
+    def _totals(self, block: _Block) -> list[Value]:
+        code, neutral, kind = self.code, self._neutral, self.nest.reduction
+        assert kind
+        slots = [code.variable(neutral) for _ in block]
+
+        def accumulate(terms: _Block) -> None:
+            for slot, element in zip(slots, self._elements(terms), strict=True):
+                if self.nest.across_lanes:
+                    element = code.select(self.mask, element, neutral)
+                code.write(self.summing.apply(kind, code.read(neutral.type, slot), element), slot)
+
+        self._each_reduced(block, accumulate)
+        totals = [code.read(neutral.type, slot) for slot in slots]
+        for distance in (8, 4, 2, 1) if self.nest.across_lanes else ():
+            swapped = [lane ^ distance for lane in range(LANES)]
+            totals = [self.math.apply(kind, own, code.shuffle(own, swapped)) for own in totals]
+        return totals
 
     @property
     def _neutral(self) -> Value:
-        inputs = [operand.dtype for operand in self.nest.operands[1:]]
-        register = self.nest.formula.result_register([*inputs, *self.nest.literals])
+        inputs = [self.nest.operands[number].dtype for number in self.inputs]
+        literals = self.nest.literals[: self._literal_count]
+        register = self.nest.formula.result_register([*inputs, *literals])
         assert register != BOOL and self.nest.reduction
         low, high = value_range(register)
         neutral = {"add": 0, "mul": 1, "min": high, "max": low}[self.nest.reduction]
         return splat(REGISTERS[register], neutral)
 
-    def _accumulate(self, total: Value, pointers: list[Value]) -> None:
-        assert self.nest.reduction
-        code = self.code
-        element = self._element(pointers)
-        if self.nest.across_lanes:
-            element = code.select(self.mask, element, self._neutral)
-        so_far = code.read(element.type, total)
-        code.write(self.math.apply(self.nest.reduction, so_far, element), total)
+    def _elements(self, block: _Block) -> list[Value]:
+        for position, number in enumerate(self.nest.streamed, -len(self.lookaheads)):
+            for pointer in {place[number]: place[position] for place in reversed(block)}.values():
+                self.code.prefetch(pointer)
+        load = functools.cache(lambda number, at: self.operands[number].load(at, self.mask))
 
-    def _element(self, pointers: list[Value]) -> Value:
-        if self.nest.gathers:
-            inputs = [self._gather(pointers)]
-        else:
-            inputs = [self._load(i, pointers[i]) for i in range(1, len(pointers))]
-        return self.math.evaluate(self.nest.formula, [*inputs, *self.literals])
+        def inputs(place: _Place) -> Sequence[Value]:
+            if self.nest.gathers:
+                return [self._gathered(place)]
+            others = (load(number, place[number]) for number in self.inputs[1:])
+            return [load(1, self._unless_outside(place)), *others] if self.inputs else []
 
-    def _gather(self, pointers: list[Value]) -> Value:
-        code = self.code
-        count = self.code.broadcast(self.index_count)
-        index = code.sext(self._load(2, pointers[2]), I64)
+        literals = self.literals[: self._literal_count]
+        return [self.summing.evaluate(self.nest.formula, [*inputs(at), *literals]) for at in block]
+
+    def _unless_outside(self, place: _Place) -> Value:
+        """Where the first input is read."""
+        if not self.may_be_outside:
+            return place[1]
+        return self.code.select(self._is_inside(place), place[1], self.fill)
+
+    def _gathered(self, place: _Place) -> Value:
+        code, (_, source, indices) = self.code, self.operands
+        count = code.broadcast(self.index_count)
+        index = code.sext(indices.load(place[2], self.mask), I64)
         index = code.select(code.compare(index, "<", 0), code.add(index, count), index)
         bad = code.not_(code.below(index, count))
         self._note(Fault.BAD_INDEX, bad)
         index = code.select(bad, splat(I64, 0), index)
         distance = code.mul(index, code.broadcast(self.index_stride))
-        if self.nest.operands[2].along_vector == "same":
-            return self._load(1, code.offset(pointers[1], code.first_lane(distance)))
-        distance = code.add(distance, self._lane_offsets(1))
-        return self._load(1, code.offset(pointers[1], distance))
-
-    def _lane_offsets(self, position: int) -> Value:
-        stride = self.code.broadcast(self.strides[position][-1])
-        return self.code.mul(sequence(I64, range(LANES)), stride)
-
-    def _load(self, position: int, pointer: Value) -> Value:
-        code = self.code
-        dtype, along_vector = self.nest.operands[position]
-        element = stored_element(dtype)
-        if position in self.onward:
-            code.prefetch(code.offset(pointer, self.onward[position]))
-        if not is_vector(pointer) and along_vector == "strided":
-            pointer = code.offset(pointer, self._lane_offsets(position))
-        if not is_vector(pointer) and along_vector == "same":
-            raw = code.broadcast(code.read(element, pointer))
+        if indices.access.along_vector == "same":
+            distance = code.first_lane(distance)
         else:
-            type_ = vector(element)
-            verb = "gather" if is_vector(pointer) else "load"
-            name = f"masked.{verb}.{mangled(type_)}.{mangled(pointer.type)}"
-            raw = code.call_llvm(type_, name, pointer, _ALIGNMENT, self.mask, splat(element, 0))
-        return self.math.widen(raw, dtype)
-
-    def _store(self, value: Value, pointer: Value) -> None:
-        code = self.code
-        dtype, along_vector = self.nest.operands[0]
-        raw = self.math.narrow(value, dtype)
-        if along_vector == "same":
-            code.write(code.first_lane(raw), pointer)
-            return
-        if along_vector == "strided":
-            pointer = code.offset(pointer, self._lane_offsets(0))
-        verb = "scatter" if is_vector(pointer) else "store"
-        name = f"masked.{verb}.{mangled(raw.type)}.{mangled(pointer.type)}"
-        code.call_llvm(VOID, name, raw, pointer, _ALIGNMENT, self.mask)
+            distance = code.add(distance, source.lane_offsets())
+        return source.load(code.offset(place[1], distance), self.mask)

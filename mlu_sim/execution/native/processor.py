@@ -30,6 +30,11 @@ class Processor(NamedTuple):
         return "+avx512f" in self.features
 
     @property
+    def sums_in_registers(self) -> int:
+        """How many float32 sums three quarters of its vector registers hold."""
+        return 24 * 16 if self.has_wide_vectors else 12 * 8
+
+    @property
     def byte_product_lanes(self) -> int:
         """To how many sums one instruction adds four products of bytes each. 0 without VNNI."""
         return 16 if "+avx512vnni" in self.features else 8 if "+avxvnni" in self.features else 0

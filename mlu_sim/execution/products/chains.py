@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,22 +15,24 @@ from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import Box, Tile
 from mlu_sim.trace import Site
 
+W = TypeVar("W", bound=isa.Accumulating)
 
-class Links(NamedTuple):
+
+class Links(NamedTuple, Generic[W]):
     """What one instruction adds to all the chains."""
 
     site: Site
-    work: isa.MatMul | isa.Conv
+    work: W
     places: Array  # along a chain
     instances: Array  # by chain, then by place
 
 
 @dataclass(frozen=True)
-class Chains:
-    """In a chain, each product adds to the sums of the one before. All have the same length."""
+class Chains(Generic[W]):
+    """In a chain, each instruction adds to the sums of the one before. All have the same length."""
 
-    links: Sequence[Links]
-    last: Links
+    links: Sequence[Links[W]]
+    last: Links[W]
 
     def gather(self, values: Iterable[Ints]) -> Array:
         """From a value for each of the instructions' instances, one by chain and by place."""
@@ -41,9 +43,11 @@ class Chains:
         return gathered
 
 
-def chains_in(sites: Sequence[Site], forwarding: Forwarding) -> Chains | None:
+def chains_in(sites: Sequence[Site], kind: type[W], forwarding: Forwarding) -> Chains[W] | None:
     """If that is all that these instructions do, and nothing depends on when they do it."""
-    if not sites or not all(_is_link(site, forwarding) for site in sites):
+    sites = [site for site in sites if site not in forwarding.skipped]
+    works = [site.work for site in sites if isinstance(site.work, kind)]
+    if not 0 < len(works) == len(sites) or not all(_is_link(site, forwarding) for site in sites):
         return None
     steps = np.concatenate([site.scope.instances[0] + site.position for site in sites])
     cores = np.concatenate([site.scope.instances[1] for site in sites])
@@ -57,20 +61,22 @@ def chains_in(sites: Sequence[Site], forwarding: Forwarding) -> Chains | None:
     if (numbers != numbers[0]).any() or (cores[order] != cores[order[:, :1]]).any():
         return None
     links = []
-    for number, site in enumerate(sites):
-        assert isinstance(site.work, isa.MatMul | isa.Conv)
+    for number, (site, work) in enumerate(zip(sites, works, strict=True)):
         places = np.flatnonzero(numbers[0] == number)
-        links.append(Links(site, site.work, places, order[:, places] - sum(counts[:number])))
+        links.append(Links(site, work, places, order[:, places] - sum(counts[:number])))
     chains = Chains(links, links[numbers[0, -1]])
     return chains if _are_linked(chains) else None
 
 
 def _is_link(site: Site, forwarding: Forwarding) -> bool:
-    """A product of tensors that the kernel does not change, whose sums go on as they are."""
+    """A sum over tensors that the kernel does not change, which goes on as it is."""
     work = site.work
-    if not isinstance(work, isa.MatMul | isa.Conv) or work.is_packed:
+    if isinstance(work, isa.Reduce):
+        operands: Sequence[Tile | int] = (*work.inputs, *work.extras)
+    elif isinstance(work, isa.Product) and not work.is_packed:
+        operands = (work.x, work.w, work.x_zero, work.w_zero, *work.extras)
+    else:
         return False
-    operands = (work.x, work.w, work.x_zero, work.w_zero, *work.extras)
     sources = [forwarding.source(site, tile) for tile in operands if isinstance(tile, Tile)]
     return (
         all(isinstance(source.place, Box) for source in sources)
@@ -84,8 +90,8 @@ def _is_link(site: Site, forwarding: Forwarding) -> bool:
     )
 
 
-def _are_linked(chains: Chains) -> bool:
-    """Whether each product takes as its partial sums the very tile that the one before wrote."""
+def _are_linked(chains: Chains[W]) -> bool:
+    """Whether the partial sums of each instruction are the very tile that the one before wrote."""
     works = [own.work for own in chains.links]
     if len({(type(work), work.sum_type, len(work.out.shape)) for work in works}) > 1:
         return False
@@ -97,7 +103,7 @@ def _are_linked(chains: Chains) -> bool:
     return bool((taken[..., 1:] == written[..., :-1]).all() and (extents == extents[..., :1]).all())
 
 
-def _geometry(chains: Chains, tiles: Sequence[Tile]) -> Array:
+def _geometry(chains: Chains[W], tiles: Sequence[Tile]) -> Array:
     """The offset, strides and extents of a tile of each instruction, by chain and by place."""
     described = [
         own.site.scope.values((tile.offset, *tile.strides, *tile.shape))

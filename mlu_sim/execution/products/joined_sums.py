@@ -12,12 +12,20 @@ from mlu_sim.execution.native.product import panel_width, terms_in_a_lane
 from mlu_sim.execution.products.byte_sums import Excess, excess_of, multiplies_as_bytes
 from mlu_sim.execution.products.chains import Chains, Links
 from mlu_sim.execution.products.offset_tables import offsets_along
-from mlu_sim.execution.products.packing import Factor, Packing, Piece, in_panels, packed_in_pieces
+from mlu_sim.execution.products.packing import (
+    Factor,
+    Packing,
+    Piece,
+    in_panels,
+    is_constant,
+    packed_in_pieces,
+)
 from mlu_sim.execution.products.staging import Copy, stage_for
-from mlu_sim.execution.products.sums import HOST_TYPES, Contraction, is_worth_keeping
+from mlu_sim.execution.products.sums import HOST_TYPES, Contraction
 from mlu_sim.execution.tables.calls import WORKSPACE, Strided, values_at
 from mlu_sim.execution.tables.forwarding import Forwarding
 from mlu_sim.execution.tables.memories import Memories
+from mlu_sim.isa import Product
 from mlu_sim.isa.index import greatest
 from mlu_sim.isa.operands import Tile, dense_strides
 
@@ -47,7 +55,9 @@ class JoinedSums(NamedTuple):
     excess: Excess | None
 
 
-def joined_sums(chains: Chains, forwarding: Forwarding, memories: Memories) -> JoinedSums | None:
+def joined_sums(
+    chains: Chains[Product], forwarding: Forwarding, memories: Memories
+) -> JoinedSums | None:
     """If each chain has one constant filter, and they differ only in that and in their rows."""
     sum_type = chains.last.work.sum_type
     if sum_type == INT64:  # the host has such sums exact only up to a certain length
@@ -55,7 +65,7 @@ def joined_sums(chains: Chains, forwarding: Forwarding, memories: Memories) -> J
     filters = [_filter(own, forwarding, memories) for own in chains.links]
     columns = len(chains.last.work.out.shape) - 1
     is_batched = any(greatest(extent) > 1 for w in filters for extent in w.values.shape[:columns])
-    if is_batched or not all(is_worth_keeping(w, memories) for w in filters):
+    if is_batched or not all(is_constant(w, memories) for w in filters):
         return None
     as_bytes = multiplies_as_bytes(filters)
     dtype = INT8 if as_bytes else HOST_TYPES[sum_type]
@@ -72,12 +82,12 @@ def joined_sums(chains: Chains, forwarding: Forwarding, memories: Memories) -> J
     return JoinedSums(rows, terms, packed, stage.copy, excess_of(stage.zero, packed, memories))
 
 
-def _lines(links: Links) -> Contraction:
+def _lines(links: Links[Product]) -> Contraction:
     scope, work = links.site.scope, links.work
     return Contraction(work, scope.values(work.out.shape), scope.values(work.w.shape))
 
 
-def _filter(links: Links, forwarding: Forwarding, memories: Memories) -> Factor:
+def _filter(links: Links[Product], forwarding: Forwarding, memories: Memories) -> Factor:
     def read(tile: Tile) -> Strided:
         return _lines(links).w(memories.find(forwarding.source(links.site, tile), links.site.scope))
 
@@ -85,7 +95,7 @@ def _filter(links: Links, forwarding: Forwarding, memories: Memories) -> Factor:
     return Factor(read(links.work.w), read(zero) if isinstance(zero, Tile) else zero)
 
 
-def _pieces(chains: Chains, filters: Sequence[Factor], dtype: DType) -> list[Piece]:
+def _pieces(chains: Chains[Product], filters: Sequence[Factor], dtype: DType) -> list[Piece]:
     """A panel holds the tiles of a chain one after another."""
     columns = len(chains.last.work.out.shape) - 1
     packings = [in_panels(w.values, columns, dtype, panel_width(dtype)) for w in filters]
@@ -100,7 +110,7 @@ def _pieces(chains: Chains, filters: Sequence[Factor], dtype: DType) -> list[Pie
     return pieces
 
 
-def _rows(chains: Chains, xs: Sequence[Strided]) -> Rows | None:
+def _rows(chains: Chains[Product], xs: Sequence[Strided]) -> Rows | None:
     """If all of a chain's products lay out their rows alike."""
     site, work, _, instances = chains.last
     shape = site.scope.values(work.out.shape[:-1])
@@ -113,7 +123,7 @@ def _rows(chains: Chains, xs: Sequence[Strided]) -> Rows | None:
     return Rows(xs[0].memory, starts, extents, layouts.pop())
 
 
-def _terms(chains: Chains, xs: Sequence[Strided], pieces: Sequence[Piece]) -> Terms | None:
+def _terms(chains: Chains[Product], xs: Sequence[Strided], pieces: Sequence[Piece]) -> Terms | None:
     """If they are the same for all chains."""
     starts = chains.gather(x.offset for x in xs)
     starts = starts - starts[:, :1]

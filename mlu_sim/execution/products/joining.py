@@ -21,26 +21,26 @@ from mlu_sim.execution.products.offset_tables import (
 from mlu_sim.execution.tables.calls import (
     Pointer,
     Strided,
-    loop_call,
     tabulate,
     values_at,
 )
 from mlu_sim.execution.tables.forwarding import Forwarding, forward
 from mlu_sim.execution.tables.memories import Memories, Workspace
+from mlu_sim.execution.tables.nests import loop_call
 from mlu_sim.execution.tables.phases import Phase, PlacedCalls
 from mlu_sim.isa import Product
 from mlu_sim.isa.index import ceil_div, greatest, round_up
-from mlu_sim.trace import Trace
+from mlu_sim.trace import Site
 
 _ROWS_IN_A_BATCH = 128
 _TERMS_TO_AN_ELEMENT = 32  # the host multiplies so many in the time that it moves one
 
 
-def joined_phases(trace: Trace, memories: Memories) -> list[Phase] | None:
-    if not any(isinstance(site.work, Product) for site in trace.work):
+def joined_phases(sites: Sequence[Site], layer: str, memories: Memories) -> list[Phase] | None:
+    if not any(isinstance(site.work, Product) for site in sites):
         return None
-    forwarding = forward(trace, through_padding=True)
-    chains = chains_in([site for site in trace.work if site not in forwarding.skipped], forwarding)
+    forwarding = forward(sites, through_padding=True)
+    chains = chains_in(sites, Product, forwarding)
     sums = joined_sums(chains, forwarding, memories) if chains else None
     if chains is None or sums is None:
         return None
@@ -57,7 +57,6 @@ def joined_phases(trace: Trace, memories: Memories) -> list[Phase] | None:
         _epilogues(sums, batches, slotting, chains.last, forwarding, memories),
     ]
     results = int(sums.rows.extents.prod(1).sum()) * columns
-    layer = trace.kernel.layer
     phase = Phase(layer, placed, results * (1 + len(sums.terms.x) // _TERMS_TO_AN_ELEMENT))
     if sums.copy is None:
         return [phase]
@@ -86,7 +85,7 @@ def _products(
     sums: JoinedSums,
     batches: Sequence[list[int]],
     slotting: Strided,
-    last: Links,
+    last: Links[Product],
     memories: Memories,
 ) -> PlacedCalls:
     rows = sums.rows
@@ -109,7 +108,7 @@ def _epilogues(
     sums: JoinedSums,
     batches: Sequence[list[int]],
     slotting: Strided,
-    last: Links,
+    last: Links[Product],
     forwarding: Forwarding,
     memories: Memories,
 ) -> PlacedCalls:

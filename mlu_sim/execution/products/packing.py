@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.dtypes import FLOAT32, INT32, Array, DType, is_float
+from mlu_sim.dtypes import Array, DType
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.jit import driver
 from mlu_sim.execution.native.product import terms_in_a_lane
@@ -17,14 +17,13 @@ from mlu_sim.execution.tables.calls import (
     NativeCall,
     Pointer,
     Strided,
-    fill_call,
     is_one,
-    loop_call,
     tabulate,
     values_at,
 )
 from mlu_sim.execution.tables.memories import Memories
-from mlu_sim.formula import IDENTITY, Formula
+from mlu_sim.execution.tables.nests import fill_call, loop_call
+from mlu_sim.formula import IDENTITY, Formula, register_of
 from mlu_sim.isa.index import Ints, ceil_div, greatest, round_up
 from mlu_sim.isa.operands import dense_strides
 from mlu_sim.rows import distinct_rows
@@ -82,24 +81,18 @@ def in_panels(w: Strided, columns: int, dtype: DType, widest: int) -> Packing:
     return Packing(layout, panels * panel_bytes, columns, width, panel_bytes)
 
 
-def as_it_lies(w: Strided, columns: int, widest: int) -> Packing | None:
-    """If the product routine can read floats without a copy: its columns are dense vectors."""
-    size = FLOAT32.itemsize
-    if w.dtype != FLOAT32 or w.strides[columns] != size or np.any(w.shape[columns] % LANES):
-        return None
-    return Packing(w, 0, columns, widest, widest * size)
-
-
-def groups_last(w: Strided, groups: int) -> Packing:
+def with_lanes_along(w: Strided, axis: int) -> Packing:
     """For a depthwise filter, whose vectors run along its groups."""
     extents = list(map(greatest, w.shape))
-    order = [*range(groups), *range(groups + 1, len(extents)), groups]
-    dtype = FLOAT32 if is_float(w.dtype) else INT32
+    order = [*range(axis), *range(axis + 1, len(extents)), axis]
+    dtype = register_of(w.dtype)
     strides = tuple(step * dtype.itemsize for step in dense_strides(extents, order))
     size = math.prod(extents) * dtype.itemsize
-    return Packing(
-        Strided(WORKSPACE, 0, dtype, w.shape, strides), size, groups, extents[groups], size
-    )
+    return Packing(Strided(WORKSPACE, 0, dtype, w.shape, strides), size, axis, extents[axis], size)
+
+
+def is_constant(w: Factor, memories: Memories) -> bool:
+    return all(operand.memory in memories.constants for operand in w.operands)
 
 
 def _by_panel(w: Factor, packing: Packing) -> Iterator[tuple[list[Strided], Strided]]:

@@ -15,6 +15,7 @@ from mlu_sim.execution.tables.forwarding import Forwarding
 from mlu_sim.execution.tables.memories import ALIGNMENT, Memories
 from mlu_sim.execution.tables.padding import padded_copy
 from mlu_sim.execution.tables.phases import PlacedCalls
+from mlu_sim.isa import Product
 from mlu_sim.isa.index import Ints, greatest, least
 from mlu_sim.isa.operands import Box, Tile, View, dense_strides
 
@@ -110,7 +111,7 @@ class Stage(NamedTuple):
 
 
 def stage_for(
-    chains: Chains, dtype: DType, forwarding: Forwarding, memories: Memories
+    chains: Chains[Product], dtype: DType, forwarding: Forwarding, memories: Memories
 ) -> Stage | None:
     source = _source(chains, forwarding, memories)
     if source is None:
@@ -136,11 +137,11 @@ def stage_for(
     return Stage(list(map(copy.tile, source.readings)), copy, zero)
 
 
-def _source(chains: Chains, forwarding: Forwarding, memories: Memories) -> _Source | None:
+def _source(chains: Chains[Product], forwarding: Forwarding, memories: Memories) -> _Source | None:
     """If all the instructions read one view, and in the same way."""
     views, fills, readings = set(), set(), []
     for site, work, _, instances in chains.links:
-        box, tile, axes, fill = forwarding.source(site, work.x)
+        box, tile, axes, fill, _ = forwarding.source(site, work.x)
         assert isinstance(box, Box)
         views.add(box.view)
         fills |= {fill} - {None}
@@ -158,7 +159,9 @@ def _source(chains: Chains, forwarding: Forwarding, memories: Memories) -> _Sour
     return _Source(view, next(iter(channels), None), next(iter(fills), None), zero, readings)
 
 
-def _zero(links: Links, forwarding: Forwarding, memories: Memories) -> Strided | int | None:
+def _zero(
+    links: Links[Product], forwarding: Forwarding, memories: Memories
+) -> Strided | int | None:
     """The zero point of x, if there is just one."""
     zero = links.work.x_zero
     if not isinstance(zero, Tile):

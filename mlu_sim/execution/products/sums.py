@@ -1,6 +1,5 @@
 """The sums of `matmul` and `conv` as host calls."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,9 +19,8 @@ from mlu_sim.execution.products.offset_tables import (
 from mlu_sim.execution.products.packing import (
     Factor,
     Packing,
-    as_it_lies,
-    groups_last,
     in_panels,
+    is_constant,
     pack_calls,
     packed_once,
 )
@@ -33,26 +31,24 @@ from mlu_sim.execution.tables.calls import (
     Strided,
     axes_of,
     is_one,
-    loop_call,
     side_by_side,
     values_at,
 )
 from mlu_sim.execution.tables.memories import Memories, Workspace
-from mlu_sim.formula import IDENTITY, Formula, Term
+from mlu_sim.execution.tables.nests import loop_call
+from mlu_sim.formula import IDENTITY
 from mlu_sim.isa.index import Ints, greatest, round_up
 from mlu_sim.rows import distinct_rows
 
 # The host multiplies in the narrowest type that keeps the sums exact. Less its zero point, an
 # 8-bit value fits int16, and float64 holds sums of 2^21 products of 16-bit values.
 HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16, INT64: FLOAT64}
-_MOST_BYTES_COPIED = 1 << 28
-_FEW_USES = 4
 
 
 class Contraction:
     """Lines the operands up on one list of axes: those of `out`, the taps, and the channels."""
 
-    def __init__(self, work: isa.MatMul | isa.Conv, out: Sequence[Ints], w: Sequence[Ints]) -> None:
+    def __init__(self, work: isa.Product, out: Sequence[Ints], w: Sequence[Ints]) -> None:
         self.work = work
         self.rank = len(out)
         self.taps = tuple(w[2:-1]) if isinstance(work, isa.Conv) else ()
@@ -97,16 +93,6 @@ def sum_calls(
     """
     lines = Contraction(work, shape, w.values.shape)
     w = w.with_operands([lines.w(operand) for operand in w.operands])
-    if isinstance(work, isa.Conv) and _runs_along_groups(shape, w.values.shape[-1]):
-        turned = (*range(len(shape) - 2), -1, -2)
-        sums = workspace.take(work.sum_type, [shape[axis] for axis in turned]).arranged(turned)
-        if is_worth_keeping(w, memories):
-            w = Factor(packed_once(w, groups_last(w.values, lines.rank - 2), memories).layout, 0)
-        return [_plain_call(lines, sums, x, w)], sums
-    packs_once = is_worth_keeping(w, memories)
-    if not packs_once and _runs_along_the_sum(shape, x, w, memories):
-        sums = workspace.take(work.sum_type, shape)
-        return [_plain_call(lines, sums, x, w)], sums
     calls = []
     dtype = HOST_TYPES[work.sum_type]
     rows = x.values
@@ -116,10 +102,8 @@ def sum_calls(
         calls.append(loop_call(rows, x.operands, x.centred)._replace(prepares=True))
     width = panel_width(dtype)
     filters = in_panels(w.values, lines.rank - 1, dtype, width)
-    if packs_once:
+    if is_constant(w, memories):
         filters = packed_once(w, filters, memories)
-    elif _has_few_rows(shape) and (unpacked := as_it_lies(w.values, lines.rank - 1, width)):
-        filters = unpacked
     else:
         filters = filters.at(WORKSPACE, workspace.take(UINT8, [filters.size]).offset)
         calls += [call._replace(prepares=True) for call in pack_calls(w, filters)]
@@ -141,46 +125,6 @@ def sum_calls(
 def _takes_vectors(out: Strided, dtype: DType) -> bool:
     whole = not np.any(out.shape[-1] % LANES)
     return whole and out.dtype == dtype and out.strides[-1] == dtype.itemsize
-
-
-def _runs_along_groups(out: Sequence[Ints], channels: Ints) -> bool:
-    """Whether the groups fill the host's vectors better than the filters of one would."""
-    groups, filters = greatest(out[-2]), greatest(out[-1])
-    return groups > filters and (is_one(out[-1]) or (is_one(channels) and filters <= LANES // 2))
-
-
-def is_worth_keeping(w: Factor, memories: Memories) -> bool:
-    """Packed filters are a second copy, which a large model gets only of tiles that it reuses."""
-    if any(operand.memory not in memories.constants for operand in w.operands):
-        return False
-    if memories.constant_bytes <= _MOST_BYTES_COPIED or w.values.dtype != FLOAT32:
-        return True
-    return len(np.unique(w.values.offset)) * _FEW_USES < np.size(w.values.offset)
-
-
-def _runs_along_the_sum(out: Sequence[Ints], x: Factor, w: Factor, memories: Memories) -> bool:
-    """Whether a stored filter is best read as it lies, in vectors along the sum."""
-    dense = all(own.values.strides[-1] == FLOAT32.itemsize for own in (x, w))
-    stored = w.values.memory in memories.constants and x.values.dtype == FLOAT32
-    return dense and stored and _has_few_rows(out)
-
-
-def _has_few_rows(out: Sequence[Ints]) -> bool:
-    """Packing a filter for so few would take longer than using it."""
-    return math.prod(map(greatest, out[:-1])) <= _FEW_USES
-
-
-def _plain_call(lines: Contraction, sums: Strided, x: Factor, w: Factor) -> NativeCall:
-    """The sums as one loop nest, on the operands as they lie."""
-    inputs = [*map(lines.x, x.operands), *w.operands]
-    split = len(x.operands)
-
-    def product(*terms: Term) -> Term:
-        left = x.centred(*terms[:split])
-        right = w.centred(*terms[split:])
-        return (left.cast(INT64) if sums.dtype == INT64 else left) * right
-
-    return loop_call(lines.out(sums), inputs, Formula.of(product, len(inputs)), "add")
 
 
 def _product_call(

@@ -6,8 +6,9 @@ from dataclasses import replace
 from mlu_sim import isa
 from mlu_sim.dtypes import FLOAT32, INT32, DType, is_float
 from mlu_sim.execution.products.packing import Factor
-from mlu_sim.execution.tables.calls import NativeCall, Strided, loop_call
+from mlu_sim.execution.tables.calls import NativeCall, Strided
 from mlu_sim.execution.tables.memories import Workspace
+from mlu_sim.execution.tables.nests import loop_call
 from mlu_sim.formats import MX_BLOCK, SPARSE_GROUP, SPARSE_KEPT, float4_value
 from mlu_sim.formula import Formula, Term, apply
 from mlu_sim.isa.index import greatest

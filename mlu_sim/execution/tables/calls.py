@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from mlu_sim.dtypes import Array, DType
-from mlu_sim.execution.native.code import LANES
-from mlu_sim.execution.native.jit import address_of
-from mlu_sim.execution.native.loop_nest import LaneAccess, LoopNest
-from mlu_sim.formula import Formula, Ref, literal_register
-from mlu_sim.isa import Reduction
-from mlu_sim.isa.index import Ints, greatest, round_up
+from mlu_sim.isa.index import Ints
 
 # Host memories by number. The program's own come after these.
 LOCAL, WORKSPACE, STAGE, FLAGS = range(4)
-_MOST_UNROLLED = 25
 
 
 class Pointer(NamedTuple):
@@ -114,99 +106,6 @@ def axes_of(operands: Sequence[Strided], positions: Sequence[int]) -> list[HostL
                 continue
         merged.append(inner)
     return merged
-
-
-def loop_call(
-    out: Strided,
-    inputs: Sequence[Strided],
-    formula: Formula,
-    reduction: Reduction | None = None,
-    gather: tuple[int, int] | None = None,
-    streams: bool = False,
-) -> NativeCall:
-    """out = formula(*inputs), reduced along the axes on which only `out` has size 1.
-
-    `gather` is the count and the stride for the indices in the second input. A call that
-    `streams` its inputs from main memory fetches those of the next instance as it goes.
-    """
-    operands = [out, *inputs]
-    positions = range(len(out.shape))
-    outer = axes_of(operands, [p for p in positions if not is_one(out.shape[p])])
-    reduced = axes_of(operands, [p for p in positions if is_one(out.shape[p])])
-    single = HostLoop(1, (0,) * len(operands))
-    lanes = min([*reversed(outer), *reduced, single], key=lambda axis: _slowness(axis, operands))
-    across = any(axis is lanes for axis in reduced)
-    outer, reduced = ([axis for axis in group if axis is not lanes] for group in (outer, reduced))
-    formula, literals = _without_literals(formula)
-    onward = {
-        position: np.diff(operand.offset, append=operand.offset[-1])
-        for position, operand in enumerate(inputs, 1)
-        if streams and np.ndim(operand.offset)
-    }
-    nest = LoopNest(
-        formula,
-        tuple(map(LaneAccess, (o.dtype for o in operands), map(_pace, operands, lanes.strides))),
-        tuple(map(literal_register, literals)),
-        len(outer),
-        reduction if reduced or across else None,
-        _unrolled(reduced) if not across else (None,) * len(reduced),
-        across,
-        gather is not None,
-        tuple(onward),
-    )
-    axes = [*outer, *reduced, lanes]
-    row = [address_of(nest), *(axis.extent for axis in axes)]
-    for position, operand in enumerate(operands):
-        row += [*operand.pointer, *(axis.strides[position] for axis in axes)]
-    row += [*map(_bits, literals), FLAGS, 0, *(gather or ()), *onward.values()]
-    wanted = functools.reduce(np.logical_and, [axis.extent > 0 for axis in axes])
-    return NativeCall(row, wanted)
-
-
-def _pace(operand: Strided, stride: int) -> Literal["dense", "same", "strided"]:
-    return "same" if stride == 0 else "dense" if stride == operand.dtype.itemsize else "strided"
-
-
-def _slowness(axis: HostLoop, operands: Sequence[Strided]) -> float:
-    """Roughly the time for an element if this is the vector axis."""
-    extent = max(greatest(axis.extent), 1)
-    scattered = sum(pace == "strided" for pace in map(_pace, operands, axis.strides))
-    overhead = LANES * (2 if axis.strides[0] == 0 else 0.5)
-    return float((round_up(extent, LANES) * (1 + 4 * scattered) + overhead) / extent)
-
-
-def _unrolled(reduced: Sequence[HostLoop]) -> tuple[int | None, ...]:
-    extents = [axis.extent for axis in reduced]
-    if all(isinstance(extent, int) for extent in extents) and math.prod(extents) <= _MOST_UNROLLED:
-        return tuple(extents)
-    return (None,) * len(reduced)
-
-
-@functools.lru_cache(maxsize=1024)
-def _without_literals(formula: Formula) -> tuple[Formula, tuple[float, ...]]:
-    """Literals become arguments, so one routine serves every scale."""
-    literals = [arg for step in formula.steps for arg in step.args if not isinstance(arg, Ref)]
-    arity = formula.arity
-    places = iter(range(formula.arity, formula.arity + len(literals)))
-
-    def renumbered(arg: Ref | float) -> Ref:
-        if not isinstance(arg, Ref):
-            return Ref(next(places))
-        return arg if arg.position < arity else Ref(arg.position + len(literals))
-
-    steps = [replace(step, args=tuple(map(renumbered, step.args))) for step in formula.steps]
-    return Formula(arity + len(literals), tuple(steps)), tuple(literals)
-
-
-def _bits(literal: float) -> int:
-    if isinstance(literal, int):
-        return int(literal)
-    with np.errstate(over="ignore"):
-        return int(np.float32(literal).view(np.int32))
-
-
-def fill_call(out: Strided, value: float) -> NativeCall:
-    return loop_call(out, [], Formula.of(lambda: value, 0))
 
 
 def tabulate(call: NativeCall, instances: int) -> tuple[Array, Array]:

@@ -11,9 +11,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mlu_sim import isa
-from mlu_sim.isa.operands import Place, Tile, axes_within
-from mlu_sim.trace import Region, Site, Trace
+from mlu_sim.execution.tables.calls import Strided
+from mlu_sim.execution.tables.windows import Windows, windows_within
+from mlu_sim.isa.operands import Box, Place, Tile, axes_within
+from mlu_sim.trace import Region, Site
 from mlu_sim.verifier.bounds import lies_inside
+
+_FEWEST_LANES = 8
 
 
 class Standin(NamedTuple):
@@ -23,6 +27,7 @@ class Standin(NamedTuple):
     tile: Tile
     axes: Sequence[int | None]  # for each of the wanted tile's, the one of `tile`, or None
     fill: float | None = None  # what stands outside the view, if a box reaches there
+    windows: Windows | None = None  # of all that, which only a reduction reads
 
     @staticmethod
     def itself(tile: Tile) -> "Standin":
@@ -30,6 +35,11 @@ class Standin(NamedTuple):
 
     def arranged(self, axes: Sequence[int | None]) -> "Standin":
         return self._replace(axes=[None if axis is None else self.axes[axis] for axis in axes])
+
+    def seen(self, whole: Strided) -> Strided:
+        """From an operand with the axes of `tile`, the wanted one."""
+        lined = whole.arranged(self.axes)
+        return self.windows.of(lined) if self.windows else lined
 
 
 @dataclass
@@ -42,18 +52,17 @@ class Forwarding:
         return self.sources.get((site, tile)) or Standin.itself(tile)
 
 
-def forward(trace: Trace, through_padding: bool = False) -> Forwarding:
-    """`through_padding` is for a reader that can supply the fill itself."""
+def forward(sites: Sequence[Site], through_padding: bool = False) -> Forwarding:
+    """`through_padding` is for readers that supply any fill themselves."""
     found = Forwarding()
-    sites = trace.work
     writes = {site: site.scope.hull(out) for site in sites if (out := isa.tile_written(site.work))}
     for site in sites:
         for tile in isa.tiles_read(site.work):
             copy = _latest_copy(site, tile, sites, writes)
-            source = copy and _source(copy, site, found, sites, writes)
-            if copy and source and (through_padding or source.fill is None):
-                assert isinstance(copy.work.out, Tile)
-                found.sources[site, tile] = source.arranged(axes_within(tile, copy.work.out) or [])
+            source = _source(copy, site, found, sites, writes) if copy else None
+            is_usable = source and (through_padding or _can_be_read(source, tile, site))
+            if copy and source and is_usable and (seen := _seen_as(tile, site, source, copy)):
+                found.sources[site, tile] = seen
 
     def is_read(region: Region, but: Site | None = None) -> bool:
         return any(
@@ -81,8 +90,37 @@ def forward(trace: Trace, through_padding: bool = False) -> Forwarding:
     return found
 
 
+def _can_be_read(source: Standin, tile: Tile, reader: Site) -> bool:
+    """A reduction supplies the fill of its first input, if vectors have an axis without any."""
+    if source.fill is None:
+        return True
+    work, box = reader.work, source.place
+    if not isinstance(work, isa.Reduce) or work.inputs[0] != tile:
+        return False
+    assert isinstance(box, Box)
+    axes = zip(box.origin, source.tile.shape, box.view.shape, box.view.strides, strict=True)
+    return isa.tiles_read(work).count(tile) == 1 and any(
+        stride == 1
+        and reader.scope.greatest(extent) >= _FEWEST_LANES
+        and reader.scope.stays_within(start, extent, size)
+        for start, extent, size, stride in axes
+    )
+
+
+def _seen_as(tile: Tile, reader: Site, source: Standin, copy: Site) -> Standin | None:
+    """`source` stands for what `copy` wrote, of which `tile` is read."""
+    written = copy.work.out
+    assert isinstance(written, Tile)
+    if (axes := axes_within(tile, written)) is not None:
+        return source.arranged(axes)
+    if isinstance(reader.work, isa.Reduce):
+        windows = windows_within(tile, written, reader.scope)
+        return windows and source._replace(windows=windows)
+    return None
+
+
 def _source(
-    copy: Site, reader: Site, found: Forwarding, sites: list[Site], writes: dict[Site, Region]
+    copy: Site, reader: Site, found: Forwarding, sites: Sequence[Site], writes: dict[Site, Region]
 ) -> Standin | None:
     """Where the reader finds what `copy` copied."""
     if isinstance(copy.work, isa.Load):
@@ -100,7 +138,7 @@ def _source(
 
 
 def _latest_copy(
-    reader: Site, tile: Tile, sites: list[Site], writes: dict[Site, Region]
+    reader: Site, tile: Tile, sites: Sequence[Site], writes: dict[Site, Region]
 ) -> Site | None:
     """The copy whose result the reader sees in `tile` at every one of its instances."""
     region = reader.scope.hull(tile)
@@ -111,14 +149,13 @@ def _latest_copy(
     copy = earlier[-1]
     certain = (
         isinstance(copy.work, isa.Load | isa.Move)
-        and axes_within(tile, copy.work.out) is not None
         and reader.scope.within(copy.scope)
         and not set(writers) & set(_between(copy, reader, sites))
     )
     return copy if certain else None
 
 
-def _between(first: Site, second: Site, sites: list[Site]) -> list[Site]:
+def _between(first: Site, second: Site, sites: Sequence[Site]) -> list[Site]:
     """What can run after `first` and before `second` has finished, loops included."""
     loop = second.scope
     while loop is not first.scope and loop.parent not in (None, first.scope):
@@ -126,4 +163,4 @@ def _between(first: Site, second: Site, sites: list[Site]) -> list[Site]:
         loop = loop.parent
     start, stop = sites.index(first), sites.index(second)
     repeated = [] if loop is first.scope else [s for s in sites[stop:] if s.scope.within(loop)]
-    return sites[start + 1 : stop + 1] + repeated
+    return [*sites[start + 1 : stop + 1], *repeated]

@@ -61,7 +61,6 @@ class Memories:
             self.numbers[name]: np.require(get(), requirements="C")
             for name, get in program.data.items()
         }
-        self.constant_bytes = sum(array.nbytes for array in self.constants.values())
         self.count = FLAGS + 1 + len(self.numbers)
         # A view that moves with a variable is a memory of its own, whose address each run sets.
         self.moving: dict[tuple[str, Index], int] = {}
@@ -109,7 +108,7 @@ class Memories:
         return Strided(LOCAL, offset, tile.dtype, shape, strides)
 
     def find(self, standin: Standin, scope: Scope) -> Strided:
-        return self.resolve(standin.place, standin.tile, scope).arranged(standin.axes)
+        return standin.seen(self.resolve(standin.place, standin.tile, scope))
 
     def whole(self, view: View) -> Strided:
         strides = _in_bytes(view.strides, view.shape, view.dtype.itemsize)

@@ -1,15 +1,35 @@
-"""Copies of boxes that reach outside their views."""
+"""Boxes that reach outside their views."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from mlu_sim.dtypes import DType, is_float
+from mlu_sim.dtypes import INT64, DType, is_float
 from mlu_sim.execution.products.packing import Factor
-from mlu_sim.execution.tables.calls import NativeCall, Strided, fill_call, loop_call
+from mlu_sim.execution.tables.calls import NativeCall, Strided
+from mlu_sim.execution.tables.forwarding import Standin
+from mlu_sim.execution.tables.nests import NO_PADDING, Padding, fill_call, loop_call
 from mlu_sim.formula import Formula
 from mlu_sim.isa.index import Ints, greatest, least
+from mlu_sim.isa.operands import Box
+from mlu_sim.trace import Scope
+
+
+def padding_of(source: Standin, scope: Scope) -> Padding:
+    """For a loop nest that reads the box where it lies."""
+    if source.fill is None:
+        return NO_PADDING
+    box, tile = source.place, source.tile
+    assert isinstance(box, Box)
+    shape = tuple(scope.values(tile.shape))
+    positions, sizes = [], []
+    for axis, (start, size) in enumerate(zip(box.origin, box.view.shape, strict=True)):
+        if not scope.stays_within(start, tile.shape[axis], size):
+            steps = tuple(int(own == axis) for own in range(len(shape)))
+            positions.append(source.seen(Strided(0, scope.value(start), INT64, shape, steps)))
+            sizes.append(size)
+    return Padding(positions, sizes, _as_loaded(source.fill, tile.dtype))
 
 
 def padded_copy(

@@ -1,0 +1,116 @@
+"""How a loop nest moves through its operands, and reads and writes their vectors."""
+
+from typing import Literal, NamedTuple
+
+from mlu_sim.dtypes import DType
+from mlu_sim.execution.native.arithmetic import Arithmetic, stored_element
+from mlu_sim.execution.native.code import (
+    I1,
+    I32,
+    I64,
+    LANES,
+    VOID,
+    Routine,
+    Value,
+    is_vector,
+    mangled,
+    sequence,
+    splat,
+    vector,
+)
+
+EVERY_LANE = splat(I1, 1)
+VECTOR_AXIS = -1
+_ALIGNMENT = I32(1)
+
+
+class LaneAccess(NamedTuple):
+    dtype: DType
+    along_vector: Literal["dense", "same", "strided"]
+    still: tuple[int, ...] = ()  # outer loops along which it is known not to move
+
+
+class Operand:
+    """Its arguments are a pointer and a stride for each axis."""
+
+    def __init__(self, access: LaneAccess, rank: int, code: Routine, math: Arithmetic) -> None:
+        self.access, self._code, self._math = access, code, math
+        self.start = code.take_pointer()
+        self._strides = code.take(rank)
+
+    def moved(self, pointer: Value, axis: int, index: Value) -> Value:
+        """The very same value if it stands still, so that it is loaded only once."""
+        dtype, along_vector, still = self.access
+        if axis in still or (axis == VECTOR_AXIS and along_vector == "same"):
+            return pointer
+        is_dense = axis == VECTOR_AXIS and along_vector == "dense"
+        stride = I64(dtype.itemsize) if is_dense else self._strides[axis]
+        return self._code.offset(pointer, self._code.mul(index, stride))
+
+    def lane_offsets(self) -> Value:
+        stride = self._code.broadcast(self._strides[VECTOR_AXIS])
+        return self._code.mul(sequence(I64, range(LANES)), stride)
+
+    def load(self, pointer: Value, mask: Value) -> Value:
+        """`pointer` may be a vector of them."""
+        code = self._code
+        dtype, along_vector, _ = self.access
+        element = stored_element(dtype)
+        if not is_vector(pointer) and along_vector == "strided":
+            pointer = code.offset(pointer, self.lane_offsets())
+        if not is_vector(pointer) and along_vector == "same":
+            raw = code.broadcast(code.read(element, pointer))
+        else:
+            type_ = vector(element)
+            verb = "gather" if is_vector(pointer) else "load"
+            name = f"masked.{verb}.{mangled(type_)}.{mangled(pointer.type)}"
+            raw = code.call_llvm(type_, name, pointer, _ALIGNMENT, mask, splat(element, 0))
+        return self._math.widen(raw, dtype)
+
+    def store(self, value: Value, pointer: Value, mask: Value) -> None:
+        code = self._code
+        dtype, along_vector, _ = self.access
+        raw = self._math.narrow(value, dtype)
+        if along_vector == "same":
+            code.write(code.first_lane(raw), pointer)
+            return
+        if along_vector == "strided":
+            pointer = code.offset(pointer, self.lane_offsets())
+        verb = "scatter" if is_vector(pointer) else "store"
+        name = f"masked.{verb}.{mangled(raw.type)}.{mangled(pointer.type)}"
+        code.call_llvm(VOID, name, raw, pointer, _ALIGNMENT, mask)
+
+
+class Coordinate:
+    """Where an operand stands along an axis of its tensor, which it may reach out of.
+
+    Its arguments are the first position, a step for each axis, and the tensor's size.
+    """
+
+    def __init__(self, rank: int, code: Routine) -> None:
+        self._code = code
+        self.start, *self._steps, self._size = code.take(rank + 2)
+
+    def moved(self, position: Value, axis: int, index: Value) -> Value:
+        if axis == VECTOR_AXIS:
+            return position
+        return self._code.add(position, self._code.mul(index, self._steps[axis]))
+
+    def is_inside(self, position: Value) -> Value:
+        return self._code.below(position, self._size)
+
+
+class Lookahead:
+    """Where memory is fetched that will be read soon.
+
+    Its arguments are a pointer and a stride for each axis. That of the vector axis is for a vector.
+    """
+
+    def __init__(self, rank: int, code: Routine) -> None:
+        self._code = code
+        self.start = code.take_pointer()
+        self._strides = code.take(rank)
+
+    def moved(self, pointer: Value, axis: int, index: Value) -> Value:
+        steps = self._code.udiv(index, LANES) if axis == VECTOR_AXIS else index
+        return self._code.offset(pointer, self._code.mul(steps, self._strides[axis]))

@@ -1,0 +1,97 @@
+"""Makes one box of the tiles that a kernel stores, and cuts it as the host likes it.
+
+A chip's tiles are narrow strips of their tensors, and the host reads memory fastest in order. The
+addresses are still the instructions': if one does not fit the pattern, the tiles stay as they are.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mlu_sim.dtypes import Array
+from mlu_sim.execution.tables.calls import Strided, is_one, values_at
+from mlu_sim.execution.tables.forwarding import Standin
+from mlu_sim.isa.index import Ints, ceil_div, greatest, least, round_up
+from mlu_sim.isa.operands import Box
+from mlu_sim.trace import Scope
+
+_TERMS_IN_A_SLICE = 1 << 18
+_DENSE_GRANULE = 256  # elements; a slice along a dense axis has a multiple of them
+
+
+def coalesced(
+    operands: Sequence[Strided], stored: Standin, scope: Scope, instances: Array
+) -> list[Strided] | None:
+    """The first operand is the result, which is `stored`. All gain its tensor's axes, in front.
+
+    The operands have an entry for each of the `instances`.
+    """
+    assert isinstance(stored.place, Box)
+    origins, extents = (
+        np.stack([np.broadcast_to(values_at(own, instances), instances.shape) for own in values], 1)
+        for values in map(scope.values, ((0, *stored.place.origin), (1, *stored.tile.shape)))
+    )
+    origins = origins - origins.min(0)
+    sizes = (origins + extents).max(0).tolist()
+    # The verifier has shown that no two overlap.
+    if extents.prod(1).sum() != math.prod(sizes):
+        return None
+    own_axes = {axis + 1: own for own, axis in enumerate(stored.axes) if axis is not None}
+    within = {axis: own for axis, own in own_axes.items() if not is_one(operands[0].shape[own])}
+    wholes = [_whole(operand, origins, sizes, within) for operand in operands]
+    return None if None in wholes else list(filter(None, wholes))
+
+
+def _whole(
+    operand: Strided, origins: Array, sizes: Sequence[int], within: dict[int, int]
+) -> Strided | None:
+    """`within` gives, for each axis of the tensor along which the tiles are long, the operand's."""
+    offsets = np.broadcast_to(operand.offset, len(origins))
+    fitted = np.linalg.lstsq(origins - origins[0], offsets - offsets[0])[0]
+    steps = [
+        operand.step(within[axis]) if axis in within else round(step)
+        for axis, step in enumerate(fitted.tolist())
+    ]
+    starts = offsets - origins @ np.array(steps)
+    left = [1 if axis in within.values() else own for axis, own in enumerate(operand.shape)]
+    if any(least(own) != greatest(own) for own in (starts, *left)):
+        return None
+    shape = [size if step else 1 for size, step in zip(sizes, steps, strict=True)]
+    return replace(
+        operand,
+        offset=int(starts[0]),
+        shape=(*shape, *map(greatest, left)),
+        strides=(*steps, *operand.strides),
+    )
+
+
+def in_slices(operands: Sequence[Strided]) -> list[Strided]:
+    """With an instance for each slice. They follow the largest operand through its memory."""
+    out, largest = operands[0], max(operands, key=_span)
+    shapes = (operand.shape for operand in operands)
+    wanted = math.prod(map(max, zip(*shapes, strict=True))) // _TERMS_IN_A_SLICE
+    kept = [axis for axis, size in enumerate(out.shape) if size > 1]
+    starts: dict[int, Array] = {}
+    lengths: dict[int, int] = {}
+    for axis in sorted(kept, key=lambda axis: -abs(largest.step(axis))):
+        if wanted > 1:
+            is_dense = abs(largest.step(axis)) == largest.dtype.itemsize
+            length = ceil_div(out.shape[axis], wanted)
+            lengths[axis] = round_up(length, _DENSE_GRANULE if is_dense else 1)
+            starts[axis] = np.arange(0, out.shape[axis], lengths[axis])
+            wanted //= len(starts[axis])
+    grid = np.meshgrid(*starts.values(), indexing="ij")
+    sliced = list(operands)
+    for axis, firsts in zip(starts, map(np.ravel, grid), strict=True):
+        extents = np.minimum(lengths[axis], out.shape[axis] - firsts)
+        sliced = [
+            own if is_one(own.shape[axis]) else own.part(axis, firsts, extents) for own in sliced
+        ]
+    return sliced
+
+
+def _span(operand: Strided) -> Ints:
+    axes = zip(operand.shape, operand.strides, strict=True)
+    return max((extent * abs(stride) for extent, stride in axes if extent > 1), default=0)

@@ -1,0 +1,216 @@
+"""Calls of the loop nest: which axis its vectors run along, and in which order its loops go."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from mlu_sim.execution.native.code import LANES
+from mlu_sim.execution.native.jit import address_of
+from mlu_sim.execution.native.loop_nest import LoopNest
+from mlu_sim.execution.native.nest_operands import LaneAccess
+from mlu_sim.execution.tables.calls import FLAGS, HostLoop, NativeCall, Strided, axes_of, is_one
+from mlu_sim.formula import IDENTITY, Formula, Ref, literal_register
+from mlu_sim.isa import Reduction
+from mlu_sim.isa.index import Ints, ceil_div, greatest, round_up
+
+_MOST_UNROLLED = 25
+_X, _W = 1, 2  # among the operands of a product
+
+
+class Ending(NamedTuple):
+    """out = epilogue(result, *extras)."""
+
+    epilogue: Formula = IDENTITY
+    extras: Sequence[Strided] = ()
+
+
+class Padding(NamedTuple):
+    """Of an input that reaches out of its tensor, along some axes of that."""
+
+    positions: Sequence[Strided] = ()  # along each; their offsets and strides count those
+    sizes: Sequence[int] = ()
+    fill: float = 0
+
+
+class Block(NamedTuple):
+    """The most results of a product that are summed side by side."""
+
+    rows: int = 1
+    columns: int = 1  # or vectors of them
+
+
+class _Loops(NamedTuple):
+    outer: list[HostLoop]
+    reduced: list[HostLoop]
+    lanes: HostLoop
+    across_lanes: bool
+
+
+NO_ENDING, NO_PADDING, NO_BLOCK = Ending(), Padding(), Block()
+
+
+def loop_call(
+    out: Strided,
+    inputs: Sequence[Strided],
+    formula: Formula,
+    reduction: Reduction | None = None,
+    *,
+    ending: Ending = NO_ENDING,
+    padding: Padding = NO_PADDING,
+    block: Block = NO_BLOCK,
+    gather: tuple[int, int] | None = None,
+    ahead: Mapping[int, Ints] = {},
+) -> NativeCall:
+    """out = formula(*inputs), reduced along the axes on which only `out` has size 1.
+
+    The `padding` is the first input's. `gather` is the count and the stride for the indices in
+    the second. `ahead` says, by the position of an input, how many bytes ahead it is fetched.
+    """
+    operands = [out, *inputs, *ending.extras]
+    loops = _loops(operands, padding)
+    outer, abreast = _in_blocks(loops, block)
+    if block != NO_BLOCK:
+        ahead = _to_the_next_columns(loops, block, len(inputs))
+    blocked = [number for number, count in enumerate(abreast) if count > 1]
+
+    def access(position: int, operand: Strided) -> LaneAccess:
+        still = tuple(number for number in blocked if not outer[number].strides[position])
+        return LaneAccess(operand.dtype, _pace(operand, loops.lanes.strides[position]), still)
+
+    formula, literals = _without_literals(formula)
+    epilogue, more_literals = _without_literals(ending.epilogue)
+    literals += more_literals + ((padding.fill,) if padding.sizes else ())
+    nest = LoopNest(
+        formula,
+        tuple(access(*own) for own in enumerate(operands)),
+        tuple(map(literal_register, literals)),
+        outer_loops=abreast,
+        vectors=1 if loops.across_lanes else block.columns,
+        reduction=reduction if loops.reduced or loops.across_lanes else None,
+        reduced_loops=_unrolled(loops, block),
+        across_lanes=loops.across_lanes,
+        epilogue=None if epilogue == IDENTITY else epilogue,
+        extras=len(ending.extras),
+        coordinates=len(padding.sizes),
+        gathers=gather is not None,
+        streamed=tuple(position + 1 for position in ahead),
+    )
+    axes = [*outer, *loops.reduced, loops.lanes]
+    strides = zip(*(axis.strides for axis in axes), strict=True)
+    row = [address_of(nest), *(axis.extent for axis in axes)]
+    for operand in operands:
+        row += [*operand.pointer, *next(strides)]
+    for position, size in zip(padding.positions, padding.sizes, strict=True):
+        row += [position.offset, *next(strides), size]
+    for number, distance in ahead.items():
+        memory, offset = inputs[number].pointer
+        row += [memory, offset + distance, *_paces_ahead(number + 1, outer, abreast, loops)]
+    row += [*map(_bits, literals), FLAGS, 0, *(gather or ())]
+    wanted = functools.reduce(np.logical_and, [axis.extent > 0 for axis in axes])
+    return NativeCall(row, wanted)
+
+
+def _loops(operands: Sequence[Strided], padding: Padding) -> _Loops:
+    out, moving = operands[0], [*operands, *padding.positions]
+    positions = range(len(out.shape))
+    outer = axes_of(moving, [p for p in positions if not is_one(out.shape[p])])
+    reduced = axes_of(moving, [p for p in positions if is_one(out.shape[p])])
+    candidates = [*reversed(outer), *reduced, HostLoop(1, (0,) * len(moving))]
+    if padding.sizes:  # a vector is read whole, from the tensor or from the fill
+        unpadded = (axis for axis in candidates if not any(axis.strides[len(operands) :]))
+        candidates = [own for own in unpadded if _pace(operands[_X], own.strides[_X]) != "strided"]
+    lanes = min(candidates, key=lambda axis: _slowness(axis, operands))
+    others = ([axis for axis in group if axis is not lanes] for group in (outer, reduced))
+    return _Loops(next(others), next(others), lanes, any(axis is lanes for axis in reduced))
+
+
+def _shared_along(loops: _Loops, operand: int) -> HostLoop | None:
+    """The longest outer loop along which an operand stands still, and the other factor does not."""
+    other = _X + _W - operand
+    axes = (axis for axis in loops.outer if axis.strides[other] and not axis.strides[operand])
+    return max(axes, key=lambda axis: greatest(axis.extent), default=None)
+
+
+def _in_blocks(loops: _Loops, block: Block) -> tuple[list[HostLoop], tuple[int, ...]]:
+    """The outer loops, with the columns and the rows innermost, and a block's share of each."""
+    outer, abreast = loops.outer, [1] * len(loops.outer)
+    for operand, most in ((_X, block.columns if loops.across_lanes else 1), (_W, block.rows)):
+        if most > 1 and (axis := _shared_along(loops, operand)):
+            extent = greatest(axis.extent)
+            outer = [*(own for own in outer if own is not axis), axis]
+            abreast = [*abreast[1:], int(ceil_div(extent, ceil_div(extent, most)))]
+    return outer, tuple(abreast)
+
+
+def _to_the_next_columns(loops: _Loops, block: Block, inputs: int) -> dict[int, Ints]:
+    """While a block of a filter is used, the next is fetched."""
+    axis = _shared_along(loops, _X) if loops.across_lanes else loops.lanes
+    count = block.columns * (1 if loops.across_lanes else LANES)
+    strides = axis.strides[_X : _X + inputs] if axis else ()
+    return {number: count * stride for number, stride in enumerate(strides) if number and stride}
+
+
+def _paces_ahead(
+    operand: int, outer: Sequence[HostLoop], abreast: Sequence[int], loops: _Loops
+) -> list[Ints]:
+    """A lookahead's strides. Each block of rows takes a part, or the first would wait for all."""
+    paces: list[Ints] = [axis.strides[operand] for axis in (*outer, *loops.reduced)]
+    by_vector = loops.lanes.strides[operand] * LANES
+    if loops.across_lanes and outer and not outer[-1].strides[operand]:
+        by_vector = int(ceil_div(by_vector, ceil_div(greatest(outer[-1].extent), abreast[-1])))
+        paces[len(outer) - 1] = loops.lanes.extent // LANES * by_vector // abreast[-1]
+    return [*paces, by_vector]
+
+
+def _pace(operand: Strided, stride: int) -> Literal["dense", "same", "strided"]:
+    return "same" if stride == 0 else "dense" if stride == operand.dtype.itemsize else "strided"
+
+
+def _slowness(axis: HostLoop, operands: Sequence[Strided]) -> float:
+    """Roughly the time for an element if this is the vector axis."""
+    extent = max(greatest(axis.extent), 1)
+    scattered = sum(pace == "strided" for pace in map(_pace, operands, axis.strides))
+    overhead = LANES * (2 if axis.strides[0] == 0 else 0.5)
+    return float((round_up(extent, LANES) * (1 + 4 * scattered) + overhead) / extent)
+
+
+def _unrolled(loops: _Loops, block: Block) -> tuple[int | None, ...]:
+    """The extents of the inner reduced loops, for as long as the body stays short."""
+    known: list[int] = []
+    room = 0 if loops.across_lanes else _MOST_UNROLLED // math.prod(block)
+    for axis in reversed(loops.reduced):
+        if not isinstance(axis.extent, int) or axis.extent * math.prod(known) > room:
+            break
+        known.insert(0, axis.extent)
+    return (*[None] * (len(loops.reduced) - len(known)), *known)
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_literals(formula: Formula) -> tuple[Formula, tuple[float, ...]]:
+    """Literals become arguments, so one routine serves every scale."""
+    literals = [arg for step in formula.steps for arg in step.args if not isinstance(arg, Ref)]
+    arity = formula.arity
+    places = iter(range(formula.arity, formula.arity + len(literals)))
+
+    def renumbered(arg: Ref | float) -> Ref:
+        if not isinstance(arg, Ref):
+            return Ref(next(places))
+        return arg if arg.position < arity else Ref(arg.position + len(literals))
+
+    steps = [replace(step, args=tuple(map(renumbered, step.args))) for step in formula.steps]
+    return Formula(arity + len(literals), tuple(steps)), tuple(literals)
+
+
+def _bits(literal: float) -> int:
+    if isinstance(literal, int):
+        return int(literal)
+    with np.errstate(over="ignore"):
+        return int(np.float32(literal).view(np.int32))
+
+
+def fill_call(out: Strided, value: float) -> NativeCall:
+    return loop_call(out, [], Formula.of(lambda: value, 0))
