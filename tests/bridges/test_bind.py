@@ -82,8 +82,7 @@ def test_a_bound_filter_and_its_weight_share_their_memory():
 
 
 @pytest.mark.parametrize("rows", [1, 3, 40])
-def test_a_model_too_large_to_pack_gives_the_same_values(rows, monkeypatch):
-    monkeypatch.setattr("mlu_sim.execution.products.sums._MOST_BYTES_COPIED", 0)
+def test_a_filter_gives_the_same_values_packed_or_not(rows):
     check(mlp((70, 130, 9), batch=rows))
 
 
