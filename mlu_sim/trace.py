@@ -23,7 +23,6 @@ from mlu_sim.isa import (
     Instruction,
     Signal,
     Store,
-    Sync,
     Wait,
     Work,
     queue_of,
@@ -37,6 +36,14 @@ NOTHING = -1
 EARLIER_KERNELS = -2
 
 
+class _Values(NamedTuple):
+    """Of an index."""
+
+    each: Ints
+    least: int
+    greatest: int
+
+
 @dataclass(eq=False)
 class Scope:
     """The body of a loop. An instance is one iteration of it on one core."""
@@ -47,8 +54,7 @@ class Scope:
     length: int = 0  # steps in one iteration
     start: int = 0  # the loop's first step within an iteration of the parent
     weights: Array | None = None  # if loops are abridged: for how many instances each stands
-    _values: dict[Index, Ints] = field(default_factory=dict)
-    _ranges: dict[Index, range] = field(default_factory=dict)
+    _values: dict[Index, _Values] = field(default_factory=dict)
     _hulls: dict[Tile, Region] = field(default_factory=dict)
     _spans: dict[Tile, tuple[Ints, Ints]] = field(default_factory=dict)
 
@@ -91,27 +97,26 @@ class Scope:
 
     def value(self, index: Index) -> Ints:
         """The index at each instance, or one integer if it is the same at all."""
-        value = index if isinstance(index, int) else self._values.get(index)
-        if value is None:
-            value = self.select(evaluate(index, self.variables))
-            low = least(value)
-            high = greatest(value)
-            if max(-low, high) > limits.INDEX:
-                raise Error(f"The value of {index} is too large.")
-            self._ranges[index] = range(low, high + 1)
-            self._values[index] = value = low if low == high else value
-        return value
+        return index if isinstance(index, int) else self._evaluated(index).each
 
     def values(self, indices: Sequence[Index]) -> list[Ints]:
-        return [index if isinstance(index, int) else self.value(index) for index in indices]
+        return [own if isinstance(own, int) else self._evaluated(own).each for own in indices]
 
     def least(self, index: Index) -> int:
-        value = self.value(index)
-        return value if isinstance(value, int) else self._ranges[index][0]
+        return index if isinstance(index, int) else self._evaluated(index).least
 
     def greatest(self, index: Index) -> int:
-        value = self.value(index)
-        return value if isinstance(value, int) else self._ranges[index][-1]
+        return index if isinstance(index, int) else self._evaluated(index).greatest
+
+    def _evaluated(self, index: Index) -> _Values:
+        values = self._values.get(index)
+        if values is None:
+            each = self.select(evaluate(index, self.variables))
+            low, high = least(each), greatest(each)
+            if max(-low, high) > limits.INDEX:
+                raise Error(f"The value of {index} is too large.")
+            values = self._values[index] = _Values(low if low == high else each, low, high)
+        return values
 
     def stays_within(self, start: Index, extent: Index, limit: int) -> bool:
         """Whether a stretch lies in 0..limit at every instance."""
@@ -184,7 +189,7 @@ class Site:
 
     @property
     def work(self) -> Work:
-        assert not isinstance(self.instruction, Sync | Exchange)
+        assert isinstance(self.instruction, Work)
         return self.instruction
 
 
@@ -271,7 +276,11 @@ class Trace:
     @cached_property
     def queues(self) -> Array:
         """The queue of each step, as a position in QUEUES."""
-        return self._by_step([QUEUES.index(queue_of(site.instruction)) for site in self.sites])
+        return self._by_step(self._queues_of_sites)
+
+    @cached_property
+    def _queues_of_sites(self) -> list[int]:
+        return [QUEUES.index(queue_of(site.instruction)) for site in self.sites]
 
     @cached_property
     def following(self) -> Array:
@@ -285,9 +294,10 @@ class Trace:
     @cached_property
     def first_steps(self) -> Array:
         """For each queue, its first step, or the length."""
-        firsts = {queue_of(site.instruction): site for site in reversed(self.sites)}
+        firsts = dict(zip(self._queues_of_sites[::-1], self.sites[::-1], strict=True))
+        queues = range(len(QUEUES))
         return np.array(
-            [firsts[own].first_step if own in firsts else self.length for own in QUEUES]
+            [firsts[own].first_step if own in firsts else self.length for own in queues]
         )
 
     @cached_property

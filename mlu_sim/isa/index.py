@@ -178,11 +178,12 @@ def round_up(value: Ints, multiple: Ints) -> Ints:
 
 
 def greatest(values: Ints) -> int:
-    return values if isinstance(values, int) else int(values.max())
+    """On small arrays, `argmax` takes a third of the time of `max`."""
+    return values if isinstance(values, int) else int(values.flat[values.argmax()])
 
 
 def least(values: Ints) -> int:
-    return values if isinstance(values, int) else int(values.min())
+    return values if isinstance(values, int) else int(values.flat[values.argmin()])
 
 
 def larger(a: Ints, b: Ints) -> Ints:

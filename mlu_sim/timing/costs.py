@@ -92,14 +92,19 @@ def spilled_passes(chip: Chip, epilogue: Formula) -> int:
     return epilogue.passes - min(piped, chip.matrix.epilogue_steps)
 
 
+def _long_axes(extents: Sequence[Ints], strides: Sequence[int]) -> list[int]:
+    """The innermost first."""
+    long = [axis for axis, own in enumerate(extents) if not (isinstance(own, int) and own == 1)]
+    return sorted(long, key=lambda axis: abs(strides[axis]))
+
+
 def run_length(extents: Sequence[Ints], strides: Sequence[int], others: Sequence[Ints]) -> Ints:
     """How many elements in a row lie side by side, both with `strides` and with `others`."""
     run: Ints = 1
-    for axis in sorted(range(len(extents)), key=lambda axis: abs(strides[axis])):
-        if isinstance(extents[axis], int) and extents[axis] == 1:
-            continue
+    for axis in _long_axes(extents, strides):
         joins = (abs(strides[axis]) == run) & (abs(others[axis]) == run)
-        run = run * (1 + joins * (extents[axis] - 1))
+        if joins is not False:
+            run = run * (1 + joins * (extents[axis] - 1))
     return run
 
 
@@ -112,13 +117,16 @@ def _runs(extents: Sequence[Ints], strides: Sequence[int], size: int, gap: int) 
     """The stretches that a box covers in memory, where less than `gap` bytes part none."""
     span: Ints = size
     runs: Ints = 1
-    for axis in sorted(range(len(extents)), key=lambda axis: abs(strides[axis])):
-        step = abs(strides[axis]) * size
-        repeats = extents[axis] - 1
-        if not isinstance(repeats, int) or repeats:
-            joins = (runs == 1) & (step < span + gap)
-            span = span + joins * repeats * step
-            runs = runs * (1 + (1 - joins) * repeats)
+    for axis in _long_axes(extents, strides):
+        step, extent = abs(strides[axis]) * size, extents[axis]
+        joins = (runs == 1) & (step < span + gap)
+        if joins is False:  # as plain numbers stay plain, most axes take no arrays
+            runs = runs * extent
+        elif joins is True:
+            span = span + (extent - 1) * step
+        else:
+            span = span + joins * ((extent - 1) * step)
+            runs = np.where(joins, runs, runs * extent)
     return _Runs(runs, span)
 
 

@@ -379,11 +379,17 @@ class Kernel:
 
     def follows(self, operand: Name, axes: Sequence[Name]) -> bool:
         """Whether the operand changes along any of the axes."""
-        return any(self.axis[name].size > 1 for name in self.operand[operand].axes & set(axes))
+        return not self._long_axes[operand].isdisjoint(axes)
+
+    @cached_property
+    def _long_axes(self) -> dict[Name, frozenset[Name]]:
+        """By operand."""
+        long = {axis.name for axis in self.axes if axis.size > 1}
+        return {name: operand.axes & long for name, operand in self.operand.items()}
 
     def tiles(self, loop: Loop) -> int:
         """How many there are along the loop's axes, whether or not it takes them all."""
-        return math.prod(self.axis[name].tiles for name in loop.axes)
+        return math.prod([self.axis[name].tiles for name in loop.axes])
 
     def turns(self, loop: Loop) -> int:
         """How many of those tiles the busiest core gets."""

@@ -14,8 +14,10 @@ def pipeline(kernel: ir.Kernel, single: Collection[Name] = ()) -> ir.Kernel:
     fills = dict(_fills(kernel.body, kernel, 1))
 
     def banks(buffer: ir.Buffer) -> int:
-        tensor = kernel.operand[tensor_behind(buffer.name, kernel)]
         count = fills.get(buffer.name, 1)
+        if count == 1:
+            return 1
+        tensor = kernel.operand[tensor_behind(buffer.name, kernel)]
         if isinstance(tensor, ir.Tensor) and tensor.held:
             return count
         return 1 if tensor.name in single else min(count, BANKS)

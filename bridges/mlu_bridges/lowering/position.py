@@ -67,9 +67,9 @@ class Position:
             # From the end: a short tile arrives soonest, and at the end it would take a whole step.
             number = count - 1 - number
         starts, extents = dict(self.starts), dict(self.extents)
-        tiles_within = kernel.tiles(loop)
+        tiles_within = all_tiles = kernel.tiles(loop)
         for axis in (kernel.axis[name] for name in loop.axes):
-            outermost = tiles_within == kernel.tiles(loop)
+            outermost = tiles_within == all_tiles
             tiles_within //= axis.tiles
             index = number // tiles_within if outermost else number // tiles_within % axis.tiles
             skipped = index * axis.extent if axis.tiles > 1 else 0
@@ -109,11 +109,11 @@ def _in_an_item(
     return replace(at, starts=starts, extents=extents, has_rows=has_rows)
 
 
-def _tiles_of(loop: ir.Loop, kernel: ir.Kernel) -> Index:
+def _all_tiles_of(loop: ir.Loop, kernel: ir.Kernel) -> Index:
     """Of a listed axis, only those that the table has in use."""
     if kernel.listed and kernel.listed.name in loop.axes:
         return entry(TileField.TILES.value) * (kernel.tiles(loop) // kernel.listed.tiles)
-    return (loop.stop or kernel.tiles(loop)) - loop.first
+    return kernel.tiles(loop)
 
 
 def _first(axis: ir.Axis, known: Mapping[Name, Index]) -> Index:
@@ -129,7 +129,7 @@ def _end(axis: ir.Axis, known: Mapping[Name, Index]) -> Index:
 def _most_turns(loop: ir.Loop, kernel: ir.Kernel) -> Index:
     """All cores take this many steps, some of them idly, and the banks alternate in each."""
     if all(kernel.axis[name].stop is None for name in loop.axes):
-        tiles = _tiles_of(replace(loop, first=0, stop=None), kernel)
+        tiles = _all_tiles_of(loop, kernel)
         return (tiles + (loop.cores - 1)) // loop.cores
     (axis,) = (kernel.axis[name] for name in loop.axes)
     if axis.start is not None and not any(other.in_parts for other in kernel.axes):
@@ -165,7 +165,7 @@ def _count(loop: ir.Loop, kernel: ir.Kernel, lengths: Mapping[Name, Index]) -> I
         axis = kernel.axis[name]
         if axis.stop is not None:
             return (length + (axis.extent - 1)) // axis.extent
-    tiles = _tiles_of(loop, kernel)
+    tiles = (loop.stop or _all_tiles_of(loop, kernel)) - loop.first
     if tiles % loop.cores == 0:
         return tiles // loop.cores
     return (tiles + (loop.cores - 1) - _rank_in_loop(loop, kernel)) // loop.cores
