@@ -26,6 +26,7 @@ from mlu_sim.isa import (
     Wait,
     Work,
     queue_of,
+    tiles_read,
 )
 from mlu_sim.isa.index import CORE, Index, Ints, evaluate, greatest, least, round_up, variables_of
 from mlu_sim.isa.operands import Tile
@@ -191,6 +192,10 @@ class Site:
     def work(self) -> Work:
         assert isinstance(self.instruction, Work)
         return self.instruction
+
+    @cached_property
+    def reads(self) -> list[Tile]:
+        return tiles_read(self.work)
 
 
 class _EventSteps(NamedTuple):

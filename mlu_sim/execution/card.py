@@ -13,7 +13,7 @@ from mlu_sim.execution.host_kernel import phases_of
 from mlu_sim.execution.moves import Moves
 from mlu_sim.execution.room import Annex, Room
 from mlu_sim.execution.scratch import read_unwritten
-from mlu_sim.execution.stacks import filters_by_turn, in_turn
+from mlu_sim.execution.stacks import constant_stacks, filters_by_turn, in_turn
 from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.execution.tables.phases import Phase
 from mlu_sim.execution.threads import Itinerary
@@ -110,10 +110,11 @@ class Card:
                 room = Room(self._memories, self.program.memory_sizes)
             else:
                 room.clear(self._read_unwritten)
+        room.take_in(arrays)
         memories = {**arrays, **room.scratch}
         for leg in route.legs:
             if isinstance(leg, Itinerary):
-                addresses = room.addresses(arrays, min(threads, leg.useful_threads))
+                addresses = room.addresses(min(threads, leg.useful_threads))
                 leg.follow(addresses, room.flags, arguments)
                 continue
             kernel = route.verified.traces[leg.run.number].kernel
@@ -126,9 +127,7 @@ class Card:
                 # It is verified again, since the entries may be anything.
                 trace = route.verified.with_entries(leg.run.number, entries).traces[leg.run.number]
                 itinerary, branch = self._prepared_once(trace, leg)
-                annex = Annex(
-                    room.addresses(arrays, min(threads, itinerary.useful_threads)), branch
-                )
+                annex = Annex(room.addresses(min(threads, itinerary.useful_threads)), branch)
                 itinerary.follow(annex.addresses, room.flags, arguments)
                 yield trace
         self._spare_rooms.append(room)
@@ -150,6 +149,6 @@ class Card:
     def _prepared_once(self, trace: Trace, stop: _Stop) -> tuple[Itinerary, Memories]:
         with self._lock:
             branch = self._memories.branch()
-        phases = phases_of(in_turn(trace, filters_by_turn(trace, self.program), stop.turn), branch)
+        phases = phases_of(in_turn(trace, constant_stacks(trace, self.program), stop.turn), branch)
         moves = Moves([stop.run.variables] * len(phases), branch, self.program)
         return Itinerary(phases, moves), branch

@@ -1,6 +1,5 @@
 """The host's memory that one run borrows: scratch, and for each thread the cluster it plays."""
 
-import itertools
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -42,15 +41,20 @@ class Room:
         self._arrays.append(aligned_zeros(size))
         return self._arrays[-1]
 
-    def addresses(self, arrays: Mapping[str, Array], threads: int) -> list[Array]:
+    def take_in(self, arrays: Mapping[str, Array]) -> None:
+        """The inputs and outputs of a run, by memory."""
+        numbers = [self._memories.numbers[memory] for memory in arrays]
+        addresses = [array.ctypes.data for array in arrays.values()]
+        for table in (self._shared, *self._tables):
+            table[numbers] = addresses
+
+    def addresses(self, threads: int) -> list[Array]:
         """For each thread, where each memory is."""
         while len(self._tables) < threads:
             table = self._shared.copy()
             table[LOCAL] = self._allocate(self._memories.local_bytes).ctypes.data
             table[WORKSPACE] = self._allocate(self._memories.workspace_bytes).ctypes.data
             self._tables.append(table)
-        for (memory, array), table in itertools.product(arrays.items(), self._tables[:threads]):
-            table[self._memories.numbers[memory]] = array.ctypes.data
         return self._tables[:threads]
 
 

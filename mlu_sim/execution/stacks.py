@@ -10,10 +10,14 @@ from mlu_sim.trace import Trace
 
 
 def filters_by_turn(trace: Trace, program: Program) -> dict[str, Stack]:
-    """The stacks of constants that a kernel reads, if it packs any. Others move with the turn."""
-    sites = as_reductions(trace.work) if program.stacks else []
-    if not any(isinstance(site.work, isa.Product) for site in sites):
-        return {}
+    """The stacks of constants of a kernel that packs a filter. Others move with the turn."""
+    stacks = constant_stacks(trace, program)
+    sites = as_reductions(trace.work) if stacks else []
+    return stacks if any(isinstance(site.work, isa.Product) for site in sites) else {}
+
+
+def constant_stacks(trace: Trace, program: Program) -> dict[str, Stack]:
+    """Those that a kernel reads."""
     read = {box.view.memory for site in trace.work if (box := isa.box_of(site.work))}
     stacks = (stack for stack in program.stacks if stack.memory in read)
     return {stack.memory: stack for stack in stacks if stack.members[0] in program.data}

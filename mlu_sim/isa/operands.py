@@ -1,7 +1,6 @@
 """Where an instruction finds its data. Offsets count bytes and strides count elements."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -64,12 +63,14 @@ def axes_within(wanted: Tile, tile: Tile) -> list[int | None] | None:
     """If the two differ only in the order of their axes and in axes of size 1: how they line up."""
     if (wanted.memory, wanted.offset, wanted.dtype) != (tile.memory, tile.offset, tile.dtype):
         return None
-    own, others = (list(zip(each.shape, each.strides, strict=True)) for each in (wanted, tile))
-    if Counter(axis for axis in own if axis[0] != 1) != Counter(a for a in others if a[0] != 1):
-        return None
-    axes = [None if extent == 1 else others.index((extent, stride)) for extent, stride in own]
-    is_clear = len(set(axes) - {None}) == len(axes) - axes.count(None)
-    return axes if is_clear else None
+    others = list(zip(tile.shape, tile.strides, strict=True))
+    axes: list[int | None] = []
+    for own in zip(wanted.shape, wanted.strides, strict=True):
+        if own[0] != 1 and others.count(own) != 1:
+            return None
+        axes.append(None if own[0] == 1 else others.index(own))
+    long = [axis for axis, extent in enumerate(tile.shape) if extent != 1]
+    return axes if sorted(axis for axis in axes if axis is not None) == long else None
 
 
 def dense_strides(shape: Sequence[Ints], order: Sequence[int] | None = None) -> Shape:

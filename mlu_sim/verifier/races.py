@@ -76,7 +76,7 @@ def _in_one_queue(a: Access, b: Access) -> bool:
 def _tiles_used(trace: Trace) -> list[tuple[Site, Tile, bool]]:
     uses = []
     for site in trace.work:
-        uses += [(site, tile, False) for tile in isa.tiles_read(site.work)]
+        uses += [(site, tile, False) for tile in site.reads]
         if written := isa.tile_written(site.work):
             uses.append((site, written, True))
     return uses
@@ -169,7 +169,7 @@ def _check_result(site: Site, out: Tile) -> None:
     """An instruction may work in place, but its result must not otherwise overlap an operand."""
     scope, work = site.scope, site.work
     clean = distinct_elements(list(map(scope.greatest, out.shape)), out.strides)
-    for tile in isa.tiles_read(work):
+    for tile in site.reads:
         if tile != out and scope.hull(tile).overlaps(scope.hull(out)):
             (a, b), (c, d) = scope.span(tile), scope.span(out)
             clean &= not np.any((a < d) & (c < b))

@@ -47,7 +47,7 @@ def check_written(trace: Trace) -> None:
     writes: list[tuple[Site, Tile]] = []
     doubtful: list[tuple[Site, Tile]] = []
     for site in trace.work:
-        for tile in isa.tiles_read(site.work):
+        for tile in site.reads:
             before = (out for writer, out in writes if site.scope.within(writer.scope))
             if all(axes_within(tile, out) is None for out in before):
                 doubtful.append((site, tile))

@@ -1,5 +1,7 @@
 """Rounds and prunes weights on the host. The sum runs along all axes after the channels'."""
 
+import itertools
+
 import numpy as np
 
 from mlu_bridges.graph.constants import Constant, Narrow, combined
@@ -62,18 +64,32 @@ def _block_scales(w: Constant, to: Format) -> Constant:
     return w.derived(("scales", to), dtype, (*w.shape[:-1], ceil_div(w.shape[-1], block)), scales)
 
 
-def kept_places(sizes: Array) -> Array:
-    """[..., group, 2]: where the largest two of each four lie, in order. Ties go to the first."""
+def _largest_two(sizes: Array) -> list[Array]:
+    """For each place of the groups of four, whether it has one of them. Ties go to the first."""
     groups = whole_blocks(sizes, SPARSE_GROUP).reshape(*sizes.shape[:-1], -1, SPARSE_GROUP)
-    return np.sort(np.argsort(-groups, kind="stable")[..., :SPARSE_KEPT].astype(UINT8))
+    by_place = np.ascontiguousarray(np.moveaxis(groups, -1, 0))
+    losses = np.zeros(by_place.shape, UINT8)
+    for earlier, later in itertools.combinations(range(SPARSE_GROUP), 2):
+        later_wins = by_place[later] > by_place[earlier]
+        losses[earlier] += later_wins
+        losses[later] += ~later_wins
+    return list(losses < SPARSE_KEPT)
+
+
+def kept_places(sizes: Array) -> Array:
+    """[..., group, 2]: where the largest two of each four lie, in order."""
+    dropped = [(~is_kept).view(UINT8) for is_kept in _largest_two(sizes)]
+    first = dropped[0] * (1 + dropped[1])
+    second = SPARSE_GROUP - 1 - dropped[-1] * (1 + dropped[-2])
+    return np.stack([first, second], -1)
 
 
 def pruned(w: Constant, axis: int) -> Constant:
     """With only the two largest of each four along an axis. Narrow weights keep their scales."""
 
     def is_kept(values: Array) -> Array:
-        sizes = np.nan_to_num(np.abs(np.moveaxis(values, axis, -1).astype(FLOAT32)), nan=np.inf)
-        hits = (kept_places(sizes)[..., None] == np.arange(SPARSE_GROUP)).any(-2)
+        sizes = np.fmin(np.abs(np.moveaxis(values, axis, -1).astype(FLOAT32)), np.inf)  # for NaN
+        hits = np.stack(_largest_two(sizes), -1)
         rows: Array = hits.reshape(*sizes.shape[:-1], -1)[..., : sizes.shape[-1]]
         return np.moveaxis(rows, -1, axis)
 

@@ -40,9 +40,7 @@ def packed_sparse(w: Constant, narrow: Narrow, is_skipped: bool) -> Packed | Non
         ("places", block),
         UINT8,
         (*outer, groups, SPARSE_KEPT),
-        lambda values: kept_places(
-            whole_blocks(values.astype(FLOAT32) != 0, block).astype(FLOAT32)
-        ),
+        lambda values: kept_places(whole_blocks(values.astype(FLOAT32) != 0, block)),
     )
 
     def kept(ranks: range) -> Packed:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from mlu_sim.dtypes import BFLOAT16, E2M1, E5M2, E8M0, FLOAT16, FLOAT_CODES, UINT8, DType
+from mlu_sim.dtypes import BFLOAT16, E2M1, E5M2, E8M0, FLOAT8S, FLOAT16, FLOAT_CODES, UINT8, DType
 from mlu_sim.execution.native.code import FLOAT, HALF, I8, I16, I32, Code, Value, splat
 from mlu_sim.execution.native.processor import processor
 
@@ -82,6 +82,18 @@ class _Fields(NamedTuple):
         return _Fields(info.bits - 1, info.nmant, rebias, float(info.smallest_normal), *codes)
 
 
+def _from_float8(dtype: DType, code: Code, raw: Value) -> Value:
+    """Through float16, which has the layout of E5M2, and one more bit of exponent than E4M3."""
+    if not processor().converts_float16:
+        return _from_code(dtype, code, raw)
+    bits = code.shl(code.zext(raw, I16), 8)
+    if dtype == E5M2:
+        return _from_float16(code, bits)
+    is_nan = code.compare(code.and_(bits, 0x7F00), "==", 0x7F00)
+    half = code.or_(code.and_(code.ashr(bits, 1), ~0x4000), code.sext(is_nan, I16))
+    return code.fmul(_from_float16(code, half), 2.0 ** (15 - 7))
+
+
 def _from_code(dtype: DType, code: Code, raw: Value) -> Value:
     fields, bits = _Fields.of(dtype), code.zext(raw, I32)
     size = code.and_(bits, (1 << fields.sign_place) - 1)
@@ -131,7 +143,8 @@ WIDENINGS: dict[DType, Callable[[Code, Value], Value]] = {
     FLOAT16: _from_float16,
     BFLOAT16: _from_bfloat16,
     E8M0: _from_exponent,
-    **{dtype: functools.partial(_from_code, dtype) for dtype in FLOAT_CODES},
+    E2M1: functools.partial(_from_code, E2M1),
+    **{dtype: functools.partial(_from_float8, dtype) for dtype in FLOAT8S},
 }
 NARROWINGS: dict[DType, Callable[[Code, Value], Value]] = {
     FLOAT16: _to_float16,

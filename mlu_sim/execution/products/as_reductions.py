@@ -4,6 +4,7 @@ Packing a filter only pays where many rows meet it. Few rows read it in its own 
 that would widen it becomes part of the formula. A depthwise filter has nothing to pack.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from mlu_sim import isa
 from mlu_sim.dtypes import FLOAT32, INT64
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.tables.calls import is_one, side_by_side
-from mlu_sim.execution.tables.forwarding import forward
+from mlu_sim.execution.tables.forwarding import Forwarding, forward
 from mlu_sim.formula import IDENTITY, Formula, Term
 from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import WRAM, Box, Tile, dense_strides
@@ -38,11 +39,11 @@ class _Factor(NamedTuple):
 
 def as_reductions(sites: Sequence[Site]) -> list[Site]:
     """A kernel's work, with such products replaced, and without the maps that they took over."""
-    changed = list(sites)
+    changed, forwarding = list(sites), functools.cache(lambda: forward(sites))
     for number, site in enumerate(sites):
         if isinstance(site.work, isa.Conv) and _is_depthwise(site.work, site.scope):
             changed[number] = replace(site, instruction=_depthwise(site.work))
-        elif isinstance(site.work, isa.MatMul) and _has_few_rows(site, sites):
+        elif isinstance(site.work, isa.MatMul) and _has_few_rows(site, sites, forwarding):
             changed[number] = replace(site, instruction=_matmul(site, sites))
     return [site for site in changed if not _is_idle_widening(site, changed)]
 
@@ -54,7 +55,7 @@ def _is_depthwise(work: isa.Conv, scope: Scope) -> bool:
     return groups > filters and is_thin and not work.is_packed
 
 
-def _has_few_rows(site: Site, sites: Sequence[Site]) -> bool:
+def _has_few_rows(site: Site, sites: Sequence[Site], forwarding: Callable[[], Forwarding]) -> bool:
     """Those of all the instances that meet one tile of a tensor count together."""
     work, scope = site.work, site.scope
     assert isinstance(work, isa.MatMul)
@@ -64,7 +65,7 @@ def _has_few_rows(site: Site, sites: Sequence[Site]) -> bool:
     most = _FEW_NARROW_ROWS if is_narrow else _FEW_ROWS
     if work.sum_type != FLOAT32 or work.is_packed or rows > most:
         return False
-    place = forward(sites).source(site, work.w).place
+    place = forwarding().source(site, work.w).place
     if not isinstance(place, Box):
         return True
     tiles, _ = distinct_rows(side_by_side(scope.values((0, *place.origin))))
@@ -75,7 +76,7 @@ def _is_idle_widening(site: Site, sites: Sequence[Site]) -> bool:
     if not (isinstance(site.work, isa.Map) and site.work.out.memory == WRAM):
         return False
     written = site.scope.hull(site.work.out)
-    reads = (own.scope.hull(tile) for own in sites for tile in isa.tiles_read(own.work))
+    reads = (own.scope.hull(tile) for own in sites for tile in own.reads)
     return not any(map(written.overlaps, reads))
 
 

@@ -57,21 +57,22 @@ def forward(sites: Sequence[Site], through_padding: bool = False) -> Forwarding:
     found = Forwarding()
     writes = {site: site.scope.hull(out) for site in sites if (out := isa.tile_written(site.work))}
     for site in sites:
-        for tile in isa.tiles_read(site.work):
+        for tile in site.reads:
             copy = _latest_copy(site, tile, sites, writes)
             source = _source(copy, site, found, sites, writes) if copy else None
             is_usable = source and (through_padding or _can_be_read(source, tile, site))
             if copy and source and is_usable and (seen := _seen_as(tile, site, source, copy)):
                 found.sources[site, tile] = seen
 
+    places = {site: [found.source(site, tile).place for tile in site.reads] for site in sites}
+    hulls = {
+        site: [site.scope.hull(place) for place in places[site] if isinstance(place, Tile)]
+        for site in sites
+    }
+
     def is_read(region: Region, but: Site | None = None) -> bool:
-        return any(
-            isinstance(place := found.source(site, tile).place, Tile)
-            and site.scope.hull(place).overlaps(region)
-            for site in sites
-            if site is not but and site not in found.skipped
-            for tile in isa.tiles_read(site.work)
-        )
+        readers = (site for site in sites if site is not but and site not in found.skipped)
+        return any(region.overlaps(hull) for site in readers for hull in hulls[site])
 
     for site in reversed(sites):
         if isinstance(site.work, isa.Load | isa.Move) and not is_read(writes[site]):
@@ -99,7 +100,7 @@ def _can_be_read(source: Standin, tile: Tile, reader: Site) -> bool:
         return False
     assert isinstance(box, Box)
     axes = zip(box.origin, source.tile.shape, box.view.shape, box.view.strides, strict=True)
-    return isa.tiles_read(work).count(tile) == 1 and any(
+    return reader.reads.count(tile) == 1 and any(
         stride == 1
         and reader.scope.greatest(extent) >= _FEWEST_LANES
         and reader.scope.stays_within(start, extent, size)
