@@ -94,5 +94,7 @@ def _block_for(work: isa.Reduce, out: Strided, filters: Sequence[Strided]) -> Bl
     columns_are_dense = any(w.step(axis) == w.dtype.itemsize for axis in _kept_axes(out))
     if rows == 1 and not columns_are_dense:  # memory bounds it, and gives most as one stream
         return NO_BLOCK
-    columns = min(max(sums // min(rows, 2), 1), _MOST_ABREAST)
+    # Where vectors run along the columns, all rows share the work of widening each.
+    sharing = min(rows, _MOST_ABREAST if columns_are_dense else 2)
+    columns = min(sums // sharing, _MOST_ABREAST)
     return Block(min(sums // columns, _MOST_ABREAST), columns)

@@ -41,6 +41,7 @@ from mlu_sim.execution.native.nest_operands import (
 from mlu_sim.formula import Formula
 from mlu_sim.isa import Reduction
 
+_LINE_BYTES = 64  # of the host's caches
 # A pointer for each operand, each coordinate's position, and each lookahead's pointer.
 _Place: TypeAlias = tuple[Value, ...]
 # The places whose results are computed side by side, and so share what they load.
@@ -194,6 +195,8 @@ class _Writer:
     def _each_reduced(self, block: _Block, body: Callable[[_Block], None], depth: int = 0) -> None:
         axis = len(self.nest.outer_loops) + depth
         loops = self.nest.reduced_loops
+        if not self.nest.across_lanes:
+            self._fetch_ahead(block, [n for n in self.nest.streamed if self._last_move(n) == axis])
         if depth < len(loops) and (extent := loops[depth]):
             for index in range(extent):
                 self._each_reduced(self._moved(block, axis, I64(index)), body, depth + 1)
@@ -205,8 +208,26 @@ class _Writer:
         else:
             body(block)
 
+    def _last_move(self, operand: int) -> int:
+        """The first reduced axis from which on the operand stands still."""
+        axis = len(self.extents) - 1
+        while axis > len(self.nest.outer_loops) and axis - 1 in self.nest.operands[operand].still:
+            axis -= 1
+        return axis
+
+    def _fetch_ahead(self, block: _Block, operands: Sequence[int]) -> None:
+        for number in operands:
+            position = self.nest.streamed.index(number) - len(self.lookaheads)
+            pointers = list({place[number]: place[position] for place in reversed(block)}.values())
+            vector_bytes = LANES * self.nest.operands[number].dtype.itemsize
+            in_a_line = 1 if self.nest.across_lanes else max(_LINE_BYTES // vector_bytes, 1)
+            for pointer in pointers[::in_a_line]:
+                self.code.prefetch(pointer)
+
     def _compute(self, block: _Block) -> None:
         """All of a block is read before any is written, since a place may be in it twice."""
+        if not self.nest.reduction:
+            self._fetch_ahead(block, self.nest.streamed)
         results = self._totals(block) if self.nest.reduction else self._elements(block)
         results = [self._finished(*own) for own in zip(results, block, strict=True)]
         for result, place in zip(results, block, strict=True):
@@ -254,9 +275,8 @@ class _Writer:
         return splat(REGISTERS[register], neutral)
 
     def _elements(self, block: _Block) -> list[Value]:
-        for position, number in enumerate(self.nest.streamed, -len(self.lookaheads)):
-            for pointer in {place[number]: place[position] for place in reversed(block)}.values():
-                self.code.prefetch(pointer)
+        if self.nest.across_lanes:
+            self._fetch_ahead(block, self.nest.streamed)
         load = functools.cache(lambda number, at: self.operands[number].load(at, self.mask))
 
         def inputs(place: _Place) -> Sequence[Value]:

@@ -27,7 +27,7 @@ _ALIGNMENT = I32(1)
 class LaneAccess(NamedTuple):
     dtype: DType
     along_vector: Literal["dense", "same", "strided"]
-    still: tuple[int, ...] = ()  # outer loops along which it is known not to move
+    still: tuple[int, ...] = ()  # the loops along which it is known not to move
 
 
 class Operand:

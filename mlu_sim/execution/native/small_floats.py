@@ -15,12 +15,17 @@ from mlu_sim.execution.native.processor import processor
 _REBIAS = 127 - 15  # between the exponents of float32 and float16
 _DROPPED_BITS = 13
 _INFINITY, _NAN = 0x7C00, 0x7E00
+_FLOAT32_NAN = 0x7FC00000
+
+
+def _with_carry(code: Code, bits: Value, dropped: int) -> Value:
+    """Dropping its low bits then rounds to the nearest, with ties to even."""
+    odd = code.and_(code.lshr(bits, dropped), 1)
+    return code.add(code.add(bits, (1 << dropped - 1) - 1), odd)
 
 
 def _rounded_shift(code: Code, bits: Value, dropped: int) -> Value:
-    """Without the low bits, and with ties to even."""
-    odd = code.and_(code.lshr(bits, dropped), 1)
-    return code.lshr(code.add(code.add(bits, (1 << dropped - 1) - 1), odd), dropped)
+    return code.lshr(_with_carry(code, bits, dropped), dropped)
 
 
 def _from_bfloat16(code: Code, raw: Value) -> Value:
@@ -28,10 +33,9 @@ def _from_bfloat16(code: Code, raw: Value) -> Value:
 
 
 def _to_bfloat16(code: Code, value: Value) -> Value:
-    bits = code.reinterpret(value, I32)
-    quiet_nan = code.or_(code.lshr(bits, 16), 1 << 6)
-    kept = code.select(code.is_nan(value), quiet_nan, _rounded_shift(code, bits, 16))
-    return code.trunc(kept, I16)
+    bits = _with_carry(code, code.reinterpret(value, I32), 16)
+    kept = code.select(code.is_nan(value), splat(I32, _FLOAT32_NAN), bits)
+    return code.trunc(code.lshr(kept, 16), I16)
 
 
 def _from_float16(code: Code, raw: Value) -> Value:

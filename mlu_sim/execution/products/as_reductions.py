@@ -24,8 +24,8 @@ from mlu_sim.rows import distinct_rows
 from mlu_sim.trace import Region, Scope, Site
 
 _FEW_ROWS = 4  # up to here, memory bounds a product
-# Past that, a packed filter is faster by half. But it is a second copy, and in float32.
-_FEW_NARROW_ROWS = 32
+# Past that, a packed filter is twice as fast. But it is a second copy, and in float32.
+_FEW_NARROW_ROWS = 16
 
 Axes: TypeAlias = Sequence[int | None]
 
@@ -61,7 +61,7 @@ def _has_few_rows(site: Site, sites: Sequence[Site], forwarding: Callable[[], Fo
     assert isinstance(work, isa.MatMul)
     rows = math.prod(map(scope.greatest, work.out.shape[:-1]))
     rows //= math.prod(map(scope.greatest, work.w.shape[:-2]))
-    is_narrow = work.w.dtype != FLOAT32 or _widening_for(site, sites)
+    is_narrow = work.w.dtype != FLOAT32 and not _widening_for(site, sites)
     most = _FEW_NARROW_ROWS if is_narrow else _FEW_ROWS
     if work.sum_type != FLOAT32 or work.is_packed or rows > most:
         return False

@@ -18,7 +18,7 @@ from mlu_sim.isa.operands import Box
 from mlu_sim.trace import Scope
 
 _TERMS_IN_A_SLICE = 1 << 18
-_DENSE_GRANULE = 256  # elements; a slice along a dense axis has a multiple of them
+_GRANULE = 256  # of a slice, along an axis on which the largest operand is dense or shared
 
 
 def coalesced(
@@ -77,9 +77,9 @@ def in_slices(operands: Sequence[Strided]) -> list[Strided]:
     lengths: dict[int, int] = {}
     for axis in sorted(kept, key=lambda axis: -abs(largest.step(axis))):
         if wanted > 1:
-            is_dense = abs(largest.step(axis)) == largest.dtype.itemsize
+            is_fine = abs(largest.step(axis)) <= largest.dtype.itemsize
             length = ceil_div(out.shape[axis], wanted)
-            lengths[axis] = round_up(length, _DENSE_GRANULE if is_dense else 1)
+            lengths[axis] = round_up(length, _GRANULE if is_fine else 1)
             starts[axis] = np.arange(0, out.shape[axis], lengths[axis])
             wanted //= len(starts[axis])
     grid = np.meshgrid(*starts.values(), indexing="ij")

@@ -75,10 +75,13 @@ def loop_call(
     outer, abreast = _in_blocks(loops, block)
     if block != NO_BLOCK:
         ahead = _to_the_next_columns(loops, block, len(inputs))
-    blocked = [number for number, count in enumerate(abreast) if count > 1]
+    axes = [*outer, *loops.reduced, loops.lanes]
+    # Only a product gains by knowing where an operand stands still, and each pattern is a routine.
+    known = [number for number, count in enumerate(abreast) if count > 1]
+    known += range(len(outer), len(axes) - 1) if block != NO_BLOCK else ()
 
     def access(position: int, operand: Strided) -> LaneAccess:
-        still = tuple(number for number in blocked if not outer[number].strides[position])
+        still = tuple(number for number in known if not axes[number].strides[position])
         return LaneAccess(operand.dtype, _pace(operand, loops.lanes.strides[position]), still)
 
     formula, literals = _without_literals(formula)
@@ -99,7 +102,6 @@ def loop_call(
         gathers=gather is not None,
         streamed=tuple(position + 1 for position in ahead),
     )
-    axes = [*outer, *loops.reduced, loops.lanes]
     strides = zip(*(axis.strides for axis in axes), strict=True)
     row = [address_of(nest), *(axis.extent for axis in axes)]
     for operand in operands:
