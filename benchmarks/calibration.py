@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from measuring import in_a_new_process
 from onnxruntime import quantization
-from run import in_a_new_process, session
+from run import session
 from token_loop import peak_megabytes
 
 import lite_mlu

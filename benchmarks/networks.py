@@ -1,5 +1,7 @@
 """The models that are timed. Speed does not depend on the weights, so the ResNets' are random."""
 
+import itertools
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -8,10 +10,11 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from safetensors.numpy import save_file
 
-from mlu_sim.dtypes import Array
+from mlu_sim.dtypes import BFLOAT16, Array
 
-NAMES: tuple[str, ...] = ("mlp", "resnet18", "resnet50", "mobilenet", "minilm")
+NAMES: tuple[str, ...] = ("mlp", "deep-mlp", "resnet18", "resnet50", "mobilenet", "minilm")
 NAMES += ("resnet18-int8", "resnet50-int8", "minilm-int8")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
@@ -89,12 +92,44 @@ def mobilenet() -> onnx.ModelProto:
     return net.model(TensorProto.FLOAT, ["batch", 3, 224, 224], 2)
 
 
-def mlp() -> onnx.ModelProto:
+def mlp(depth: int = 4) -> onnx.ModelProto:
     net, x = _Writer(), "image"
-    for _ in range(4):
-        weights = net.random.standard_normal((1024, 1024), np.float32) / 32
+    for _ in range(depth):
+        weights = net.random.standard_normal((1024, 1024), np.float32) / 24
         x = net.add("Relu", net.add("Gemm", x, weights, weights[0]))
     return net.model(TensorProto.FLOAT, ["batch", 1024], 2)
+
+
+def mixture(folder: Path) -> Path:
+    """A checkpoint of Mixtral's kind, with SmolLM2's vocabulary."""
+    width, hidden, layers, experts, words = 512, 1024, 8, 16, 49152
+    sizes = {"hidden_size": width, "intermediate_size": hidden, "vocab_size": words}
+    counts = {"num_hidden_layers": layers, "num_local_experts": experts, "num_attention_heads": 8}
+    folder.mkdir()
+    config = {"model_type": "mixtral", "dtype": "bfloat16", "eos_token_id": None, **sizes, **counts}
+    (folder / "config.json").write_text(json.dumps(config))
+    layer = {f"self_attn.{role}_proj": (width, width) for role in "qkvo"}
+    layer |= {f"{place}_layernorm": (width,) for place in ("input", "post_attention")}
+    layer["block_sparse_moe.gate"] = experts, width
+    matrices = {"w1": (hidden, width), "w2": (width, hidden), "w3": (hidden, width)}
+    for expert, (name, shape) in itertools.product(range(experts), matrices.items()):
+        layer[f"block_sparse_moe.experts.{expert}.{name}"] = shape
+    shapes = {f"model.layers.{n}.{name}": own for n in range(layers) for name, own in layer.items()}
+    shapes |= {"lm_head": (words, width), "model.embed_tokens": (words, width)}
+    shapes["model.norm"] = (width,)
+    random = np.random.default_rng(0)
+    weights = {
+        f"{name}.weight": random.normal(len(shape) == 1, 0.04, shape).astype(BFLOAT16)
+        for name, shape in shapes.items()
+    }
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def smollm2_tokenizer() -> str:
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download(SMOLLM2, "tokenizer.json")
 
 
 def gemm(m: int, n: int, k: int) -> onnx.ModelProto:
@@ -113,8 +148,9 @@ def convolution(batch: int, channels: int, side: int) -> onnx.ModelProto:
 
 def feeds_for(name: str, batch: int = 1) -> dict[str, Array]:
     random = np.random.default_rng(0)
-    if name == "mlp":
-        return {"image": random.standard_normal((512 * batch, 1024), np.float32)}
+    if name.endswith("mlp"):
+        rows = 512 if name == "mlp" else 16
+        return {"image": random.standard_normal((rows * batch, 1024), np.float32)}
     if name in MINILM:
         ids = random.integers(2000, 9000, (batch, 128))
         return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
@@ -131,8 +167,8 @@ def path_of(name: str, folder: Path) -> Path:
         from huggingface_hub import hf_hub_download
 
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", MINILM[name]), path)
-    elif name == "mlp":
-        onnx.save(mlp(), path)
+    elif name.endswith("mlp"):
+        onnx.save(mlp(4 if name == "mlp" else 100), path)
     elif name == "mobilenet":
         onnx.save(mobilenet(), path)
     elif name == "smollm2":

@@ -6,15 +6,13 @@ uv run --group models python benchmarks/run.py [SECTION ...] [--models FOLDER]
 import argparse
 import functools
 import json
-import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,26 +20,14 @@ import networks
 import numpy as np
 import onnx
 import onnxruntime
+from features import features
+from generation import generation
+from measuring import HERE, Table, forget_tilings, in_a_new_process, ms, peer, race, seconds
 from token_loop import peak_megabytes
 
 import lite_mlu
 from lite_mlu.data.feeds import random_feeds
 from mlu_sim.dtypes import Array
-
-HERE = Path(__file__).parent.resolve()
-Table = Iterator[Sequence[object]]  # the headings, then the rows
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def race(*sides: Callable[[], object], rounds: int = 15) -> list[float]:
-    """The best time of each side, in turns."""
-    times = [[seconds(side) for side in sides] for _ in range(rounds)]
-    return [min(column) for column in zip(*times, strict=True)]
 
 
 def session(path: Path, threads: int) -> Any:
@@ -51,10 +37,6 @@ def session(path: Path, threads: int) -> Any:
         "session.intra_op.allow_spinning", "0"
     )  # it would hold our cores
     return onnxruntime.InferenceSession(path, options)
-
-
-def ms(value: float) -> str:
-    return f"{value * 1e3:,.{int(value < 0.1)}f} ms"
 
 
 def run_row(path: Path, feeds: dict[str, Array], threads: int) -> list[str]:
@@ -85,11 +67,6 @@ def _build(path: Path, name: str, batch: int) -> tuple[float, float]:
     return ours, seconds(lambda: session(path, 1).run(None, feeds))
 
 
-def in_a_new_process(function: Callable[..., Any], *args: object) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
 def builds(folder: Path) -> Table:
     """From the file to a cycle report, against onnxruntime opening and running the same file."""
     yield (
@@ -116,11 +93,6 @@ def builds(folder: Path) -> Table:
             cells = (cell for own in ours for cell in (ms(own), f"{own / theirs:.1f}"))
             yield name, batch, ms(theirs), *cells
         del os.environ["LITE_MLU_CACHE"]
-
-
-def forget_tilings(cache: str) -> None:
-    for tilings in Path(cache).glob("tilings_*"):
-        tilings.unlink()
 
 
 def _footprint(path: Path, batch: int) -> tuple[float, float, float]:
@@ -220,22 +192,6 @@ def startup(folder: Path) -> Table:
         yield "ResNet-50 with `--html`", "warm", taken(with_page, rounds=3)
 
 
-def peer(script: str, requirements: Sequence[str], *args: object) -> dict[str, float]:
-    """Run a peer in an environment of its own."""
-    words = [
-        "uv",
-        "run",
-        "--quiet",
-        "--isolated",
-        "--no-project",
-        *(f"--with={r}" for r in requirements),
-    ]
-    with tempfile.TemporaryDirectory() as scratch:
-        command = [*words, "python", str(HERE / "peers" / script), *map(str, args)]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=True)
-    return dict(json.loads(done.stdout.splitlines()[-1]))
-
-
 def _simulate_gemm(sizes: tuple[int, int, int]) -> tuple[float, int]:
     proto, start = networks.gemm(*sizes), time.perf_counter()
     model = lite_mlu.load(proto, "systolic")
@@ -280,10 +236,8 @@ def zigzag(folder: Path) -> Table:
 
 
 def main() -> None:
-    sections = {
-        section.__name__: section
-        for section in (runs, builds, scaling, decoders, tokens, startup, scalesim, zigzag)
-    }
+    ours = runs, builds, scaling, decoders, tokens, generation, features, startup
+    sections = {section.__name__: section for section in (*ours, scalesim, zigzag)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"some of {', '.join(sections)}")
     parser.add_argument(
