@@ -6,6 +6,7 @@ import pytest
 from mlu_sim import isa
 from mlu_sim.execution import Executable
 from mlu_sim.execution.host_kernel import phases_of
+from mlu_sim.execution.native.processor import Processor
 from mlu_sim.execution.products.as_reductions import as_reductions
 from mlu_sim.execution.scratch import read_unwritten
 from mlu_sim.execution.tables.memories import Memories
@@ -21,6 +22,13 @@ CHIPS = [TINY_CHIP | {"dram.kind": "ideal"}, SMALL_CORES, None]
 
 def both_ways(verified, feeds):
     return only(Executable(verified).run(feeds)), only(run_plainly(verified.program, feeds))
+
+
+def bytes_added(verified):
+    memories = Memories(verified)
+    for trace in verified.traces:
+        phases_of(trace, memories)
+    return memories.added_bytes
 
 
 def kinds_of_work(verified):
@@ -39,19 +47,34 @@ def test_few_rows_read_a_filter_as_it_lies(options, rows, chip):
     net.Relu(net.Add(net.MatMul(net.input(floats(rows, 416)), floats(416, 203)), floats(203)))
     verified = verify(program_of(net, overrides=chip, **options))
     assert isa.MatMul not in kinds_of_work(verified)
-    card = Memories(verified)
-    for trace in verified.traces:
-        phases_of(trace, card)
-    assert card.added_bytes == 0
+    assert bytes_added(verified) == 0
     got, expected = both_ways(verified, net.feeds)
     np.testing.assert_allclose(got, expected, atol=0.01 * abs(expected).max(), rtol=0)
     assert np.median(abs(got - expected)) < 1e-5 * abs(expected).max()
 
 
-def test_many_rows_meet_a_packed_filter():
+@pytest.mark.parametrize("features", ["", "+avx512f"])
+@pytest.mark.parametrize("rows", [2, 7, 16])
+def test_blocks_of_sums_for_registers_of_either_width(rows, features, monkeypatch):
+    monkeypatch.setattr(
+        "mlu_sim.execution.reductions.processor", lambda: Processor("any", features)
+    )
     net = Net()
-    net.MatMul(net.input(floats(40, 96)), floats(96, 80))
-    assert isa.MatMul in kinds_of_work(verify(program_of(net)))
+    net.MatMul(net.input(floats(rows, 150)), floats(150, 83))
+    verified = verify(program_of(net, precision="bfloat16"))
+    assert isa.MatMul not in kinds_of_work(verified)
+    got, expected = both_ways(verified, net.feeds)
+    np.testing.assert_allclose(got, expected, rtol=2**-7)
+
+
+@pytest.mark.parametrize(("precision", "size"), [("float32", 4), ("bfloat16", 2)])
+def test_many_rows_meet_one_packed_copy_in_the_filters_format(precision, size):
+    net = Net()
+    net.MatMul(net.input(floats(40, 960)), floats(960, 128))
+    verified = verify(program_of(net, precision=precision))
+    assert bytes_added(verified) == pytest.approx(960 * 128 * size, rel=0.05)
+    got, expected = both_ways(verified, net.feeds)
+    np.testing.assert_allclose(got, expected, rtol=2**-7, atol=1e-3)
 
 
 def depthwise(x, w, **attributes):

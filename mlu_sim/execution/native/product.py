@@ -22,7 +22,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from mlu_sim.dtypes import FLOAT32, FLOAT64, INT8, INT16, DType
+from mlu_sim.dtypes import FLOAT64, FLOATS, INT8, INT16, DType, is_float
 from mlu_sim.execution.native.code import (
     DOUBLE,
     FLOAT,
@@ -39,12 +39,13 @@ from mlu_sim.execution.native.code import (
     vector,
 )
 from mlu_sim.execution.native.processor import processor
+from mlu_sim.execution.native.small_floats import WIDENINGS
 
 BLOCK_ROWS = 6
-LANE_BYTES = 4  # but for float64
-# What a lane holds, by the type of w. Integers that are neighbours along k share one.
+LANE_BYTES = 4  # of x and of the sums, but for float64
+# What such a lane holds, by the type of w. Integers that are neighbours along k share one.
 # Where w is int8, x is uint8.
-_LANE = {FLOAT32: FLOAT, FLOAT64: DOUBLE, INT16: I32, INT8: I32}
+_LANE = {**dict.fromkeys(FLOATS, FLOAT), FLOAT64: DOUBLE, INT16: I32, INT8: I32}
 
 
 class HeadField(enum.IntEnum):
@@ -82,7 +83,12 @@ class BatchField(enum.IntEnum):
 
 
 def terms_in_a_lane(dtype: DType) -> int:
-    return max(LANE_BYTES // dtype.itemsize, 1)
+    return 1 if is_float(dtype) else max(LANE_BYTES // dtype.itemsize, 1)
+
+
+def lane_bytes(dtype: DType) -> int:
+    """Of w."""
+    return terms_in_a_lane(dtype) * dtype.itemsize
 
 
 def panel_width(dtype: DType) -> int:
@@ -160,7 +166,7 @@ class ProductRoutine:
             with code.loop(code.word(run, RunField.LENGTH)) as k:
                 along = code.add(x_start, code.mul(k, x_step))
                 w_row = code.offset(w_start, code.mul(k, w_step))
-                weights = [code.read(vector(lane), code.offset(w_row, at)) for at in columns]
+                weights = [self._weights(code, w_row, number) for number in range(vectors)]
                 for _ in columns:
                     code.prefetch(line := code.read(POINTER, fetched))
                     code.write(code.offset(line, fetch_step), fetched)
@@ -182,6 +188,13 @@ class ProductRoutine:
             code.write(code.read(vector(lane), slot), place)
         code.finish()
         return code
+
+    def _weights(self, code: Code, row: Value, number: int) -> Value:
+        """That vector of a panel's row, with floats of 16 bits widened."""
+        start = code.offset(row, I64(number * LANES * lane_bytes(self.dtype)))
+        if self.dtype in WIDENINGS:
+            return WIDENINGS[self.dtype](code, code.read(vector(I16), start))
+        return code.read(vector(_LANE[self.dtype]), start)
 
     def _multiply_add(self, code: Code, x: Value, w: Value, total: Value) -> Value:
         if self.dtype == INT16:

@@ -24,7 +24,7 @@ from mlu_sim.rows import distinct_rows
 from mlu_sim.trace import Region, Scope, Site
 
 _FEW_ROWS = 4  # up to here, memory bounds a product
-# Past that, a packed filter is twice as fast. But it is a second copy, and in float32.
+# Past that a packed filter is twice as fast, but a second copy. Large models are narrow ones.
 _FEW_NARROW_ROWS = 16
 
 Axes: TypeAlias = Sequence[int | None]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_sim.dtypes import Array
-from mlu_sim.execution.native.product import LANE_BYTES
+from mlu_sim.execution.native.product import LANE_BYTES, lane_bytes
 from mlu_sim.execution.products.joined_sums import JoinedSums, Terms
 from mlu_sim.execution.products.offset_tables import Band, offsets_along, product_table
 from mlu_sim.execution.tables.calls import Strided, side_by_side
@@ -49,7 +49,7 @@ class BatchTables:
         self._numbers: dict[tuple[tuple[_Member, ...], bytes], int] = {}
         self._sums = sums
         self._slotting = slotting
-        self._w_step = sums.filters.panel_width * LANE_BYTES
+        self._w_step = sums.filters.panel_width * lane_bytes(sums.filters.layout.dtype)
         self._runs = _runs_of(sums.terms, self._w_step)
         self._tap_starts = sums.terms.x[np.unique(sums.terms.taps, return_index=True)[1]]
         self._padded = sums.copy if _has_blanks_to_skip(sums, memories) else None

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.dtypes import INT8, INT64, UINT8, Array, DType
+from mlu_sim.dtypes import BFLOAT16, FLOAT8S, FLOAT16, INT8, INT64, UINT8, Array, DType
+from mlu_sim.execution.native.processor import processor
 from mlu_sim.execution.native.product import panel_width, terms_in_a_lane
 from mlu_sim.execution.products.byte_sums import Excess, excess_of, multiplies_as_bytes
 from mlu_sim.execution.products.chains import Chains, Links
@@ -73,13 +74,20 @@ def joined_sums(
     if stage is None:
         return None
     xs = [_lines(own).x(tile) for own, tile in zip(chains.links, stage.tiles, strict=True)]
-    pieces = _pieces(chains, filters, dtype)
+    pieces = _pieces(chains, filters, _narrowest(filters, dtype))
     rows = _rows(chains, xs)
     terms = _terms(chains, xs, pieces)
     if rows is None or terms is None:
         return None
     packed = pieces[0].packing.at(*packed_in_pieces(pieces, memories))
     return JoinedSums(rows, terms, packed, stage.copy, excess_of(stage.zero, packed, memories))
+
+
+def _narrowest(filters: Sequence[Factor], multiplied_in: DType) -> DType:
+    """The type of the packed copy. bfloat16 holds every float8."""
+    stored = {BFLOAT16 if w.values.dtype in FLOAT8S else w.values.dtype for w in filters}
+    is_widened = stored == {BFLOAT16} or (stored == {FLOAT16} and processor().converts_float16)
+    return stored.pop() if is_widened else multiplied_in
 
 
 def _lines(links: Links[Product]) -> Contraction:

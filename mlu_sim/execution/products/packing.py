@@ -11,7 +11,7 @@ import numpy as np
 from mlu_sim.dtypes import Array, DType
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.jit import driver
-from mlu_sim.execution.native.product import terms_in_a_lane
+from mlu_sim.execution.native.product import lane_bytes, terms_in_a_lane
 from mlu_sim.execution.tables.calls import (
     WORKSPACE,
     NativeCall,
@@ -74,9 +74,8 @@ def in_panels(w: Strided, columns: int, dtype: DType, widest: int) -> Packing:
     panels = int(ceil_div(extents[columns], width))
     extents[columns] = width
     order = [*range(columns), *range(columns + 1, len(lanes)), columns]
-    lane_bytes = together * dtype.itemsize
-    strides = tuple(step * lane_bytes for step in dense_strides(extents, order))
-    panel_bytes = math.prod(extents) * lane_bytes
+    strides = tuple(step * lane_bytes(dtype) for step in dense_strides(extents, order))
+    panel_bytes = math.prod(extents) * lane_bytes(dtype)
     layout = Strided(WORKSPACE, 0, dtype, lanes, strides)
     return Packing(layout, panels * panel_bytes, columns, width, panel_bytes)
 
