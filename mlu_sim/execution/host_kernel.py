@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from mlu_sim.execution.joined_reductions import joined_reduction
 from mlu_sim.execution.lowering import lower
-from mlu_sim.execution.products.as_reductions import as_reductions
 from mlu_sim.execution.products.joining import joined_phases
+from mlu_sim.execution.reductions.from_products import as_reductions
+from mlu_sim.execution.reductions.joining import joined_reduction
 from mlu_sim.execution.tables.calls import tabulate
 from mlu_sim.execution.tables.forwarding import Forwarding, forward
 from mlu_sim.execution.tables.memories import Memories

@@ -9,7 +9,7 @@ from mlu_sim import isa
 from mlu_sim.execution.products.packing import Factor
 from mlu_sim.execution.products.sums import sum_calls
 from mlu_sim.execution.products.unpacking import Unpacker
-from mlu_sim.execution.reductions import Operands, reduce_calls
+from mlu_sim.execution.reductions.calls import Operands, reduce_calls
 from mlu_sim.execution.tables.calls import NativeCall, Strided
 from mlu_sim.execution.tables.forwarding import Forwarding, Standin
 from mlu_sim.execution.tables.memories import Memories, Workspace

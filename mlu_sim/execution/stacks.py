@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mlu_sim import isa
-from mlu_sim.execution.products.as_reductions import as_reductions
+from mlu_sim.execution.reductions.from_products import as_reductions
 from mlu_sim.isa.program import Loop, Program, Stack, Statement
 from mlu_sim.trace import Trace
 

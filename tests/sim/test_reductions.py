@@ -7,7 +7,7 @@ from mlu_sim import isa
 from mlu_sim.execution import Executable
 from mlu_sim.execution.host_kernel import phases_of
 from mlu_sim.execution.native.processor import Processor
-from mlu_sim.execution.products.as_reductions import as_reductions
+from mlu_sim.execution.reductions.from_products import as_reductions
 from mlu_sim.execution.scratch import read_unwritten
 from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.isa.text import assemble
@@ -57,7 +57,7 @@ def test_few_rows_read_a_filter_as_it_lies(options, rows, chip):
 @pytest.mark.parametrize("rows", [2, 7, 16])
 def test_blocks_of_sums_for_registers_of_either_width(rows, features, monkeypatch):
     monkeypatch.setattr(
-        "mlu_sim.execution.reductions.processor", lambda: Processor("any", features)
+        "mlu_sim.execution.reductions.calls.processor", lambda: Processor("any", features)
     )
     net = Net()
     net.MatMul(net.input(floats(rows, 150)), floats(150, 83))

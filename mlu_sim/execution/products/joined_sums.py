@@ -11,7 +11,6 @@ from mlu_sim.dtypes import BFLOAT16, FLOAT8S, FLOAT16, INT8, INT64, UINT8, Array
 from mlu_sim.execution.native.processor import processor
 from mlu_sim.execution.native.product import panel_width, terms_in_a_lane
 from mlu_sim.execution.products.byte_sums import Excess, excess_of, multiplies_as_bytes
-from mlu_sim.execution.products.chains import Chains, Links
 from mlu_sim.execution.products.offset_tables import offsets_along
 from mlu_sim.execution.products.packing import (
     Factor,
@@ -24,6 +23,7 @@ from mlu_sim.execution.products.packing import (
 from mlu_sim.execution.products.staging import Copy, stage_for
 from mlu_sim.execution.products.sums import HOST_TYPES, Contraction
 from mlu_sim.execution.tables.calls import WORKSPACE, Strided, values_at
+from mlu_sim.execution.tables.chains import Chains, Links
 from mlu_sim.execution.tables.forwarding import Forwarding
 from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.isa import Product

@@ -12,7 +12,6 @@ import numpy as np
 
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.products.batch_tables import BatchTables
-from mlu_sim.execution.products.chains import Links, chains_in
 from mlu_sim.execution.products.joined_sums import JoinedSums, joined_sums
 from mlu_sim.execution.products.offset_tables import (
     product_call,
@@ -24,6 +23,7 @@ from mlu_sim.execution.tables.calls import (
     tabulate,
     values_at,
 )
+from mlu_sim.execution.tables.chains import Links, chains_in
 from mlu_sim.execution.tables.forwarding import Forwarding, forward
 from mlu_sim.execution.tables.memories import Memories, Workspace
 from mlu_sim.execution.tables.nests import loop_call

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_sim.dtypes import FLOAT32, UINT8, Array, DType, value_range
-from mlu_sim.execution.products.chains import Chains, Links
 from mlu_sim.execution.products.packing import Factor
 from mlu_sim.execution.tables.calls import STAGE, Strided, is_one, tabulate
+from mlu_sim.execution.tables.chains import Chains, Links
 from mlu_sim.execution.tables.forwarding import Forwarding
 from mlu_sim.execution.tables.memories import ALIGNMENT, Memories
 from mlu_sim.execution.tables.padding import padded_copy

@@ -10,9 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from mlu_sim import isa
-from mlu_sim.execution.products.chains import Chains, chains_in
-from mlu_sim.execution.reductions import Operands, reduce_calls
+from mlu_sim.execution.reductions.calls import Operands, reduce_calls
 from mlu_sim.execution.tables.calls import Strided, is_one, tabulate
+from mlu_sim.execution.tables.chains import Chains, chains_in
 from mlu_sim.execution.tables.coalescing import coalesced, in_slices
 from mlu_sim.execution.tables.forwarding import Forwarding
 from mlu_sim.execution.tables.memories import Memories, Workspace

@@ -1,0 +1,1 @@
+"""Sums that the host takes straight from their tensors, in one loop nest."""
