@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -179,6 +179,18 @@ def fewest_banks(kernel: ir.Kernel, sum_is_cut: Array) -> dict[Name, Ints]:
     return {own.name: 1 + sum_is_cut * kernel.follows(own.name, summed) for own in kernel.tensors}
 
 
+def rules_for(kernel: ir.Kernel, tile: Mapping[Name, Ints]) -> Iterator[tuple[Ints, str]]:
+    """Those that a user's tiles may break too: whether each holds, and what to say if not."""
+    for tensor in (tensor for tensor in kernel.tensors if tensor.panel):
+        yield (
+            tile[tensor.dims[-1].axis] % tensor.panel == 0,
+            f"Its weights are in panels, so columns has to be a multiple of {tensor.panel}.",
+        )
+    for most in filter(None, (product.most_terms for product in kernel.products)):
+        terms = math.prod(tile[axis.name] for axis in kernel.axes_with("sum"))
+        yield terms <= most, f"A sum of over {most:,} terms could overflow."
+
+
 def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int]:
     """The tiles that may fit in NRAM and WRAM, and how many. `fine` ones ignore the granules."""
     # The candidates form a cube, with a side for each role.
@@ -202,12 +214,8 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int
     footprint, banks = Footprint(kernel, chip, tile, sum_is_cut), fewest_banks(kernel, sum_is_cut)
     fits = np.broadcast_to(footprint.fits(banks), sides).copy()
     surely_fits = np.broadcast_to(footprint.fits(dict.fromkeys(banks, BANKS)), sides)
-    for stage in kernel.stages:
-        if isinstance(stage, ir.Product) and stage.most_terms:
-            terms = math.prod(tile[axis.name] for axis in kernel.axes_with("sum"))
-            fits &= terms <= stage.most_terms
-    for tensor in (tensor for tensor in kernel.tensors if tensor.panel):
-        fits &= tile[tensor.dims[-1].axis] % tensor.panel == 0
+    for holds, _ in rules_for(kernel, tile):
+        fits &= holds
     if kernel.listed:
         fits &= tile[kernel.listed.name] == 1
     for axis in (axis for axis in kernel.axes if axis.in_parts):

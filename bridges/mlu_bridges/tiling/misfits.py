@@ -1,12 +1,16 @@
 """Says why a kernel cannot have the tiles that a user has asked for."""
 
-import math
-
 import numpy as np
 
 from mlu_bridges.kernel import ir
 from mlu_bridges.lowering.layout import capacity
-from mlu_bridges.tiling.candidates import CUT_ROLES, Footprint, fewest_banks, pinned_extents
+from mlu_bridges.tiling.candidates import (
+    CUT_ROLES,
+    Footprint,
+    fewest_banks,
+    pinned_extents,
+    rules_for,
+)
 from mlu_sim.chip import Chip
 
 
@@ -28,11 +32,7 @@ def why_not_pinned(kernel: ir.Kernel, chip: Chip) -> str:
     ]
     if lacks:
         return f"They need at least {', and '.join(lacks)}."
-    for tensor in kernel.tensors:
-        if tensor.panel and "columns" in pin and tile[tensor.dims[-1].axis] % tensor.panel:
-            return f"Its weights are in panels, so columns has to be a multiple of {tensor.panel}."
-    terms = math.prod(tile[axis.name] for axis in summed)
-    for stage in kernel.stages:
-        if isinstance(stage, ir.Product) and stage.most_terms and terms > stage.most_terms:
-            return f"A sum of over {stage.most_terms:,} terms could overflow."
-    return "They do not fit with any choice of the other sizes."
+    if "columns" not in pin:  # then they could be a whole panel
+        tile |= {own.dims[-1].axis: own.panel for own in kernel.tensors if own.panel}
+    broken = (reason for holds, reason in rules_for(kernel, tile) if not holds)
+    return next(broken, "They do not fit with any choice of the other sizes.")
