@@ -13,6 +13,12 @@ import numpy as np
 from measuring import HERE, Table, forget_tilings
 
 LLAMA = HERE.parent / "models" / "llama-8b"
+# A process starts with its parent's peak of memory, so a small one launches each command.
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], capture_output=True, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def _commands(folder: Path, scratch: Path) -> dict[str, Callable[[int], str]]:
@@ -24,7 +30,7 @@ def _commands(folder: Path, scratch: Path) -> dict[str, Callable[[int], str]]:
         return scratch / "images.npz"
 
     def text(model: object, options: str = "") -> Callable[[int], str]:
-        return lambda n: f"generate {model} --prompt Once --new-tokens {16 * n} {options}"
+        return lambda n: f"generate {model} --prompt 1,2,3,4,5, --new-tokens {16 * n} {options}"
 
     def designs(count: int) -> str:
         return f"--vary dram.latency={','.join(str(200 + 10 * n) for n in range(count))}"
@@ -65,13 +71,10 @@ def _commands(folder: Path, scratch: Path) -> dict[str, Callable[[int], str]]:
 
 def _measured(command: str, environment: Mapping[str, str]) -> tuple[str, str]:
     """The memory is that of its largest process."""
-    start, words = time.perf_counter(), [sys.executable, "-m", "lite_mlu", *command.split()]
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(words, env=environment, stdout=quiet, stderr=quiet) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"This failed: lite-mlu {command}")
-    return f"{time.perf_counter() - start:.1f} s", f"{usage.ru_maxrss * 1024 / 1e6:,.0f} MB"
+    words = [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", "lite_mlu", *command.split()]
+    start = time.perf_counter()
+    kibibytes = int(subprocess.check_output(words, env=environment))
+    return f"{time.perf_counter() - start:.1f} s", f"{kibibytes * 1024 / 1e6:,.0f} MB"
 
 
 def features(folder: Path) -> Table:

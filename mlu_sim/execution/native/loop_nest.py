@@ -61,7 +61,7 @@ class LoopNest:
     operands: tuple[LaneAccess, ...]  # the result, the inputs and the extras
     literals: tuple[DType, ...]  # the formula's, then the epilogue's, then any fill
     outer_loops: tuple[int, ...]  # how many iterations of each make a block
-    vectors: int = 1  # in a block
+    vectors: int = 1  # in a block. Across lanes, each has a total of its own until the end.
     reduction: Reduction | None = None
     reduced_loops: tuple[int | None, ...] = ()  # a known extent is unrolled
     across_lanes: bool = False  # whether the vector axis is reduced too
@@ -175,7 +175,7 @@ class _Writer:
             others = (code.intrinsic("smin", index, code.sub(extent, 1)) for index in others)
             yield self._moved(block, axis, first, *others)
 
-    def _each_vector(self, block: _Block, body: Callable[[_Block], None], most: int = 1) -> None:
+    def _each_vector(self, block: _Block, body: Callable[[_Block], None], most: int) -> None:
         code, length = self.code, self.extents[VECTOR_AXIS]
         done = I64(0)
         for vectors in dict.fromkeys((most, 1)):
@@ -204,7 +204,7 @@ class _Writer:
             with self._loop(axis, block) as moved:
                 self._each_reduced(moved, body, depth + 1)
         elif self.nest.across_lanes:
-            self._each_vector(block, body)
+            self._each_vector(block, body, self.nest.vectors)
         else:
             body(block)
 
@@ -249,19 +249,23 @@ class _Writer:
     def _totals(self, block: _Block) -> list[Value]:
         code, neutral, kind = self.code, self._neutral, self.nest.reduction
         assert kind
-        slots = [code.variable(neutral) for _ in block]
+        pieces = self.nest.vectors if self.nest.across_lanes else 1
+        slots = [[code.variable(neutral) for _ in range(pieces)] for _ in block]
 
         def accumulate(terms: _Block) -> None:
-            for slot, element in zip(slots, self._elements(terms), strict=True):
+            in_use = (slot for own in slots for slot in own[: len(terms) // len(block)])
+            for slot, element in zip(in_use, self._elements(terms), strict=True):
                 if self.nest.across_lanes:
                     element = code.select(self.mask, element, neutral)
                 code.write(self.summing.apply(kind, code.read(neutral.type, slot), element), slot)
 
         self._each_reduced(block, accumulate)
-        totals = [code.read(neutral.type, slot) for slot in slots]
+        combine = functools.partial(self.math.apply, kind)
+        read = functools.partial(code.read, neutral.type)
+        totals = [functools.reduce(combine, map(read, own)) for own in slots]
         for distance in (8, 4, 2, 1) if self.nest.across_lanes else ():
             swapped = [lane ^ distance for lane in range(LANES)]
-            totals = [self.math.apply(kind, own, code.shuffle(own, swapped)) for own in totals]
+            totals = [combine(own, code.shuffle(own, swapped)) for own in totals]
         return totals
 
     @property

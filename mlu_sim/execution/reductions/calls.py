@@ -92,8 +92,9 @@ def _block_for(work: isa.Reduce, out: Strided, filters: Sequence[Strided]) -> Bl
     rows = max(map(greatest, shared), default=1)
     sums = processor().sums_in_registers // LANES
     columns_are_dense = any(w.step(axis) == w.dtype.itemsize for axis in _kept_axes(out))
-    if rows == 1 and not columns_are_dense:  # memory bounds it, and gives most as one stream
-        return NO_BLOCK
+    if rows == 1 and not columns_are_dense:
+        # Memory gives most as one stream. Narrow terms come faster than one total can take them.
+        return NO_BLOCK if w.dtype == FLOAT32 else Block(pieces=_MOST_ABREAST)
     # Where vectors run along the columns, all rows share the work of widening each.
     sharing = min(rows, _MOST_ABREAST if columns_are_dense else 2)
     columns = min(sums // sharing, _MOST_ABREAST)

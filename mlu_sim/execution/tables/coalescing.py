@@ -17,8 +17,9 @@ from mlu_sim.isa.index import Ints, ceil_div, greatest, least, round_up
 from mlu_sim.isa.operands import Box
 from mlu_sim.trace import Scope
 
-_TERMS_IN_A_SLICE = 1 << 18
-_GRANULE = 256  # of a slice, along an axis on which the largest operand is dense or shared
+_TERMS_IN_A_SLICE = 1 << 16
+_MOST_SLICES = 4096
+_GRANULE = 64  # of a slice, along an axis on which the largest operand is dense or shared
 
 
 def coalesced(
@@ -71,7 +72,8 @@ def in_slices(operands: Sequence[Strided]) -> list[Strided]:
     """With an instance for each slice. They follow the largest operand through its memory."""
     out, largest = operands[0], max(operands, key=_span)
     shapes = (operand.shape for operand in operands)
-    wanted = math.prod(map(max, zip(*shapes, strict=True))) // _TERMS_IN_A_SLICE
+    terms = math.prod(map(max, zip(*shapes, strict=True)))
+    wanted = min(terms // _TERMS_IN_A_SLICE, _MOST_SLICES)
     kept = [axis for axis, size in enumerate(out.shape) if size > 1]
     starts: dict[int, Array] = {}
     lengths: dict[int, int] = {}

@@ -41,6 +41,7 @@ class Block(NamedTuple):
 
     rows: int = 1
     columns: int = 1  # or vectors of them
+    pieces: int = 1  # of each sum, if vectors run along that
 
 
 class _Loops(NamedTuple):
@@ -92,7 +93,7 @@ def loop_call(
         tuple(access(*own) for own in enumerate(operands)),
         tuple(map(literal_register, literals)),
         outer_loops=abreast,
-        vectors=1 if loops.across_lanes else block.columns,
+        vectors=block.pieces if loops.across_lanes else block.columns,
         reduction=reduction if loops.reduced or loops.across_lanes else None,
         reduced_loops=_unrolled(loops, block),
         across_lanes=loops.across_lanes,
@@ -151,7 +152,7 @@ def _in_blocks(loops: _Loops, block: Block) -> tuple[list[HostLoop], tuple[int, 
 def _to_the_next_columns(loops: _Loops, block: Block, inputs: int) -> dict[int, Ints]:
     """While a block of a filter is used, the next is fetched."""
     axis = _shared_along(loops, _X) if loops.across_lanes else loops.lanes
-    count = block.columns * (1 if loops.across_lanes else LANES)
+    count = block.columns * (block.pieces if loops.across_lanes else LANES)
     strides = axis.strides[_X : _X + inputs] if axis else ()
     return {number: count * stride for number, stride in enumerate(strides) if number and stride}
 
