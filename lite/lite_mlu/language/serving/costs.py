@@ -55,7 +55,6 @@ class Timed(NamedTuple):
 
     rest: Array
     attention: Array
-    report: Report
 
     @property
     def whole(self) -> Array:
@@ -82,7 +81,8 @@ class StepCosts:
         """A compiled step that has room for so many."""
         is_compiled = self._is_exact or tokens in self._usual_tokens
         count = tokens if is_compiled else 1 << (tokens - 1).bit_length()
-        return Prompt(self.model, self.timed(1, count, 0).report, count)
+        _, report = self._compiled(1, count, 0)
+        return Prompt(self.model, report, count)
 
     def of(self, decoding: Decoding, chunks: Sequence[Chunk] = ()) -> Array:
         if not chunks:
@@ -133,7 +133,7 @@ class StepCosts:
 
         return Stretch(batch, batch) if self._is_exact else straight_stretch(batch, costs)
 
-    def _timed(self, batch: int, new: int, past: int) -> Timed:
+    def _compiled(self, batch: int, new: int, past: int) -> tuple[Plan, Report]:
         _log.info("Compiling a step of %d times %d tokens", batch, new)
         plan, shapes = planned_step(self.model, past + new, new, batch)
         report = self.model.report_of([plan], shapes)
@@ -142,6 +142,11 @@ class StepCosts:
                 f"Serving needs the model on the chip. {report.work_left_out or ''}".strip()
             )
         self.notes |= dict.fromkeys(report.remarks)
+        return plan, report
+
+    def _timed(self, batch: int, new: int, past: int) -> Timed:
+        """The report is not kept, since that of a prompt takes tens of megabytes."""
+        plan, report = self._compiled(batch, new, past)
         attending = _attending_layers(plan)
         costs = np.zeros((2, report.parallelism.stages + 1))
         for timing, stage in zip(report.timings, report.stage_numbers, strict=True):
@@ -149,8 +154,7 @@ class StepCosts:
                 cost = costs[int(kernel.layer in attending)]
                 cost[stage] += kernel.cycles / report.sustained_clock_hz
                 cost[-1] += switching_joules([kernel], report.chip) * report.parallelism.tensor
-        rest, attention = costs
-        return Timed(rest, attention, report)
+        return Timed(*costs)
 
 
 def _attending_layers(plan: Plan) -> set[str]:
