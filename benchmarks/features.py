@@ -24,19 +24,20 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 def _commands(folder: Path, scratch: Path) -> dict[str, Callable[[int], str]]:
     """By the scale, which is 1 or 10."""
     resnet, mixture = networks.path_of("resnet18", folder), networks.mixture(scratch / "mixture")
+    smollm2 = networks.endless_smollm2(scratch / "smollm2")
 
     def images(count: int) -> Path:
         np.savez(scratch / "images.npz", **networks.feeds_for("resnet", count))
         return scratch / "images.npz"
 
     def text(model: object, options: str = "") -> Callable[[int], str]:
-        return lambda n: f"generate {model} --prompt 1,2,3,4,5, --new-tokens {16 * n} {options}"
+        return lambda n: f"generate {model} --prompt Once --new-tokens {16 * n} {options}"
 
     def designs(count: int) -> str:
         return f"--vary dram.latency={','.join(str(200 + 10 * n) for n in range(count))}"
 
     exported = f"--precision int8 -o {scratch}/int8.onnx"
-    tokenizer = f"--tokenizer {networks.smollm2_tokenizer()}"
+    tokenizer = f"--tokenizer {smollm2}/tokenizer.json"
     grid = f"{designs(20)} --vary clusters=2,4,8 --vary matrix.rows=32,64"
     return {
         "ResNet-18, 1 image": lambda n: f"run {resnet} --input {images(n)}",
@@ -52,12 +53,12 @@ def _commands(folder: Path, scratch: Path) -> dict[str, Callable[[int], str]]:
         "a search of 4 trials": lambda n: (
             f"search {resnet} {grid} --trials {4 * n} --csv {scratch}/search{n}.csv"
         ),
-        "SmolLM2, 16 tokens": text(networks.SMOLLM2),
-        "in int4": text(networks.SMOLLM2, "--weights int4"),
-        "in float8": text(networks.SMOLLM2, "--weights float8"),
-        "in MXFP4": text(networks.SMOLLM2, "--weights mxfp4"),
-        "pruned to 2:4": text(networks.SMOLLM2, "--sparsity 2:4"),
-        "on three cards": text(networks.SMOLLM2, "--tp 3"),
+        "SmolLM2, 16 tokens": text(smollm2),
+        "in int4": text(smollm2, "--weights int4"),
+        "in float8": text(smollm2, "--weights float8"),
+        "in MXFP4": text(smollm2, "--weights mxfp4"),
+        "pruned to 2:4": text(smollm2, "--sparsity 2:4"),
+        "on three cards": text(smollm2, "--tp 3"),
         "8 layers of 16 experts, 16 tokens": text(mixture, tokenizer),
         "an 8B's prompt of 4,096 on 8 cards": lambda n: (
             f"step {LLAMA} --tp 8 --context {4096 * n} --new-tokens {4096 * n}"

@@ -126,10 +126,16 @@ def mixture(folder: Path) -> Path:
     return folder
 
 
-def smollm2_tokenizer() -> str:
+def endless_smollm2(folder: Path) -> Path:
+    """Without its end token, so that a text is as long as is asked for."""
     from huggingface_hub import hf_hub_download
 
-    return hf_hub_download(SMOLLM2, "tokenizer.json")
+    folder.mkdir()
+    for name in ("model.safetensors", "tokenizer.json"):
+        (folder / name).symlink_to(hf_hub_download(SMOLLM2, name))
+    config = json.loads(Path(hf_hub_download(SMOLLM2, "config.json")).read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": None}))
+    return folder
 
 
 def gemm(m: int, n: int, k: int) -> onnx.ModelProto:
