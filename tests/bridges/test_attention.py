@@ -8,7 +8,18 @@ from onnx import TensorProto, numpy_helper
 
 import lite_mlu
 from mlu_bridges.graph import Attention
-from support.graphs import TINY_CHIP, Net, check, contrib, floats, only, onnxruntime_outputs
+from mlu_bridges.select import kernels
+from mlu_bridges.select.attention.two_passes import two_passes
+from support.graphs import (
+    TINY_CHIP,
+    Net,
+    assert_close,
+    check,
+    contrib,
+    floats,
+    only,
+    onnxruntime_outputs,
+)
 
 LOWEST = np.finfo(np.float32).min
 HIDDEN = numpy_helper.from_array(np.float32([-np.inf]))
@@ -91,6 +102,31 @@ def test_written_out_with_a_mask(mask, skipped):
     check(net)
     attention = fused(net)
     assert (attention.lookahead, attention.lookbehind) == skipped
+
+
+@pytest.mark.parametrize("mask", [mask for mask, _ in MASKS.values()], ids=MASKS)
+@pytest.mark.parametrize("shares", [False, True])
+def test_two_passes_with_a_mask(mask, shares, monkeypatch):
+    monkeypatch.setattr(
+        kernels, "attention_kernels", lambda op, placement, _: [two_passes(op, placement, shares)]
+    )
+    net = Net()
+    q, k, v = operands(net, shared_heads=1)
+    net.MatMul(net.Softmax(mask(net, scores_of(net, net.Mul(q, 40.0), k))), v)
+    check(net, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("lanes", "passes"), [(32, 2), (1024, 1)])
+def test_the_scores_are_computed_twice_where_the_vector_unit_is_the_slower(lanes, passes):
+    net = Net(opset=23)
+    q, k, v = (net.input(floats(1, 8, 2100, 64, seed=i).astype(np.float16)) for i in range(3))
+    net.Attention(q, k, v, is_causal=1)
+    model = lite_mlu.load(net.model(), overrides={"vector.bytes_per_cycle": 4 * lanes})
+    result = model.run(net.feeds)
+    assert_close(only(result.outputs), onnxruntime_outputs(net.model(), net.feeds)[0], 3e-3)
+    assert result.report.macs == {"float16": 8 * 2 * 64 * 2100 * 2101 // 2}
+    (build,) = model.plan({name: x.shape for name, x in net.feeds.items()}).builds
+    assert len(build.launches) == passes
 
 
 def test_a_long_causal_mask_is_never_dense_and_its_scores_meet_no_limit():

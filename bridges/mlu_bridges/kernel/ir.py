@@ -377,6 +377,14 @@ class Kernel:
         followed = frozenset().union(*(self.operand[name].axes for name in operands))
         return [axis.name for axis in self.axes if axis.name in followed]
 
+    def axes_stepped_by(self, stage: Stage) -> list[Name]:
+        """Those that it has to be inside loops over. A carried tile outlasts the steps of a sum."""
+        operands = [self.operand[name] for name in (stage.out, *stage.reads)]
+        passing = [own.name for own in operands if not (isinstance(own, Buffer) and own.carried)]
+        stepped = self.axes_of(*passing)
+        followed = self.axes_of(stage.out, *stage.reads)
+        return [name for name in followed if name in stepped or self.axis[name].role != "sum"]
+
     def follows(self, operand: Name, axes: Sequence[Name]) -> bool:
         """Whether the operand changes along any of the axes."""
         return not self._long_axes[operand].isdisjoint(axes)

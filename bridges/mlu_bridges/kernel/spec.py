@@ -69,7 +69,7 @@ def _block(
         for name in statement.reads:
             yield name in defined, f"{name} must be declared, and written before it is read."
         yield statement.out in kernel.operand, f"{statement.out} must be declared."
-        for name in kernel.axes_of(statement.out, *statement.reads):
+        for name in kernel.axes_stepped_by(statement):
             inside = name in entered or kernel.axis[name].tiles == 1
             yield inside, f"{statement.out} must be computed inside a loop over {name}."
         for holds, rule in _stage(statement, kernel):

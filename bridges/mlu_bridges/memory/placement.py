@@ -29,11 +29,11 @@ class Placement:
     outputs: dict[str, Name] = field(default_factory=dict)  # the owner of each output
     kept: dict[Name, ops.Append] = field(default_factory=dict)  # the outputs that are states
 
-    def scratch(self, dtype: DType, shape: Shape) -> Name:
-        """A new node, for what one kernel of an operator passes to the next."""
+    def scratch(self, dtype: DType, shape: Shape) -> View:
+        """Of a new node, for what one kernel of an operator passes to the next."""
         name = Name(f"partials{len(self.nodes)}")
         self.nodes[name] = Node("tensor", name, dtype, shape, row_major(len(shape)))
-        return name
+        return _dense(self.nodes[name])
 
 
 def place(graph: Graph) -> Placement:

@@ -81,7 +81,7 @@ def in_parts(launch: Launch, placement: Placement, chip: Chip) -> list[Launch] |
     partials = ir.Tensor(
         Name("partials"), dtype, (Dim(PARTS), *y.dims), shape, dense_strides(shape)
     )
-    address = {partials.name: Address(placement.scratch(dtype, shape), 0)}
+    address = {partials.name: Address(placement.scratch(dtype, shape).memory, 0)}
     late = {stage.out, *stage.extras}
 
     def with_tensors(body: ir.Kernel, names: set[Name]) -> Launch:

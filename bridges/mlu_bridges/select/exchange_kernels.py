@@ -30,8 +30,7 @@ def exchange_kernel(op: ops.Exchange, placement: Placement, chip: Chip) -> Launc
         for number, step in enumerate(steps, 1):
             out = y
             if number < len(steps):
-                memory = placement.scratch(source.dtype, (step.size,))
-                out = tensor(f"part{number}", View(memory, 0, source.dtype, (step.size,), (1,)))
+                out = tensor(f"part{number}", placement.scratch(source.dtype, (step.size,)))
             stages.append(ir.Collective(out, x, step.pattern, step.cards, step.spacing, op.kind))
             x = out
     else:

@@ -11,7 +11,7 @@ from mlu_bridges.kernel.launch import Launch, Turns
 from mlu_bridges.memory.placement import Placement, block_variable, turn_variable
 from mlu_bridges.pins import NO_PINS, Pins
 from mlu_bridges.select.alternatives import in_parts, on_the_vector_unit
-from mlu_bridges.select.attention_kernel import attention_kernels
+from mlu_bridges.select.attention import attention_kernels
 from mlu_bridges.select.exchange_kernels import exchange_kernel
 from mlu_bridges.select.matrix_kernels import (
     conv_kernel,

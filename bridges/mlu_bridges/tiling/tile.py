@@ -82,7 +82,7 @@ def summing_stages(kernel: ir.Kernel) -> range:
     inside = [
         position
         for position, stage in enumerate(kernel.stages)
-        if summed.intersection(kernel.axes_of(stage.out, *stage.reads))
+        if summed.intersection(kernel.axes_stepped_by(stage))
     ]
     return range(inside[0], inside[-1] + 1) if inside else range(0)
 

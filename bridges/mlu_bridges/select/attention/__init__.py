@@ -1,0 +1,38 @@
+"""The ways to compute attention without storing its scores."""
+
+import math
+
+from mlu_bridges import graph as ops
+from mlu_bridges.kernel.launch import Launch
+from mlu_bridges.memory.placement import Placement
+from mlu_bridges.select.attention.running import in_parts, running_softmax
+from mlu_bridges.select.attention.two_passes import two_passes
+from mlu_bridges.select.attention.whole_rows import whole_rows
+from mlu_sim.chip import Chip
+from mlu_sim.isa.index import ceil_div
+
+_FEWEST_BLOCKS = 2  # of keys in a part, each as tall as the array
+_TALLEST_TILE = 2  # of queries, in heights of the array
+_MANY = 1024  # queries, and keys; with fewer, neither shared keys nor a second pass gain much
+
+
+def attention_kernels(op: ops.Attention, placement: Placement, chip: Chip) -> list[list[Launch]]:
+    """The plainest first."""
+    if op.rounding:
+        return [[whole_rows(op, placement, scores_twice)] for scores_twice in (False, True)]
+    views = placement.views
+    *batch, queries, _ = views[op.out].shape
+    *shared, keys, _ = views[op.k].shape
+    rows = math.prod(batch) * queries // math.prod(shared)  # that meet the same keys
+    is_large = min(rows, keys) >= _MANY
+    shares = is_large and chip.cores_per_cluster > 1
+    ways = [[running_softmax(op, placement, shares)]]
+    if is_large:
+        ways.append(two_passes(op, placement, shares))
+    most_parts = keys // max(_FEWEST_BLOCKS * chip.matrix.rows, chip.matrix.cols)
+    # With few enough queries for one tile, no key has to be read twice.
+    tiles = {ceil_div(rows, height * chip.matrix.rows) for height in (1, _TALLEST_TILE)}
+    counts = {min(chip.cores // (math.prod(shared) * own), most_parts) for own in tiles}
+    if op.lookbehind is None:
+        ways += [in_parts(op, placement, count) for count in sorted(counts) if count > 1]
+    return ways
