@@ -232,12 +232,12 @@ def test_a_causal_mask_halves_the_work():
     for causal in (0, 1):
         net = Net(opset=23)
         net.Attention(
-            *(net.input(np.zeros((1, 8, 2048, 64), np.float16)) for _ in "qkv"), is_causal=causal
+            *(net.input(np.zeros((1, 8, 4096, 64), np.float16)) for _ in "qkv"), is_causal=causal
         )
         shapes = {name: x.shape for name, x in net.feeds.items()}
         reports.append(lite_mlu.load(net.model()).estimate(shapes))
     full, half = reports
-    assert half.macs == {"float16": 8 * 2 * 64 * 2048 * 2049 // 2}
+    assert half.macs == {"float16": 8 * 2 * 64 * 4096 * 4097 // 2}
     assert half.cycles < 0.7 * full.cycles
 
 
