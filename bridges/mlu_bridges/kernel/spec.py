@@ -38,7 +38,7 @@ def _axis(axis: ir.Axis, kernel: ir.Kernel) -> Clauses:
     yield 1 <= axis.extent <= axis.size, f"A tile of {axis.name} must fit in it."
     yield axis.role != "whole" or axis.tiles == 1, f"{axis.name} must not be cut."
     if axis.listed:
-        is_outermost = axis.role != "sum" and kernel.axes_with(axis.role)[0] == axis
+        is_outermost = kernel.axes_with("rows")[:1] == [axis]
         yield is_outermost and kernel.within, f"{axis.name} must be outermost, and have rows."
         yield axis.tiles == axis.size > 1, f"{axis.name} must have several items, each a tile."
     if axis.start is not None:

@@ -53,9 +53,11 @@ def route_of(
     is_filter = any(tensor.name in product.filter_parts for product in kernel.products)
     name, dtype, dims = tensor.name, tensor.dtype, tensor.dims
     own = ir.Buffer(Name(f"{name}_tile"), dtype, dims, "wram" if is_filter else "nram")
-    if shared is None or tensor.held or name not in kernel.factors or kernel.follows(name, shared):
+    if shared is None or tensor.held or name not in kernel.factors:
         return [own]
-    if not kernel.stops_by.isdisjoint(shared):  # the cores would want different tiles
+    # A cluster takes one listed item at a time.
+    differing = [axis for axis in shared if not kernel.axis[axis].listed]
+    if kernel.follows(name, differing) or not kernel.stops_by.isdisjoint(differing):
         return [own]
     return [ir.Buffer(Name(f"{name}_shared"), dtype, dims, "sram"), own]
 

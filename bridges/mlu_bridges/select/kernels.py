@@ -27,7 +27,6 @@ from mlu_bridges.select.vector_kernels import (
     vector_kernel,
 )
 from mlu_bridges.tiling.search import Tiler
-from mlu_bridges.tiling.tile import SIDES
 from mlu_sim.chip import Chip
 
 _LONGEST_RUN = 12
@@ -78,8 +77,7 @@ def _ways_of(op: ops.Operator, placement: Placement, chip: Chip) -> list[list[La
     if isinstance(op, ops.Attention):
         return attention_kernels(op, placement, chip)
     if isinstance(op, ops.ExpertMatMul):
-        could_share = chip.cores_per_cluster > 1 and op.rows > chip.matrix.rows
-        return [[expert_kernel(op, placement, side)] for side in SIDES[: 1 + could_share]]
+        return [[expert_kernel(op, placement)]]
     if isinstance(op, ops.Exchange):
         return [[exchange_kernel(op, placement, chip)]]
     plain = _alone(op, placement)

@@ -106,11 +106,10 @@ def _matmul(op: ops.Product, sides: _Sides, draft: Draft) -> Launch:
     return _launch(op, sides, draft, stage, depth, rows, [*rows, columns], [*rows, columns])
 
 
-def expert_kernel(op: ops.ExpertMatMul, placement: Placement, side: ir.Role) -> Launch:
-    """With the table's items on the `side` of the rows, a cluster can share x, and otherwise w."""
+def expert_kernel(op: ops.ExpertMatMul, placement: Placement) -> Launch:
     x, w, out = _sides(op, placement, rank=3)
     draft = Draft(placement)
-    items = draft.axis("i", len(op.assumed) // len(ops.TileField), side)
+    items = draft.axis("i", len(op.assumed) // len(ops.TileField), "rows")
     draft.axes[items] = replace(draft.axes[items], listed=op.assumed)
     rows = Dim(draft.axis("m", op.rows, "rows"), within=items)
     columns = draft.axis("n", out.main.shape[-1], "columns")

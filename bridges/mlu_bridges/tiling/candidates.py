@@ -68,12 +68,14 @@ def _ladder(
 ) -> list[Shape]:
     """Tiles that cut one axis, take the inner ones whole and the outer ones one at a time."""
     sizes = [axis.size for axis in axes]
-    rungs = [tuple(sizes)]
+    # Each listed item is a tile, and its rows go to the cores of one cluster or of a few.
+    is_listed = any(axis.listed for axis in axes)
+    rungs = [] if is_listed else [tuple(sizes)]
+    cores = chip.cores_per_cluster if is_listed else chip.cores
     for i, axis in enumerate(axes):
         granule = grains.get(axis.name, 1)
-        rungs += [
-            (*[1] * i, cut, *sizes[i + 1 :]) for cut in _cuts(axis, granule, chip.cores, fine)
-        ]
+        cuts = [1] if axis.listed else _cuts(axis, granule, cores, fine)
+        rungs += [(*[1] * i, cut, *sizes[i + 1 :]) for cut in cuts]
         if granule > 1 and axis.size > 1 and not fine:
             break
     return list(dict.fromkeys(rungs))
@@ -216,8 +218,6 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int
     surely_fits = np.broadcast_to(footprint.fits(dict.fromkeys(banks, BANKS)), sides)
     for holds, _ in rules_for(kernel, tile):
         fits &= holds
-    if kernel.listed:
-        fits &= tile[kernel.listed.name] == 1
     for axis in (axis for axis in kernel.axes if axis.in_parts):
         fits &= tile[axis.name] == 1
         for own in kernel.axes_with("sum"):  # a tile beyond its part would be no cut at all

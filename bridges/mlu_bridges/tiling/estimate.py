@@ -137,9 +137,11 @@ class Estimate:
         )
         self.sum_is_a_loop = self.sum_is_cut | bool(kernel.stops_by)
         self.footprint = Footprint(kernel, chip, tile, self.sum_is_cut)
+        self.tiles_in_an_item: Ints = 0
         if kernel.listed and (rows := kernel.within):  # full tiles must fit, and usual ones count
+            self.tiles_in_an_item = self._tiles_along(rows)
             all_rows = sum(kernel.listed.listed[TileField.ROWS :: len(TileField)])
-            usual = ceil_div(all_rows, self._tiles_along(kernel.listed) * self._tiles_along(rows))
+            usual = ceil_div(all_rows, self._tiles_along(kernel.listed) * self.tiles_in_an_item)
             self.tile = tile = tile | {rows.name: usual}
         cycles = [stage_cycles(stage, kernel, tile, chip) for stage in kernel.stages]
         self.step_cycles = sum(cycles[i] for i in summing_stages(kernel) or range(len(cycles)))
@@ -236,7 +238,10 @@ class Estimate:
         single |= {name: cramped & (stall > 0) for name, stall in traffic.stalls.items()}
         banks |= {name: np.where(single[name], 1, banks[name]) for name in traffic.stalls}
         cycles = self._cycles(deal, traffic, cramped * sum(traffic.stalls.values()))
-        return Outlook(np.where(self.footprint.fits(banks, traffic.shared), cycles, np.inf), single)
+        along_rows = _column([grid.sharers if grid.fast == "rows" else 1 for grid in grids])
+        keeps_to_one_item = self.tiles_in_an_item % along_rows == 0
+        is_possible = self.footprint.fits(banks, traffic.shared) & keeps_to_one_item
+        return Outlook(np.where(is_possible, cycles, np.inf), single)
 
     def _copy_in(self, copy: _Copy, copies: _Copies, deal: _Deal, traffic: _Traffic) -> None:
         tensor, follows, port, *_ = copy
