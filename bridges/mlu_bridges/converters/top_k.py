@@ -24,23 +24,24 @@ def _longest_ranked(k: int) -> int:
 def _by_ranking(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Node:
     """The positions of the best k. An element's rank is the number of those that beat it."""
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    rivals, own = (
-        graph.reshape(x, (*before, *pair, *after)) for pair in ((length, 1), (1, length))
-    )
-    rival_at, own_at = graph.iota(rivals.shape, axis), graph.iota(own.shape, axis + 1)
+    keys, orders = x, graph.iota(x.shape, axis)
+    if is_float(x.dtype):  # a NaN is the largest: as an infinity, but before or after the real ones
+        shift = -length if largest else length
+        keys = graph.map(lambda x: apply("select", x.equals(x), x, math.inf), x)
+        orders = graph.map(lambda x, at: apply("select", x.equals(x), at, at + shift), x, orders)
 
-    def beats(a: Term, b: Term, a_at: Term, b_at: Term) -> Term:
+    def crossed(node: Node) -> list[Node]:
+        """The rivals, and then the elements themselves."""
+        outer, inner = node.shape[:axis], node.shape[axis + 1 :]
+        return [graph.reshape(node, (*outer, *two, *inner)) for two in ((length, 1), (1, length))]
+
+    def beats(a: Term, b: Term, a_order: Term, b_order: Term) -> Term:
         a, b = (a, b) if largest else (b, a)
-        wins = a > b
-        ties = a.equals(b)
-        if is_float(x.dtype):  # a NaN is the largest
-            wins = wins | ~a.equals(a) & b.equals(b)
-            ties = ties | ~(a.equals(a) | b.equals(b))
-        return wins | ties & (a_at < b_at)
+        return apply("select", a_order < b_order, a >= b, a > b)
 
-    ranks = graph.reduce(
-        "add", graph.map(beats, rivals, own, rival_at, own_at, dtype=INT32), [axis]
-    )
+    wins = graph.map(beats, *crossed(keys), *crossed(orders), dtype=INT32)
+    ranks = graph.reduce("add", wins, [axis])
+    own_at = graph.iota(ranks.shape, axis + 1)
     places = graph.iota((*before, k, 1, *after), axis)
     hits = graph.map(
         lambda rank, place, at: apply("select", rank.equals(place), at, 0), ranks, places, own_at

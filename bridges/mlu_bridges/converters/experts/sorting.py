@@ -1,6 +1,5 @@
 """Sorts rows by their experts, by counting. Rows of one expert keep their order."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from mlu_sim.formula import Term, apply
 from mlu_sim.isa.index import ceil_div
 
 _MOST_COMPARED = 1024  # rows, each with all others. More are counted in runs.
+_RUN = 64
 
 
 class Sorted(NamedTuple):
@@ -55,15 +55,23 @@ def _found_in(graph: Builder, rows: Node, wanted: Node) -> Node:
     return total(graph, graph.map(where, rows, wanted, graph.iota(rows.shape, 1)))
 
 
-def _last_reached(graph: Builder, starts: Node, places: Node) -> Node:
-    """In each row of rising `starts`, the last that is not beyond its place."""
-    reached = total(graph, graph.map(Term.__le__, starts, places))
-    return graph.map(lambda count: count - 1, reached)
+def _last_reached(graph: Builder, starts: Node, wanted: Node) -> Node:
+    """For each wanted number, the last of the rising `starts` that is not beyond it."""
+    if starts.size <= _RUN:
+        return graph.map(
+            lambda count: count - 1, total(graph, graph.map(Term.__le__, starts, wanted))
+        )
+    rows = ceil_div(starts.size, _RUN)
+    padded = graph.pad(starts, [0], [rows * _RUN - starts.size], wanted.size)
+    in_rows = graph.reshape(padded, (rows, _RUN))
+    row = _last_reached(graph, graph.slice(padded, {0: range(0, padded.size, _RUN)}), wanted)
+    reached = total(graph, graph.map(Term.__le__, graph.gather(in_rows, row, 0), wanted))
+    return graph.map(lambda row, count: row * _RUN + count - 1, row, reached)
 
 
 def _in_runs(graph: Builder, ids: Node, experts: int) -> Sorted:
     """A row's place is where its run's rows of its expert start, plus those ahead of it there."""
-    length = 1 << math.isqrt(ids.size - 1).bit_length()
+    length = _RUN
     runs = ceil_div(ids.size, length)
     padded = graph.pad(ids, [0], [runs * length - ids.size], experts)  # which sort last
     own, other = (graph.reshape(padded, (runs, *pair)) for pair in ((length, 1), (1, length)))
@@ -76,12 +84,9 @@ def _in_runs(graph: Builder, ids: Node, experts: int) -> Sorted:
     cells = graph.map(lambda expert, run: expert * runs + run, by_run, graph.iota(by_run.shape, 0))
     places = graph.map(Term.__add__, graph.gather(starts, cells, 0), total(graph, ahead))
 
-    # The chip cannot scatter, so each place looks for its expert, its run, and then its row.
+    # The chip cannot scatter, so each place looks for its cell, and then for its row in that run.
     wanted = graph.iota((ids.size, 1), 0)
-    starts = graph.reshape(starts, (experts + 1, runs))
-    firsts = graph.transpose(graph.slice(starts, {1: range(1)}), (1, 0))
-    expert = _last_reached(graph, firsts, wanted)
-    run = _last_reached(graph, graph.gather(starts, expert, 0), wanted)
+    run = graph.map(lambda cell: apply("rem", cell, runs), _last_reached(graph, starts, wanted))
     within = _found_in(graph, graph.gather(places, run, 0), wanted)
     sources = graph.map(lambda run, within: run * length + within, run, within)
     flat = graph.reshape(places, (places.size,))
