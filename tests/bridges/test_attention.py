@@ -238,7 +238,7 @@ def test_a_causal_mask_halves_the_work():
         reports.append(lite_mlu.load(net.model()).estimate(shapes))
     full, half = reports
     assert half.macs == {"float16": 8 * 2 * 64 * 4096 * 4097 // 2}
-    assert half.cycles < 0.7 * full.cycles
+    assert half.cycles < 0.58 * full.cycles
 
 
 @pytest.mark.parametrize("guard", ["NaN rows", "a mask of rows", "none"])

@@ -354,6 +354,14 @@ class Kernel:
         return next((axis for axis in self.axes if axis.listed), None)
 
     @cached_property
+    def diagonal(self) -> Name | None:
+        """The axis along which the sum grows longer and longer, as under a causal mask."""
+        ends = (axis.stop or 0 for axis in self.axes if axis.start is None)
+        return next(
+            (Name(own) for end in ends for own in variables_of(end) if own in self.axis), None
+        )
+
+    @cached_property
     def within(self) -> Axis | None:
         """The axis of the rows of a listed item."""
         dims = (dim for tensor in self.tensors for dim in tensor.dims)

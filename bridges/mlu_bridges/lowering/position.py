@@ -62,7 +62,9 @@ class Position:
         count = _count(loop, kernel, {name: ends[name] - firsts[name] for name in ends})
         only_turn = count == 1 or _runs_at_most_once(loop, kernel)
         turn = (0 if only_turn else Variable(loop.name)) + loop.first
-        number = turn * loop.cores + _rank_in_loop(loop, kernel)
+        number = turn * loop.cores + _place_in_turn(loop, kernel, turn)
+        if _winds(loop, kernel):
+            number = kernel.tiles(loop) - 1 - number
         if any(kernel.axis[name].stop is not None for name in loop.axes):
             # From the end: a short tile arrives soonest, and at the end it would take a whole step.
             number = count - 1 - number
@@ -160,6 +162,16 @@ def _rank_in_loop(loop: ir.Loop, kernel: ir.Kernel) -> Index:
     return rank if loop.cores * loop.spacing == kernel.cores else rank % loop.cores
 
 
+def _winds(loop: ir.Loop, kernel: ir.Kernel) -> bool:
+    """Whether it deals its tiles from the longest sum down, to and fro, to even the cores out."""
+    return kernel.diagonal in loop.axes and loop.cores > 1 and not loop.shared
+
+
+def _place_in_turn(loop: ir.Loop, kernel: ir.Kernel, turn: Index) -> Index:
+    rank = _rank_in_loop(loop, kernel)
+    return rank + turn % 2 * (loop.cores - 1 - 2 * rank) if _winds(loop, kernel) else rank
+
+
 def _count(loop: ir.Loop, kernel: ir.Kernel, lengths: Mapping[Name, Index]) -> Index:
     for name, length in lengths.items():
         axis = kernel.axis[name]
@@ -168,4 +180,5 @@ def _count(loop: ir.Loop, kernel: ir.Kernel, lengths: Mapping[Name, Index]) -> I
     tiles = (loop.stop or _all_tiles_of(loop, kernel)) - loop.first
     if tiles % loop.cores == 0:
         return tiles // loop.cores
-    return (tiles + (loop.cores - 1) - _rank_in_loop(loop, kernel)) // loop.cores
+    last_place = _place_in_turn(loop, kernel, kernel.turns(loop) - 1)
+    return (tiles + (loop.cores - 1) - last_place) // loop.cores

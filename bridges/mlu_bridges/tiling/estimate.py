@@ -18,7 +18,7 @@ from mlu_bridges.tiling.stage_costs import stage_cycles
 from mlu_bridges.tiling.tile import SIDES, Grid, Side, cores_used, other, summing_stages
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
-from mlu_sim.isa.index import Ints, ceil_div, evaluate, larger
+from mlu_sim.isa.index import Ints, ceil_div, evaluate, larger, round_up
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import DRAM, GSRAM, dense_strides
 from mlu_sim.timing import costs
@@ -146,9 +146,22 @@ class Estimate:
         cycles = [stage_cycles(stage, kernel, tile, chip) for stage in kernel.stages]
         self.step_cycles = sum(cycles[i] for i in summing_stages(kernel) or range(len(cycles)))
         self.result_cycles = sum(cycles) - self.step_cycles  # outside the sum
+        self.result_cycles -= self._saved_by_a_short_step()
         copies = list(map(self._copy, kernel.tensors))
         self.inputs = [copy for copy in copies if copy.tensor.name not in kernel.written]
         self.outputs = [copy for copy in copies if copy.tensor.name in kernel.written]
+
+    def _saved_by_a_short_step(self) -> Ints:
+        """A sum that ends at a diagonal has a step of any length, so of half a tile on average."""
+        kernel = self.kernel
+        if kernel.diagonal is None:
+            return 0
+        (summed,) = kernel.axes_with("sum")
+        halved = self.tile | {summed.name: ceil_div(self.tile[summed.name], 2)}
+        stages = (kernel.stages[number] for number in summing_stages(kernel))
+        return self.step_cycles - sum(
+            stage_cycles(own, kernel, halved, self.chip) for own in stages
+        )
 
     def _tiles_along(self, axis: ir.Axis) -> Ints:
         """For a sum that stops early, on average on the core that gets the latest rows."""
@@ -165,6 +178,9 @@ class Estimate:
             axes = self.kernel.axes
             spans = {own: np.minimum(at_once * tile[own.name], own.size) for own in axes}
             known = {own.name: (own.size + span) // 2 for own, span in spans.items()}
+            if name := self.kernel.diagonal:
+                rows = self.kernel.axis[name]
+                known[name] = _average_end(rows.size, tile[name], spans[rows])
             known |= {own.name: own.high for own in self.kernel.parameters}
             stop = evaluate(axis.stop, dict(known.items()))
             if axis.start is not None:
@@ -311,3 +327,10 @@ class Estimate:
 
 def _longest(*times: Ints) -> Ints:
     return functools.reduce(np.maximum, times)
+
+
+def _average_end(size: int, tile: Ints, span: Ints) -> Ints:
+    """Of the busiest core's tiles, if a turn spans so many rows. Two turns even each other out."""
+    turns = ceil_div(size, span)
+    uneven = larger(turns % 2 * span // turns, tile)
+    return np.minimum((round_up(size, tile) + uneven) // 2, size)

@@ -16,7 +16,7 @@ from mlu_bridges.memory.views import arranged, canonical, memory_order
 from mlu_bridges.select.alternatives import PARTS
 from mlu_bridges.select.draft import Draft
 from mlu_sim.dtypes import FLOAT32, DType
-from mlu_sim.formula import Formula, apply
+from mlu_sim.formula import Formula, Term, apply
 from mlu_sim.isa.index import Index, Variable
 from mlu_sim.isa.notation import Name
 
@@ -24,6 +24,9 @@ from mlu_sim.isa.notation import Name
 LOWEST = Formula.of(lambda: float(np.finfo(FLOAT32).min), 0)
 ZERO = Formula.of(lambda: 0.0, 0)
 POWER = Formula.of(lambda score, peak: apply("exp", score - peak), 2)
+PRODUCT = Formula.of(Term.__mul__, 2)
+_QUOTIENT = Formula.of(Term.__truediv__, 2)
+_RECIPROCAL = Formula.of(lambda total: 1.0 / total, 1)
 _WITH_SINK = Formula.of(lambda total, sink, peak: total + apply("exp", sink - peak), 3)
 
 
@@ -132,13 +135,15 @@ class AttentionDraft(Draft):
         op, dims = self.op, [*self.batch, self.query, self.value]
         extras = [self.tensor(f"e{i}", self.views[name], dims) for i, name in enumerate(op.extras)]
         y = self.tensor("y", self.views[op.out], dims)
-        if op.sinks is None:
-            return [ir.Map(y, (sums.mixed, sums.total, *extras), op.finish)]
-        sinks = self.tensor("sinks", self.views[op.sinks], dims)
-        return [
-            ir.Map(sums.total, (sums.total, sinks, sums.peak), _WITH_SINK),
-            ir.Map(y, (sums.mixed, sums.total, *extras), op.finish),
-        ]
+        stages: list[ir.Stage] = []
+        if op.sinks:
+            sinks = self.tensor("sinks", self.views[op.sinks], dims)
+            stages.append(ir.Map(sums.total, (sums.total, sinks, sums.peak), _WITH_SINK))
+        if op.finish != _QUOTIENT:
+            return [*stages, ir.Map(y, (sums.mixed, sums.total, *extras), op.finish)]
+        # A division takes two passes, so each row has only one.
+        stages.append(ir.Map(sums.total, (sums.total,), _RECIPROCAL))
+        return [*stages, ir.Map(y, (sums.mixed, sums.total), PRODUCT)]
 
     @property
     def useful_macs(self) -> Index:

@@ -1,6 +1,5 @@
 """Attention with a running softmax: each block of keys rescales what the earlier ones gave."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,14 +8,13 @@ from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.placement import Placement
 from mlu_bridges.select.alternatives import PARTS
-from mlu_bridges.select.attention.draft import LOWEST, POWER, ZERO, AttentionDraft, Sums
+from mlu_bridges.select.attention.draft import LOWEST, POWER, PRODUCT, ZERO, AttentionDraft, Sums
 from mlu_sim.dtypes import FLOAT32
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa.index import Variable, combine
 from mlu_sim.isa.operands import View
 
 _RESCALED = Formula.of(lambda block, earlier, shrink: block + earlier * shrink, 3)
-_PRODUCT = Formula.of(operator.mul, 2)
 
 
 def running_softmax(op: ops.Attention, placement: Placement, shares: bool) -> Launch:
@@ -88,8 +86,8 @@ def _combined(draft: AttentionDraft, partials: Sequence[View]) -> Launch:
     stages = [
         ir.Reduce(sums.peak, (parts.peak,), "max"),
         ir.Map(shares, (parts.peak, sums.peak), POWER),
-        ir.Reduce(sums.total, (parts.total, shares), "add", _PRODUCT),
-        ir.Reduce(sums.mixed, (parts.mixed, shares), "add", _PRODUCT),
+        ir.Reduce(sums.total, (parts.total, shares), "add", PRODUCT),
+        ir.Reduce(sums.mixed, (parts.mixed, shares), "add", PRODUCT),
         *draft.finish(sums),
     ]
     return draft.counted(stages, None)
