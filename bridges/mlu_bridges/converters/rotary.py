@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from mlu_bridges.builder import Builder, along
+from mlu_bridges.builder import Builder
 from mlu_bridges.graph import Node
 from mlu_bridges.registry import Op, attribute, bridge, valid
 from mlu_sim.dtypes import FLOAT32
-from mlu_sim.formula import Term
+from mlu_sim.formula import Term, apply
+
+_SIGNS = np.array([[0, -1], [1, 0]], FLOAT32)  # of the sine; the cosine stands on the diagonal
 
 
 def rotated(
@@ -22,18 +24,21 @@ def _turned(graph: Builder, x: Node, cos: Node, sin: Node, interleaved: bool) ->
     *outer, width = x.shape
     half = cos.shape[-1]
     valid(2 * half <= width, f"The tables turn {2 * half} elements, and a head has {width}.")
-    pair_axis = len(outer) + bool(interleaved)
     turned = graph.slice(x, {len(outer): range(2 * half)})
-    pairs = graph.reshape(turned, (*outer, half, 2) if interleaved else (*outer, 2, half))
-    partners = graph.slice(pairs, {pair_axis: range(1, -1, -1)})
-    by_pair = (*cos.shape, 1) if interleaved else (*cos.shape[:-1], 1, half)
-    cos, sin = (graph.reshape(values, by_pair) for values in (cos, sin))
-    signs = graph.const(along(np.array([-1, 1], FLOAT32), pair_axis, pairs.rank))
 
-    def turn(own: Term, partner: Term, cos: Term, sin: Term, sign: Term) -> Term:
-        return own * cos + partner * sin * sign
+    # Each pair meets a matrix of 2 x 2, whose rows give its two results.
+    def in_pairs(node: Node, rows: int, columns: int) -> Node:
+        sides = (half, rows, columns) if interleaved else (rows, columns, half)
+        return graph.reshape(node, (*node.shape[:-1], *sides))
 
-    turned = graph.reshape(graph.map(turn, pairs, partners, cos, sin, signs), turned.shape)
+    def entry(cos: Term, sin: Term, sign: Term) -> Term:
+        return apply("select", sign.equals(0), cos, sin * sign)
+
+    signs = graph.const(_SIGNS if interleaved else _SIGNS[..., None])
+    matrices = graph.map(entry, in_pairs(cos, 1, 1), in_pairs(sin, 1, 1), signs)
+    terms = graph.map(Term.__mul__, in_pairs(turned, 1, 2), matrices, dtype=FLOAT32)
+    sums = graph.reduce("add", terms, [len(outer) + 1 + bool(interleaved)])
+    turned = graph.reshape(graph.cast(sums, x.dtype), turned.shape)
     return graph.concat([turned, graph.slice(x, {len(outer): range(2 * half, width)})], len(outer))
 
 

@@ -107,5 +107,8 @@ def _natural(operator: Operator, nodes: dict[Name, Node]) -> Layout:
             spread[axis] = list(range(axis, axis + added))
             return tuple(new for old in inputs[0].layout for new in spread[old])
     guide = max(inputs, key=lambda node: (node.constant is None, node.size))
+    long_axes = _significant(guide.shape, guide.layout)
+    if guide.size < out.size and long_axes == sorted(long_axes):
+        return row_major(out.rank)  # where its axes of size 1 stand means nothing
     added = out.rank - guide.rank
     return (*range(added), *(axis + added for axis in guide.layout))
