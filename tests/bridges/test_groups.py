@@ -97,3 +97,14 @@ def test_a_panel_takes_the_room_of_a_result_that_would_fill_gsram():
     model = lite_mlu.load(MODELS / "llama-8b", "h100")
     tight, roomy = (lite_mlu.estimate_step(model, n, n).cycles / n for n in (1348, 1408))
     assert tight < 1.02 * roomy
+
+
+def test_branches_that_end_side_by_side_share_a_chunk_of_their_input():
+    net = Net()
+    hidden = net.Relu(net.MatMul(net.input(floats(2001, 4)), floats(4, 64)))
+    ends = [net.MatMul(hidden, floats(64, 4, seed=seed)) for seed in range(3)]
+    result = lite_mlu.load(net.model(*ends), overrides=SLOW_DRAM).run(net.feeds)
+    expected = onnxruntime_outputs(net.model(*ends), net.feeds)
+    for got, want in zip(result.outputs.values(), expected, strict=True):
+        assert_close(got, want, 1e-4)
+    assert result.report.to_dict()["dram_bytes"] < 2001 * 64 * 4

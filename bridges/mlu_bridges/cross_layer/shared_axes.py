@@ -144,7 +144,7 @@ class SharedAxis:
         if launch.block and any(self._writers[use.owner] for use in uses if use not in results):
             return False  # one chunk would overwrite the carried value that the next has to read
         passed_on = [use for use in results if self._readers[use.owner]]
-        if self.members and not passed_on:
+        if self.members and not (passed_on or self._is_a_side_branch(launch, axis)):
             return False
         along = {use.owner: self._axis_written(use) for use in passed_on}
         if None in along.values():
@@ -155,6 +155,11 @@ class SharedAxis:
         for use in uses:
             (self._writers if use in results else self._readers)[use.owner].append(use)
         return True
+
+    def _is_a_side_branch(self, launch: Launch, axis: Name) -> bool:
+        """As a query's kernels are to the key's: they end beside them, with the same tokens."""
+        has_windows = any(dim.tap for tensor in launch.kernel.tensors for dim in tensor.dims)
+        return launch.kernel.axis[axis].size == self.members[0].size and not has_windows
 
     def _axis_written(self, writer: Use) -> MemoryAxis | None:
         """The axis of the owner along which the writer moves, if all its users agree on it."""
