@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mlu_bridges.cross_layer.chunking import in_chunks
 from mlu_bridges.cross_layer.first_tiles import first_tiles
+from mlu_bridges.cross_layer.late_loads import with_late_loads
 from mlu_bridges.cross_layer.prefetching import prefetching
 from mlu_bridges.graph import Graph
 from mlu_bridges.kernel.launch import Launch
@@ -62,7 +63,7 @@ class Compiler:
         declared = declare(placement, launches)
         launches, lives = in_chunks(launches, placement.nodes, declared.memories, tiler, techniques)
         allocation = allocate(lives, tiler.chip)
-        launches = addressed(launches, lives, allocation)
+        launches = with_late_loads(addressed(launches, lives, allocation), tiler.chip)
         tiled, prefetches = prefetching(launches, tiler, techniques)
         firsts = first_tiles(launches, tiled, tiler) if techniques.prefetching else []
         body = lower(tiled, tiler.chip, prefetches, firsts)

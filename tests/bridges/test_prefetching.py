@@ -2,9 +2,11 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import lite_mlu
+from mlu_bridges import compile as compiling
 from mlu_sim import Error
 from mlu_sim.isa.text import assemble, disassemble
 from mlu_sim.reference.clock import PlainClock
@@ -112,3 +114,17 @@ def test_only_the_tile_that_was_loaded_may_be_held():
     text = disassemble(program).replace("held=1 - min(1, ", "held=2 - min(2, ")
     with pytest.raises(Error, match="held tile"):
         verify(assemble(text, constants))
+
+
+def test_a_product_with_time_to_spare_leaves_dram_to_the_norm_before_it(monkeypatch):
+    net = Net()
+    normed = net.LayerNormalization(net.input(np.zeros((1, 2048), np.float16)), np.ones(2048, "f2"))
+    net.MatMul(normed, np.zeros((2048, 2048), np.float16))
+
+    def estimate():
+        return lite_mlu.load(net.model()).estimate({"x": (2000, 2048)})
+
+    late = estimate()
+    monkeypatch.setattr(compiling, "with_late_loads", lambda launches, _: launches)
+    assert late.cycles < estimate().cycles
+    assert late.layers[0].cycles < 1.15 * 2000 * 2048 * 2 / 307.2

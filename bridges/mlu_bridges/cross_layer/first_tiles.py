@@ -51,7 +51,7 @@ def _can_load_for(launch: Launch, holder: Launch) -> bool:
 def _weights(launch: Launch) -> Name | None:
     """The largest buffer of a core that is filled straight from a constant factor."""
     kernel = launch.kernel
-    if launch.repeats or not kernel.is_settled or held_buffer(kernel):
+    if launch.repeats or launch.loads_late or not kernel.is_settled or held_buffer(kernel):
         return None
     constants = {tensor.name for tensor in kernel.tensors if tensor.constant and tensor.dims}
     copies = (stage for stage in kernel.stages if isinstance(stage, ir.Copy))

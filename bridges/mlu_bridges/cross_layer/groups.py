@@ -14,7 +14,7 @@ from mlu_bridges.cross_layer.shared_axes import SharedAxis, Span, Use, cuttable_
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Alone, Launch
 from mlu_bridges.memory.allocation import Scratch, gsram_capacity
-from mlu_bridges.tiling.stage_costs import stage_cycles
+from mlu_bridges.tiling.stage_costs import work_cycles
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import Ints, ceil_div
@@ -86,12 +86,12 @@ def _roofline(kernel: ir.Kernel, chip: Chip) -> _Roofline:
     traffic = {
         str(own.name): float(math.prod(own.shape) * own.dtype.itemsize) for own in kernel.tensors
     }
-    work = sum(stage_cycles(stage, kernel, kernel.tile, chip) for stage in kernel.stages)
     bandwidth = min(costs.channel_bandwidth(chip, GSRAM), chip.cores * chip.port.bytes_per_cycle)
     fixed = chip.barrier_cycles + chip.dram.latency + 2 * chip.sram.latency
     # The array fills and drains, and a tile of each operand has to arrive first.
     fixed += 8 * (chip.matrix.rows + chip.matrix.cols)
-    return _Roofline(max(work / chip.cores, sum(traffic.values()) / bandwidth), fixed, traffic)
+    on_chip = max(work_cycles(kernel, chip), sum(traffic.values()) / bandwidth)
+    return _Roofline(on_chip, fixed, traffic)
 
 
 def _cycles(on_chip: Ints, dram_bytes: Ints, chip: Chip) -> Ints:

@@ -49,6 +49,7 @@ class Launch:
     group: str | None = None  # the first layer of those with which it runs in chunks
     why_alone: Alone | None = None
     resident_bytes: int = 0  # of the activations that are in gsram meanwhile
+    loads_late: bool = False  # whether even its constants wait for the kernel before
     overlaps: bool = False  # whether it has no barriers, and so runs beside the exchange before it
 
     @property

@@ -32,7 +32,9 @@ def lower(
     kernels = []
     for launch, layout, before in zip(launches, layouts, predecessors, strict=True):
         early = early_buffers(launch.kernel, layout, [layouts[number] for number in before])
-        ordered = synchronize(launch.kernel, early, fenced=not launch.overlaps)
+        ordered = synchronize(
+            launch.kernel, () if launch.loads_late else early, not launch.overlaps
+        )
         kernels.append(emit(replace(launch, kernel=ordered), layout))
     wanted: defaultdict[int, list[Kernel]] = defaultdict(list)
     for loader, holder, buffer in first_tiles:

@@ -31,6 +31,13 @@ def stage_cycles(stage: ir.Stage, kernel: ir.Kernel, tile: Mapping[Name, Ints], 
     return chip.issue_cycles + costs.vector_cycles(chip, elements, passes)
 
 
+def work_cycles(kernel: ir.Kernel, chip: Chip) -> float:
+    """Of a kernel that is not tiled yet, if all cores share its arithmetic evenly."""
+    return float(
+        sum(stage_cycles(own, kernel, kernel.tile, chip) for own in kernel.stages) / chip.cores
+    )
+
+
 def gemm_of(stage: ir.Product, kernel: ir.Kernel, tile: Mapping[Name, Ints]) -> costs.Gemm:
     def size(axes: Iterable[Name]) -> Ints:
         return math.prod(tile[name] for name in axes)
