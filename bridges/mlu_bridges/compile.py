@@ -19,6 +19,7 @@ from mlu_bridges.passes.repeats import merge_repeats
 from mlu_bridges.pins import NO_PINS, Pins
 from mlu_bridges.select.exchange_kernels import with_overlaps
 from mlu_bridges.select.kernels import kernels_of
+from mlu_bridges.select.merging import merged
 from mlu_bridges.sharding.parallelism import ONE_CARD, Parallelism
 from mlu_bridges.sharding.split import Split
 from mlu_bridges.sharding.tensors import Sharded, shard
@@ -59,7 +60,8 @@ class Compiler:
         pipeline = pipeline_for(self.chip, techniques)
         graph = optimize(graph, pipeline)
         placement = place(graph)
-        launches = list(with_overlaps(kernels_of(placement, tiler, self.pins)))
+        launches = merged(list(kernels_of(placement, tiler, self.pins)), placement, tiler)
+        launches = list(with_overlaps(launches))
         declared = declare(placement, launches)
         launches, lives = in_chunks(launches, placement.nodes, declared.memories, tiler, techniques)
         allocation = allocate(lives, tiler.chip)

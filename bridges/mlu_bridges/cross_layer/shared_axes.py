@@ -92,7 +92,7 @@ class Use:
 
     def keeps_to(self, along: MemoryAxis) -> bool:
         """Whether the kernel's axis, and nothing else, moves along the owner's."""
-        if self.position is None:
+        if self.position is None or self.tensor.indices:
             return False
         steps = list(zip(self.tensor.shape, self.tensor.strides, strict=True))
         size, stride = steps.pop(self.position)

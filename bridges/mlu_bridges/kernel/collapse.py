@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 from mlu_bridges.kernel import ir
-from mlu_bridges.kernel.dims import Dim
 from mlu_sim.isa.notation import Name
 
 Operand = TypeVar("Operand", ir.Tensor, ir.Buffer)
@@ -13,7 +12,7 @@ Operand = TypeVar("Operand", ir.Tensor, ir.Buffer)
 
 def collapse(kernel: ir.Kernel) -> ir.Kernel:
     """Drop the axes of size 1, and join neighbours that are one run in every tensor."""
-    if kernel.listed or any(_overhangs(tensor, kernel) for tensor in kernel.tensors):
+    if kernel.listed or any(map(kernel.overhangs, kernel.tensors)):
         return kernel
     pinned = _named_axes(kernel)
     for axis in kernel.axes:
@@ -23,14 +22,6 @@ def collapse(kernel: ir.Kernel) -> ir.Kernel:
         if not pinned & {outer, inner} and _are_one_run(kernel, outer, inner):
             kernel = _without(kernel, outer, into=inner)
     return kernel
-
-
-def _overhangs(tensor: ir.Tensor, kernel: ir.Kernel) -> bool:
-    """Whether it has windows or padding."""
-    return any(
-        dim != Dim(dim.axis) or size != kernel.axis[dim.axis].size
-        for dim, size in zip(tensor.dims, tensor.shape, strict=True)
-    )
 
 
 def _named_axes(kernel: ir.Kernel) -> set[str]:

@@ -82,6 +82,7 @@ class Tensor(Operand):
 
     If it is `held`, earlier kernels have put all its tiles into the cores that need them.
     With a `panel`, its last dim is cut into pieces of that size, and these lie one after another.
+    With `indices`, each element lies `index * index_stride` elements further on, as in a gather.
     """
 
     shape: Shape
@@ -91,6 +92,9 @@ class Tensor(Operand):
     fill: float = 0
     held: bool = False
     panel: int | None = None
+    indices: Name | None = None  # an earlier tensor
+    index_count: int = 0
+    index_stride: int = 0
 
     @property
     def stored_strides(self) -> Shape:
@@ -350,16 +354,16 @@ class Kernel:
         return set().union(*map(variables_of, edges))
 
     @cached_property
-    def listed(self) -> Axis | None:
-        return next((axis for axis in self.axes if axis.listed), None)
-
-    @cached_property
     def diagonal(self) -> Name | None:
         """The axis along which the sum grows longer and longer, as under a causal mask."""
         ends = (axis.stop or 0 for axis in self.axes if axis.start is None)
         return next(
             (Name(own) for end in ends for own in variables_of(end) if own in self.axis), None
         )
+
+    @cached_property
+    def listed(self) -> Axis | None:
+        return next((axis for axis in self.axes if axis.listed), None)
 
     @cached_property
     def within(self) -> Axis | None:
@@ -376,6 +380,25 @@ class Kernel:
     def cores(self) -> int:
         loops = (loop for loop in walk(self.body) if isinstance(loop, Loop))
         return max((loop.cores * loop.spacing for loop in loops), default=1)
+
+    @property
+    def may_take_whole_sums(self) -> bool:
+        """Whether no user has chosen its tiles, and no sum has to be cut lest it overflow."""
+        return not (self.pin or any(product.most_terms for product in self.products))
+
+    def tensor(self, name: Name) -> Tensor:
+        return next(tensor for tensor in self.tensors if tensor.name == name)
+
+    def overhangs(self, tensor: Tensor) -> bool:
+        """Whether it has windows or padding."""
+        sizes = zip(tensor.dims, tensor.shape, strict=True)
+        return any(dim != Dim(dim.axis) or size != self.axis[dim.axis].size for dim, size in sizes)
+
+    def buffer_after(self, tensor: Name) -> Name:
+        """That into which its tiles are copied."""
+        return next(
+            own.out for own in self.stages if isinstance(own, Copy) and own.source == tensor
+        )
 
     def axes_with(self, role: Role) -> list[Axis]:
         return [axis for axis in self.axes if axis.role == role]

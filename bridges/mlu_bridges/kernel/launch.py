@@ -2,10 +2,10 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mlu_bridges.kernel.ir import Kernel
+from mlu_bridges.kernel.ir import Kernel, Tensor
 from mlu_sim.isa.index import Expression, Index
 from mlu_sim.isa.notation import Name
 
@@ -69,6 +69,16 @@ class Launch:
     def read_owners(self) -> set[str]:
         written = self.kernel.written
         return {own.memory for name, own in self.addresses.items() if name not in written}
+
+    def only_tensor_at(self, address: Address) -> Tensor | None:
+        """The one that starts there, unless another has the same owner."""
+        tensors = self.kernel.tensors
+        found = [own for own in tensors if self.addresses[own.name].memory == address.memory]
+        return found[0] if len(found) == 1 and self.addresses[found[0].name] == address else None
+
+    def standing_for(self, *launches: "Launch") -> "Launch":
+        """With the operators of them all."""
+        return replace(self, ops=tuple(dict.fromkeys(op for own in launches for op in own.ops)))
 
     @property
     def nest(self) -> tuple[Turns, ...]:

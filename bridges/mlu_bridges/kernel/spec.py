@@ -30,6 +30,11 @@ def _clauses(kernel: ir.Kernel) -> Clauses:
     for tensor in kernel.tensors:
         ranks = {len(tensor.dims), len(tensor.shape), len(tensor.strides)}
         yield len(ranks) == 1, f"{tensor.name} must have a size and a stride for each dim."
+    for place, tensor in enumerate(kernel.tensors):
+        if tensor.indices:
+            indices = next((t for t in kernel.tensors[:place] if t.name == tensor.indices), None)
+            is_inside = indices and indices.dtype in (INT32, INT64) and indices.axes <= tensor.axes
+            yield is_inside, f"{tensor.name} must come after its indices, and follow their axes."
     inputs = {tensor.name for tensor in kernel.tensors} - kernel.written
     yield from _block(kernel.body, kernel, frozenset(), inputs)
 

@@ -53,7 +53,7 @@ def route_of(
     is_filter = any(tensor.name in product.filter_parts for product in kernel.products)
     name, dtype, dims = tensor.name, tensor.dtype, tensor.dims
     own = ir.Buffer(Name(f"{name}_tile"), dtype, dims, "wram" if is_filter else "nram")
-    if shared is None or tensor.held or name not in kernel.factors:
+    if shared is None or tensor.held or tensor.indices or name not in kernel.factors:
         return [own]
     # A cluster takes one listed item at a time.
     differing = [axis for axis in shared if not kernel.axis[axis].listed]

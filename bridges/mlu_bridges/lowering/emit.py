@@ -109,6 +109,10 @@ class _Emitter:
         if isinstance(source, ir.Tensor):
             box = self._box(source.name, at)
             tile = self._tile(out.name, at)
+            if source.indices:
+                axes = [dim.axis for dim in source.dims]
+                picks = self._along(self.kernel.buffer_after(source.indices), axes, at)
+                return isa.Gather(tile, box, picks, source.index_count, source.index_stride)
             if source.panel:
                 tile, box = _from_panels(tile, box, source, self.kernel)
             return isa.Load(tile, box, source.fill, source.held)

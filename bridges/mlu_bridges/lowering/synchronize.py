@@ -41,6 +41,7 @@ class _Synchronizer:
         copies = [stage for stage in kernel.stages if isinstance(stage, ir.Copy)]
         self.stored = {copy.source for copy in copies if queue_of(copy, kernel) == "store"}
         self.onward = {copy.source: copy.out for copy in copies}
+        self.indices = {kernel.buffer_after(own.indices) for own in kernel.tensors if own.indices}
 
     def run(self) -> Iterator[ir.Statement]:
         yield from self._fence(self.worker)
@@ -76,7 +77,13 @@ class _Synchronizer:
             yield from self._release(copy.source, "store")
         for copy in fills:
             if copy.out not in self.onward:
-                yield from self._release(copy.out, self.worker)
+                yield from self._release(copy.out, self._reader(copy.out))
+
+    def _reader(self, buffer: Name) -> isa.Queue:
+        """Of one that a copy fills."""
+        return (
+            "move" if buffer in self.onward else "load" if buffer in self.indices else self.worker
+        )
 
     def _can_wait(self, copy: ir.Copy, body: Sequence[ir.Statement]) -> bool:
         """Whether only the last step of a sum reads it. Sooner, it would hold the filter up."""
@@ -85,7 +92,7 @@ class _Synchronizer:
             return False
         earlier = (own for own in ir.walk(work[:-1]) if isinstance(own, ir.Stage))
         is_read_earlier = any(copy.out in stage.reads for stage in earlier)
-        is_direct = queue_of(copy, self.kernel) == "load"
+        is_direct = queue_of(copy, self.kernel) == "load" and copy.out not in self.indices
         return is_direct and copy.out not in self.early and not is_read_earlier
 
     def _arrives_early(self, name: Name) -> bool:
@@ -98,9 +105,7 @@ class _Synchronizer:
             yield from self._fence(queue)
         yield from self._await_room(copy.out, queue)
         yield copy
-        yield from self._hand_over(
-            copy.out, queue, "move" if copy.out in self.onward else self.worker
-        )
+        yield from self._hand_over(copy.out, queue, self._reader(copy.out))
         if queue == "move":
             yield from self._release(copy.source, queue)
 

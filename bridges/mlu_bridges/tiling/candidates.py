@@ -227,9 +227,13 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int
 
 
 def grids_for(kernel: ir.Kernel, chip: Chip) -> list[Grid]:
-    if not kernel.axes_with("columns"):
-        return [Grid(chip.cores, 1)]
     size = chip.cores_per_cluster
+    if not kernel.axes_with("columns"):
+        rows = [axis.name for axis in kernel.axes_with("rows")]
+        has_one_filter = any(not kernel.follows(own.w, rows) for own in kernel.products)
+        return [
+            Grid(chip.cores, 1, sharers=own) for own in sorted({1, size if has_one_filter else 1})
+        ]
     grids = []
     by_cluster = _splits(chip.clusters)
     by_core = _splits(chip.cores)

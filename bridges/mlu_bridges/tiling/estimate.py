@@ -196,7 +196,7 @@ class Estimate:
         size = tensor.dtype.itemsize
         extents = tensor.stored_extents(tensor.extents(self.tile))
         strides = list(tensor.stored_strides)
-        if not route_of(tensor, kernel):  # it is gathered from
+        if tensor.indices or not route_of(tensor, kernel):  # it is gathered from
             strides = [stride or costs.SCATTERED for stride in strides]
         run = costs.run_length(extents, strides, dense_strides(extents))
         inside = list(map(np.minimum, extents, tensor.stored_extents(tensor.shape)))
