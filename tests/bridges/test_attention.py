@@ -274,7 +274,7 @@ def test_a_softmax_between_narrow_weights(narrow, codes):
     ("scale", "zero"),
     [(1 / 255, np.int8(-128)), (1 / 100, np.int8(0)), (1 / 60, np.uint8(9)), (1 / 900, np.int8(5))],
 )
-@pytest.mark.parametrize("tokens", [37, 700])
+@pytest.mark.parametrize("tokens", [37, 700, 1500])
 def test_a_quantized_attention_is_one_kernel_with_the_models_own_rounding(scale, zero, tokens):
     net = Net()
 

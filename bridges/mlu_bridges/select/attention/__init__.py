@@ -7,7 +7,7 @@ from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.placement import Placement
 from mlu_bridges.select.attention.running import in_parts, running_softmax
 from mlu_bridges.select.attention.two_passes import two_passes
-from mlu_bridges.select.attention.whole_rows import whole_rows
+from mlu_bridges.select.attention.whole_rows import whole_rows, whole_rows_after_peaks
 from mlu_sim.chip import Chip
 from mlu_sim.isa.index import ceil_div
 
@@ -18,13 +18,14 @@ _MANY = 1024  # queries, and keys; with fewer, neither shared keys nor a second 
 
 def attention_kernels(op: ops.Attention, placement: Placement, chip: Chip) -> list[list[Launch]]:
     """The plainest first."""
-    if op.rounding:
-        return [[whole_rows(op, placement, scores_twice)] for scores_twice in (False, True)]
     views = placement.views
     *batch, queries, _ = views[op.out].shape
     *shared, keys, _ = views[op.k].shape
     rows = math.prod(batch) * queries // math.prod(shared)  # that meet the same keys
     is_large = min(rows, keys) >= _MANY
+    if op.rounding:
+        plain = [[whole_rows(op, placement, scores_twice)] for scores_twice in (False, True)]
+        return [*plain, whole_rows_after_peaks(op, placement)] if is_large else plain
     shares = is_large and chip.cores_per_cluster > 1
     ways = [[running_softmax(op, placement, shares)]]
     if is_large:

@@ -128,8 +128,9 @@ class AttentionDraft(Draft):
                 lambda *terms: then(masked(*terms[: masked.arity]), *terms[masked.arity :]),
                 masked.arity + len(extras),
             )
-        factors = self.q, self.k, self.key, self.depth
-        return ir.MatMul(out, *factors, epilogue=epilogue, extras=(*self.masks, *extras))
+        q_zero, k_zero, _, _ = self.op.zeros
+        product = ir.MatMul(out, self.q, self.k, self.key, self.depth, x_zero=q_zero, w_zero=k_zero)
+        return replace(product, epilogue=epilogue, extras=(*self.masks, *extras))
 
     def finish(self, sums: Sums) -> list[ir.Stage]:
         op, dims = self.op, [*self.batch, self.query, self.value]
@@ -163,6 +164,15 @@ class AttentionDraft(Draft):
         shaping = tuple(own for own in self._parameters if own.name in launch.kernel.stops_by)
         kernel = replace(launch.kernel, parameters=shaping)
         return replace(launch, kernel=kernel, useful_macs=useful_macs)
+
+
+def through_blocks_of_keys(op: ops.Attention, placement: Placement, shares: bool) -> AttentionDraft:
+    """With `shares`, the cores of a cluster may fetch the keys and values together."""
+    draft = AttentionDraft(op, placement)
+    if shares:
+        draft.share_keys()
+    draft.add_keys("sum")
+    return draft
 
 
 def _visited(keys: ir.Axis, op: ops.Attention, query: Variable) -> ir.Axis:

@@ -8,7 +8,15 @@ from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.placement import Placement
 from mlu_bridges.select.alternatives import PARTS
-from mlu_bridges.select.attention.draft import LOWEST, POWER, PRODUCT, ZERO, AttentionDraft, Sums
+from mlu_bridges.select.attention.draft import (
+    LOWEST,
+    POWER,
+    PRODUCT,
+    ZERO,
+    AttentionDraft,
+    Sums,
+    through_blocks_of_keys,
+)
 from mlu_sim.dtypes import FLOAT32
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa.index import Variable, combine
@@ -18,11 +26,7 @@ _RESCALED = Formula.of(lambda block, earlier, shrink: block + earlier * shrink, 
 
 
 def running_softmax(op: ops.Attention, placement: Placement, shares: bool) -> Launch:
-    """With `shares`, the cores of a cluster may fetch the keys and values together."""
-    draft = AttentionDraft(op, placement)
-    if shares:
-        draft.share_keys()
-    draft.add_keys("sum")
+    draft = through_blocks_of_keys(op, placement, shares)
     stages, sums = _through_the_keys(draft)
     useful_macs = draft.useful_macs if draft.wastes_macs else None
     return draft.counted([*stages, *draft.finish(sums)], useful_macs)

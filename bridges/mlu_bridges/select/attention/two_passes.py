@@ -8,7 +8,14 @@ from mlu_bridges import graph as ops
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.memory.placement import Placement
-from mlu_bridges.select.attention.draft import LOWEST, POWER, ZERO, AttentionDraft, Sums
+from mlu_bridges.select.attention.draft import (
+    LOWEST,
+    POWER,
+    ZERO,
+    AttentionDraft,
+    Sums,
+    through_blocks_of_keys,
+)
 from mlu_sim.dtypes import FLOAT32
 from mlu_sim.formula import Formula, apply
 from mlu_sim.isa.operands import View
@@ -17,18 +24,14 @@ _GREATER = Formula.of(lambda score, best: apply("max", score, best), 2)
 
 
 def two_passes(op: ops.Attention, placement: Placement, shares: bool) -> list[Launch]:
-    """With `shares`, the cores of a cluster may fetch the keys and values together."""
-    peaks = placement.scratch(FLOAT32, placement.views[op.out].shape[:-1])
-    first, second = (AttentionDraft(op, placement) for _ in range(2))
-    for draft in (first, second):
-        if shares:
-            draft.share_keys()
-        draft.add_keys("sum")
-    return [_finding(peaks, first), _mixing(peaks, second)]
+    first, peaks = finding_peaks(op, placement, shares)
+    return [first, _mixing(peaks, through_blocks_of_keys(op, placement, shares))]
 
 
-def _finding(peaks: View, draft: AttentionDraft) -> Launch:
+def finding_peaks(op: ops.Attention, placement: Placement, shares: bool) -> tuple[Launch, View]:
     """Each place in a block of keys keeps its own greatest, which an epilogue can do."""
+    peaks = placement.scratch(FLOAT32, placement.views[op.out].shape[:-1])
+    draft = through_blocks_of_keys(op, placement, shares)
     best = draft.buffer("best", FLOAT32, [*draft.rows, draft.key], carried=True)
     match = draft.scores_into(best, _GREATER, best)
     stages = [
@@ -37,7 +40,7 @@ def _finding(peaks: View, draft: AttentionDraft) -> Launch:
         match,
         ir.Reduce(draft.tensor("peak", peaks, draft.rows), (best,), "max"),
     ]
-    return draft.counted(stages, useful_macs=0)
+    return draft.counted(stages, useful_macs=0), peaks
 
 
 def _mixing(peaks: View, draft: AttentionDraft) -> Launch:

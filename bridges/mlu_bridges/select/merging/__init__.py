@@ -67,6 +67,8 @@ class _Merger:
         if not (writer and reader and self._can_wait(turn, turn + 1)):
             return
         is_stored = self._is_output(writer) or list(self._other_users(turn)) != [turn + 1]
+        if reader.kernel.products and not is_stored:
+            return  # a group spares as much, and leaves the product free to cut its columns
         if both := with_prologue(writer, reader, is_stored):
             in_a_group = writer.read_owners if is_stored else writer.owners
             apart = self._cycles([writer, reader], in_a_group)
