@@ -53,7 +53,7 @@ def _grouped(
     placed: list[Launch] = []
     groups = []
     found = (
-        groups_of(launches, scratch, residents.owners, chip)
+        groups_of(launches, scratch, residents.owners, tiler)
         if techniques.groups
         else singly(launches, Alone.LEFT_OUT)
     )

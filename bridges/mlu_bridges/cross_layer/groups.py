@@ -3,6 +3,7 @@
 Each kernel is priced by a roofline, and dynamic programming finds the cheapest cut points.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,8 @@ import numpy as np
 from mlu_bridges.cross_layer.shared_axes import SharedAxis, Span, Use, cuttable_axes
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Alone, Launch
-from mlu_bridges.memory.allocation import Scratch, gsram_capacity
+from mlu_bridges.memory.allocation import Scratch, gsram_capacity, reread_rows
+from mlu_bridges.tiling.search import Tiler
 from mlu_bridges.tiling.stage_costs import work_cycles
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
@@ -46,13 +48,13 @@ def singly(launches: Sequence[Launch], why: Alone) -> list[Group]:
 
 
 def groups_of(
-    launches: Sequence[Launch], scratch: Scratch, resident: set[str], chip: Chip
+    launches: Sequence[Launch], scratch: Scratch, resident: set[str], tiler: Tiler
 ) -> list[Group]:
     """Every launch is in one. The `resident` tensors would be in gsram without any groups."""
     spilled = scratch.turns.keys() - resident
     if not spilled:
         return singly(launches, Alone.NO_NEED)
-    planner = _Planner(launches, scratch, resident, chip)
+    planner = _Planner(launches, scratch, resident, tiler)
     cheapest: list[float] = [0]  # for the launches before each turn
     last_groups: list[Group] = []
     reasons = dict.fromkeys(range(len(launches)), Alone.NO_NEED)
@@ -101,13 +103,31 @@ def _cycles(on_chip: Ints, dram_bytes: Ints, chip: Chip) -> Ints:
 
 class _Planner:
     def __init__(
-        self, launches: Sequence[Launch], scratch: Scratch, resident: set[str], chip: Chip
+        self, launches: Sequence[Launch], scratch: Scratch, resident: set[str], tiler: Tiler
     ) -> None:
         self.launches = launches
         self.scratch = scratch
         self.resident = resident
-        self.chip = chip
-        self.rooflines = [_roofline(launch.kernel, chip) for launch in launches]
+        self.tiler, self.chip = tiler, tiler.chip
+        self.rooflines = [_roofline(launch.kernel, self.chip) for launch in launches]
+        self.traffic_in_a_group = functools.cache(self._traffic_in_a_group)
+
+    def _traffic_in_a_group(self, turn: int) -> Mapping[str, float]:
+        """Alone, a wide product could stage its rows. In a group each cluster fetches its own."""
+        launch, traffic = self.launches[turn], self.rooflines[turn].traffic
+        x = reread_rows(launch.kernel)
+        if x is None:
+            return traffic
+        near = {name for name, own in launch.addresses.items() if own.memory in self.resident}
+        fetching, staged = (
+            self.tiler.estimated_cycles(launch.kernel.with_in_gsram(names))
+            for names in (near - {x}, near | {x})
+        )
+        bandwidth = self.chip.dram.streamed_per_cycle
+        if fetching <= staged + traffic[x] / bandwidth:
+            return traffic
+        others = sum(size for name, size in traffic.items() if name not in near | {x})
+        return {**traffic, x: max(fetching * bandwidth - others, traffic[x])}
 
     def alone(self, turn: int) -> float:
         on_chip, fixed, traffic = self.rooflines[turn]
@@ -181,14 +201,15 @@ class _Candidates:
         self.fixed += roofline.fixed
         for tensor in launch.kernel.tensors:
             uses = [(Use(launch, tensor, own.members[row].axis), span) for own, span in spans]
-            self._move(row, launch.addresses[tensor.name].memory, self._bytes(uses, roofline))
+            size = planner.traffic_in_a_group(first)[tensor.name] * self._share(uses)
+            self._move(row, launch.addresses[tensor.name].memory, size)
         for owner in launch.owners:
             life = planner.scratch.turns.get(owner)
             if life and life.start == first and life.stop <= self.last + 1:
                 self._keep_inside(owner, life, share)
         return self._cycles(row + 1)
 
-    def _bytes(self, uses: Sequence[tuple[Use, Span]], roofline: _Roofline) -> Array:
+    def _share(self, uses: Sequence[tuple[Use, Span]]) -> Array:
         """Of one tensor, in an average chunk."""
         tensor = uses[0][0].tensor
         shares = [
@@ -196,8 +217,9 @@ class _Candidates:
             for use, span in uses
             if use.position is not None
         ]
-        share = math.prod(shares) * self.evenness if shares else np.ones(len(self.chunks))
-        return np.asarray(roofline.traffic[tensor.name] * share)
+        return np.asarray(
+            math.prod(shares) * self.evenness if shares else np.ones(len(self.chunks))
+        )
 
     def _move(self, row: int, owner: str, size: Array) -> None:
         self.moved.setdefault(owner, []).append((row, size))

@@ -8,7 +8,7 @@ that they follow, so a stage means the same for any tile.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Self, TypeAlias
@@ -433,6 +433,11 @@ class Kernel:
     def turns(self, loop: Loop) -> int:
         """How many of those tiles the busiest core gets."""
         return int(ceil_div(self.tiles(loop), loop.cores))
+
+    def with_in_gsram(self, names: Collection[str]) -> Kernel:
+        """Those of its tensors. The others stay where they are."""
+        moved = (replace(own, memory="gsram") if own.name in names else own for own in self.tensors)
+        return replace(self, tensors=tuple(moved))
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Kernel:
         return replace(self, tensors=tuple(tensors))

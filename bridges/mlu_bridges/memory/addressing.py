@@ -37,10 +37,5 @@ def _placed(launch: Launch, allocation: Allocation) -> Launch:
     for name, (owner, offset) in launch.addresses.items():
         memory, start = allocation.addresses.get(owner, Address(str(owner), 0))
         addresses[name] = Address(memory, start + offset)
-    tensors = [
-        replace(tensor, memory="gsram") if addresses[tensor.name].memory == GSRAM else tensor
-        for tensor in launch.kernel.tensors
-    ]
-    return replace(
-        launch, kernel=collapse(launch.kernel.with_tensors(tensors)), addresses=addresses
-    )
+    near = [name for name, address in addresses.items() if address.memory == GSRAM]
+    return replace(launch, kernel=collapse(launch.kernel.with_in_gsram(near)), addresses=addresses)

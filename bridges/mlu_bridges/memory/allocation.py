@@ -2,7 +2,7 @@
 
 import enum
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,7 +49,9 @@ class Scratch:
         self.elements = {str(name): node.size for name, node in nodes.items()}
         self.sizes = {str(name): node.size * node.dtype.itemsize for name, node in nodes.items()}
         self.turns: dict[str, range] = {}
-        self._reread = {owner for launch in launches for owner in _reread_by(launch)}
+        self._reread = {
+            own.addresses[x].memory for own in launches if (x := reread_rows(own.kernel))
+        }
         self._idle: dict[str, range] = {}
         touched: dict[str, int] = {}
         # What a loop touches lives through all of it.
@@ -81,12 +83,11 @@ class Scratch:
         return [life(owner, turns) for owner, turns in self.turns.items()]
 
 
-def _reread_by(launch: Launch) -> Iterator[str]:
-    """The rows of a wide product."""
-    for stage in launch.kernel.products[:1]:
-        is_wide = launch.kernel.axis[stage.columns].size >= _WIDE
-        if isinstance(stage, ir.MatMul) and is_wide and len(launch.kernel.products) == 1:
-            yield launch.addresses[stage.x].memory
+def reread_rows(kernel: ir.Kernel) -> Name | None:
+    """Those of a wide product."""
+    if len(kernel.products) != 1 or not isinstance(stage := kernel.products[0], ir.MatMul):
+        return None
+    return stage.x if kernel.axis[stage.columns].size >= _WIDE else None
 
 
 class Arena:

@@ -95,15 +95,9 @@ def _fastest(ways: list[list[Launch]], placement: Placement, tiler: Tiler) -> li
     in_dram = {*placement.graph.inputs.values(), *placement.outputs.values()}
 
     def cycles(launch: Launch) -> float:
-        tensors = [
-            own
-            if own.constant or launch.addresses[own.name].memory in in_dram
-            else replace(own, memory="gsram")
-            for own in launch.kernel.tensors
-        ]
-        return (
-            tiler.estimated_cycles(launch.kernel.with_tensors(tensors)) + tiler.chip.barrier_cycles
-        )
+        activations = (own.name for own in launch.kernel.tensors if not own.constant)
+        near = [name for name in activations if launch.addresses[name].memory not in in_dram]
+        return tiler.estimated_cycles(launch.kernel.with_in_gsram(near)) + tiler.chip.barrier_cycles
 
     return min(ways, key=lambda way: sum(map(cycles, way)))
 
@@ -177,5 +171,5 @@ def _together_or_apart(
 
 
 def _cycles_on_chip(launch: Launch, tiler: Tiler) -> float:
-    tensors = [replace(tensor, memory="gsram") for tensor in launch.kernel.tensors]
-    return tiler.estimated_cycles(launch.kernel.with_tensors(tensors)) + tiler.chip.barrier_cycles
+    kernel = launch.kernel.with_in_gsram(launch.addresses)
+    return tiler.estimated_cycles(kernel) + tiler.chip.barrier_cycles

@@ -103,13 +103,12 @@ class _Merger:
     def _cycles(self, launches: Iterable[Launch], in_a_group: Collection[str] = ()) -> float:
         """With each activation in gsram, if it fits there or a group could keep it there."""
 
-        def placed(tensor: ir.Tensor, launch: Launch) -> ir.Tensor:
-            owner = launch.addresses[tensor.name].memory
-            fits = owner in in_a_group or self._share_of_gsram(owner) <= 1
-            return replace(tensor, memory="gsram") if fits and not tensor.constant else tensor
+        def cycles(launch: Launch) -> float:
+            kernel = launch.kernel
+            owners = {
+                t.name: launch.addresses[t.name].memory for t in kernel.tensors if not t.constant
+            }
+            near = [n for n, o in owners.items() if o in in_a_group or self._share_of_gsram(o) <= 1]
+            return self._tiler.estimated_cycles(kernel.with_in_gsram(near))
 
-        kernels = (
-            launch.kernel.with_tensors([placed(own, launch) for own in launch.kernel.tensors])
-            for launch in launches
-        )
-        return sum(map(self._tiler.estimated_cycles, kernels))
+        return sum(map(cycles, launches))
