@@ -1,5 +1,6 @@
 """Every byte of a tile is written before it is read, on the core that reads it."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from mlu_sim.errors import Error
 from mlu_sim.isa.operands import SRAM, Tile, axes_within
 from mlu_sim.isa.text import spell_instruction
 from mlu_sim.rows import distinct_rows
-from mlu_sim.trace import Site, Trace
+from mlu_sim.trace import Scope, Site, Trace
 
 
 class _Use(NamedTuple):
@@ -49,7 +50,9 @@ def check_written(trace: Trace) -> None:
     for site in trace.work:
         for tile in site.reads:
             before = (out for writer, out in writes if site.scope.within(writer.scope))
-            if all(axes_within(tile, out) is None for out in before):
+            just_before = (out for writer, out in writes if writer.scope is site.scope)
+            is_plain = any(axes_within(tile, out) is not None for out in before)
+            if not (is_plain or any(_fills(out, tile, site.scope) for out in just_before)):
                 doubtful.append((site, tile))
         if out := isa.tile_written(site.work):
             writes.append((site, out))
@@ -61,6 +64,15 @@ def check_written(trace: Trace) -> None:
         if not _always_written(trace, [(site, tile), *nearby]):
             instruction = spell_instruction(site.work)
             raise Error(f"This reads {tile.memory} that nothing wrote: {instruction}")
+
+
+def _fills(out: Tile, tile: Tile, scope: Scope) -> bool:
+    """Whether it leaves no gap from the tile's first byte to its last, whatever their axes."""
+    if (out.memory, out.offset) != (tile.memory, tile.offset):
+        return False
+    start, end = scope.span(out)
+    is_dense = end - start == math.prod(scope.values(out.shape)) * out.dtype.itemsize
+    return bool(np.all(is_dense & (scope.span(tile)[1] <= end)))
 
 
 def _always_written(trace: Trace, uses: list[tuple[Site, Tile]]) -> bool:

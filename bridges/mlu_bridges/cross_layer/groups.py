@@ -116,7 +116,7 @@ class _Planner:
         """Alone, a wide product could stage its rows. In a group each cluster fetches its own."""
         launch, traffic = self.launches[turn], self.rooflines[turn].traffic
         x = reread_rows(launch.kernel)
-        if x is None:
+        if x is None or len(launch.kernel.stages) > 1:  # one that widens its weights cannot
             return traffic
         near = {name for name, own in launch.addresses.items() if own.memory in self.resident}
         fetching, staged = (

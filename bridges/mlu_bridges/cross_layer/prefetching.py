@@ -35,20 +35,22 @@ def prefetching(
     prefetcher = _Prefetcher(tiler)
     tiled = [
         prefetcher.add(launch.kernel, tiler.tiled(launch), matters)
-        for launch, matters in zip(launches, _before_a_filter(launches), strict=True)
+        for launch, matters in zip(launches, _before_a_filter(launches, tiler.chip), strict=True)
     ]
     return tiled, prefetcher.found
 
 
-def _before_a_filter(launches: Sequence[Launch]) -> list[bool]:
-    """Whether each is, or could load for, a product by a constant. The others need no timing."""
+def _before_a_filter(launches: Sequence[Launch], chip: Chip) -> list[bool]:
+    """Whether each is, or could load for, a product that may hold its filter. No other is timed."""
     found = []
     follows = False
     for launch, following in zip(launches[::-1], [None, *launches[:0:-1]], strict=False):
-        if following and following.block and following.block != launch.block:
-            follows = False
-        follows = follows or _constant_filter(launch.kernel) is not None
-        found.append(follows)
+        is_at_an_edge = following is not None and following.block != launch.block
+        # Nothing loads across the edge of a block, but a block's end leaves time for early loads.
+        leaves_time = follows and following is not None and not following.block
+        holds = _filter_to_hold(launch.kernel, chip) is not None
+        follows = holds or (follows and not is_at_an_edge)
+        found.append(follows or leaves_time)
     return found[::-1]
 
 
@@ -153,15 +155,18 @@ def _least_exchange_cycles(chip: Chip) -> float:
     return chip.interconnect.latency_seconds * chip.clock_hz
 
 
-def _constant_filter(kernel: ir.Kernel) -> ir.Tensor | None:
+def _filter_to_hold(kernel: ir.Kernel, chip: Chip) -> ir.Tensor | None:
+    """A constant one that the cores have room for."""
     stage, *others = kernel.stages
     w = kernel.operand[stage.w] if isinstance(stage, ir.Product) and not others else None
-    return w if isinstance(w, ir.Tensor) and w.constant and w.dims else None
+    if not (isinstance(w, ir.Tensor) and w.constant and w.dims):
+        return None
+    return w if w.tile_bytes(kernel.tile) <= chip.cores * chip.wram_bytes else None
 
 
 def _holding(kernel: ir.Kernel, cycles: float, chip: Chip) -> ir.Kernel | None:
     """With its filter held, if it is a product by a constant that is slow to load."""
-    w = _constant_filter(kernel)
+    w = _filter_to_hold(kernel, chip)
     if w is None:
         return None
     if math.prod(w.shape) * w.dtype.itemsize < chip.dram.streamed_per_cycle * cycles * 2 / 3:

@@ -4,7 +4,6 @@ Each kind of merge is a function of two launches. It is taken if the estimate fi
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
 from typing import TypeAlias
 
 from mlu_bridges.kernel import ir
