@@ -44,7 +44,7 @@ class IsolatedTiming:
         """If its barriers take very long."""
         prices = self._prices
         trace = prices.trace
-        outcome = played(prices, None, None, barrier_cycles=_LONG_PAUSE)
+        outcome = played(prices, None, None, barrier_cycles=_LONG_PAUSE, with_starts=True)
         waited = _LONG_PAUSE - trace.chip.barrier_cycles
         starts, ends = (
             times.reshape(prices.busy.shape) - ORIGIN - waited

@@ -39,9 +39,9 @@ class Prices:
         self.trace, self.chip = trace, chip
         self.channel = np.zeros(trace.length, np.int64)
         self.latency = np.zeros(trace.length, np.int64)
-        self.busy, self.service, self.turn = np.zeros(
-            (3, trace.length, trace.kernel.cores), np.int64
-        )
+        costs = np.zeros((3, trace.length, trace.kernel.cores), np.int64)
+        self.busy, self.service, self.turn = costs
+        self.by_cell = costs.reshape(3, -1)
         # By cell of an abridged kernel: how many instances that are left out it stands for.
         self.left_out = np.zeros_like(self.busy) if trace.is_abridged else None
         if self.left_out is not None:

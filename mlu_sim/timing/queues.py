@@ -16,7 +16,12 @@ from mlu_sim.trace import EARLIER_KERNELS
 _LANES_PER_CORE = len(QUEUES)
 _FETCH = QUEUES.index("fetch")
 _STORE = QUEUES.index("store")
-UNKNOWN = -1
+UNKNOWN = 0  # among times, so that fresh memory need not be filled
+NO_CELL = -1
+
+
+# What a cell takes: its queue, its channel, and more if it waits behind a copy the other way.
+BUSY, SERVICE, TURN = range(3)
 
 
 class Stream(NamedTuple):
@@ -30,10 +35,9 @@ class Stream(NamedTuple):
     channel: Array
     latency: Array
     first_cell: Array
-    # By cell.
-    busy: Array
-    service: Array  # cycles of the channel
-    turn: Array  # and more, if it waits behind a copy that goes the other way
+    # By BUSY, SERVICE and TURN, and then by cell. They are large, so they are not joined.
+    first_costs: Array
+    second_costs: Array
     # By kernel.
     cores: Array
     earliest: Array  # when its first instruction may start
@@ -46,18 +50,26 @@ class State(NamedTuple):
     free: Array  # when it can start another instruction
     done: Array  # when all that it has started is finished
     asked: Array  # since when it waits for a channel, or UNKNOWN
-    missing: Array  # the cell of the signal that it was last seen to lack, or UNKNOWN
+    missing: Array  # the cell of the signal that it was last seen to lack, or NO_CELL
     pending: Array  # by kernel: cells not passed yet
     finish: Array  # by kernel
     channel_free: Array
     writing: Array  # by channel: whether the last copy was a store
     requests: Array  # a heap of the lanes that wait for a channel
     counts: Array  # the requests in that heap, and the rows that any lane has reached
-    start: Array  # by cell
-    end: Array
+    start: Array  # by cell, or empty if that is of no interest
+    end: Array  # by cell
 
 
 _REQUESTS, ROWS_REACHED = range(2)
+
+
+@compiled_part
+def _cost(stream: Stream, kind: int, cell: int) -> int:
+    in_first = stream.first_costs.shape[1]
+    if cell < in_first:
+        return int(stream.first_costs[kind, cell])
+    return int(stream.second_costs[kind, cell - in_first])
 
 
 @compiled_part
@@ -92,11 +104,12 @@ def _retire(stream: Stream, state: State, lane: int, start: int, released: int) 
     row = state.row[lane]
     cell = stream.first_cell[row] + lane // _LANES_PER_CORE
     kernel = stream.kernel[row]
-    busy = stream.busy[cell]
+    busy = _cost(stream, BUSY, cell)
     state.free[lane] = max(start + busy, released)
     latency = stream.latency[row] if busy else 0
     state.done[lane] = max(state.done[lane], state.free[lane] + latency)
-    state.start[cell] = start
+    if len(state.start):
+        state.start[cell] = start
     state.end[cell] = state.done[lane]
     state.row[lane] = stream.following[row]
     state.finish[kernel] = max(state.finish[kernel], state.done[lane])
@@ -112,9 +125,9 @@ def _advance(stream: Stream, state: State, cluster: int) -> None:
     while moved:
         moved = False
         for lane in range(first, first + stream.cluster_size * _LANES_PER_CORE):
-            if state.missing[lane] != UNKNOWN and state.end[state.missing[lane]] == UNKNOWN:
+            if state.missing[lane] != NO_CELL and state.end[state.missing[lane]] == UNKNOWN:
                 continue
-            state.missing[lane] = UNKNOWN
+            state.missing[lane] = NO_CELL
             core = lane // _LANES_PER_CORE
             while state.row[lane] < len(stream.kernel) and state.asked[lane] == UNKNOWN:
                 row = state.row[lane]
@@ -124,7 +137,7 @@ def _advance(stream: Stream, state: State, cluster: int) -> None:
                 start = _ready_time(stream, state, lane)
                 if start == UNKNOWN:
                     break
-                if stream.service[stream.first_cell[row] + core]:
+                if _cost(stream, SERVICE, stream.first_cell[row] + core):
                     state.asked[lane] = start
                     _push(state, lane)
                 else:
@@ -179,10 +192,10 @@ def play(stream: Stream, state: State, clusters: int) -> None:
         start = state.asked[lane]
         row, core = state.row[lane], lane // _LANES_PER_CORE
         channel = stream.channel[row]
-        service = stream.service[stream.first_cell[row] + core]
+        service = _cost(stream, SERVICE, stream.first_cell[row] + core)
         writes = stream.queue[row] == _STORE
         if writes != state.writing[channel] and start < state.channel_free[channel]:
-            service += stream.turn[stream.first_cell[row] + core]
+            service += _cost(stream, TURN, stream.first_cell[row] + core)
         state.writing[channel] = writes
         state.channel_free[channel] = max(state.channel_free[channel], start) + service
         state.asked[lane] = UNKNOWN

@@ -16,7 +16,7 @@ from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import ceil_div
 from mlu_sim.timing.demands import reading_cycles
 from mlu_sim.timing.prices import Prices
-from mlu_sim.timing.queues import ROWS_REACHED, UNKNOWN, State, Stream, play
+from mlu_sim.timing.queues import NO_CELL, ROWS_REACHED, UNKNOWN, State, Stream, play
 from mlu_sim.timing.skipped import skipped_cycles
 from mlu_sim.trace import NOTHING
 
@@ -43,18 +43,22 @@ class Played(NamedTuple):
     """One kernel, while the next did what it could. Times count from ORIGIN."""
 
     cycles: int
-    starts: Array  # by cell of both kernels, or UNKNOWN for those passed before or not yet
-    ends: Array
+    starts: Array  # only if they were asked for
+    ends: Array  # by cell of both kernels, or UNKNOWN for those passed before or not yet
     progress: Progress | None  # of the next
 
 
 def played(
-    first: Prices, second: Prices | None, progress: Progress | None, barrier_cycles: int = 0
+    first: Prices,
+    second: Prices | None,
+    progress: Progress | None,
+    barrier_cycles: int = 0,
+    with_starts: bool = False,
 ) -> Played:
     """Without any `progress`, the chip is idle, and its barriers take `barrier_cycles`."""
     kernels = [first, second] if second else [first]
     stream = _stream(kernels, progress.barrier_cycles if progress else barrier_cycles)
-    state = _state(kernels, stream, progress)
+    state = _state(kernels, progress, with_starts)
     play(stream, state, first.chip.clusters)
     assert not state.pending[0], "a verified program cannot deadlock"
     finish = max(int(state.finish[0]), ORIGIN)
@@ -85,9 +89,8 @@ def _stream(kernels: Sequence[Prices], barrier_cycles: int) -> Stream:
         channel=_joined([prices.channel for prices in kernels]),
         latency=_joined([prices.latency for prices in kernels]),
         first_cell=widths.cumsum() - widths,
-        busy=_joined([prices.busy.ravel() for prices in kernels]),
-        service=_joined([prices.service.ravel() for prices in kernels]),
-        turn=_joined([prices.turn.ravel() for prices in kernels]),
+        first_costs=kernels[0].by_cell,
+        second_costs=kernels[-1].by_cell,
         cores=cores,
         earliest=np.array([0, ORIGIN]),
         opening=ORIGIN + barrier_cycles + reading_cycles(first.kernel.table, kernels[0].chip),
@@ -121,11 +124,11 @@ def _first_rows(kernels: Sequence[Prices], passed: int) -> Array:
     return rows.ravel()
 
 
-def _state(kernels: Sequence[Prices], stream: Stream, progress: Progress | None) -> State:
+def _state(kernels: Sequence[Prices], progress: Progress | None, with_starts: bool) -> State:
     length = kernels[0].trace.length
     pending = np.array(list(map(_cells, kernels)))
     finish = np.zeros(2, np.int64)
-    end = np.full(len(stream.busy), UNKNOWN, np.int64)
+    end = np.zeros(sum(prices.busy.size for prices in kernels), np.int64)
     if progress:
         row, free, done, asked = progress.lanes.copy()
         row = np.where(row < length, row, _first_rows(kernels, passed=1))
@@ -142,14 +145,14 @@ def _state(kernels: Sequence[Prices], stream: Stream, progress: Progress | None)
         free=free,
         done=done,
         asked=asked,
-        missing=np.full(len(row), UNKNOWN, np.int64),
+        missing=np.full(len(row), NO_CELL, np.int64),
         pending=pending,
         finish=finish,
         channel_free=channel_free,
         writing=writing,
         requests=np.zeros(len(row), np.int64),
         counts=np.zeros(2, np.int64),
-        start=np.full(len(end), UNKNOWN, np.int64),
+        start=np.zeros(len(end) * with_starts, np.int64),
         end=end,
     )
 
@@ -228,7 +231,7 @@ def cell_times(runs: Sequence[Prices]) -> Iterator[tuple[Array, Array]]:
     elapsed = 0
     early = np.zeros((2, 0), np.int64)
     for kernel, following in itertools.zip_longest(runs, runs[1:]):
-        outcome = played(kernel, following, progress)
+        outcome = played(kernel, following, progress, with_starts=True)
         times = np.stack([outcome.starts, outcome.ends])
         times = np.where(outcome.starts == UNKNOWN, UNKNOWN, times + (elapsed - ORIGIN))
         own, onward = np.split(times, [kernel.busy.size], 1)

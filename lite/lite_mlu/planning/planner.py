@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -40,18 +39,6 @@ NEEDS_CALIBRATION = (
 _HOST_BYTES = 1 << 30  # kept ready for shapes other than the present one
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A build makes many small objects and few cycles, so looking for those only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Builds:
     """Equal graphs share one, for as long as any plan has it."""
 
@@ -65,8 +52,7 @@ class Builds:
         with self._lock:
             build = self._known.get(graph)
             if build is None:
-                with _without_collections():
-                    build = Build(graph, self._compiler, like)
+                build = Build(graph, self._compiler, like)
                 self._known[graph] = build
                 self.count += 1
             return build
