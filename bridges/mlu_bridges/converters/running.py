@@ -12,28 +12,32 @@ _BLOCK = 32
 
 def running_totals(graph: Builder, kind: Reduction, x: Node, axis: int, exclusive: bool) -> Node:
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    nothing = neutral(kind, x.dtype)
     if length <= _BLOCK:
-
-        def if_earlier(value: Term, own: Term, target: Term) -> Term:
-            return apply("select", own < target if exclusive else own <= target, value, nothing)
-
-        pairs = (*before, length, length, *after)
-        terms = graph.reshape(x, (*before, length, 1, *after))
-        places = graph.iota(pairs, axis), graph.iota(pairs, axis + 1)
-        return graph.reshape(
-            graph.reduce(kind, graph.map(if_earlier, terms, *places), [axis]), x.shape
-        )
+        return graph.reshape(_by_pairs(graph, kind, x, axis, exclusive), x.shape)
     blocks = ceil_div(length, _BLOCK)
     padding = [(blocks * _BLOCK - length) * (i == axis) for i in range(x.rank)]
-    padded = graph.pad(x, [0] * x.rank, padding, nothing)
+    padded = graph.pad(x, [0] * x.rank, padding, neutral(kind, x.dtype))
     in_blocks = graph.reshape(padded, (*before, blocks, _BLOCK, *after))
-    earlier = running_totals(
-        graph, kind, graph.reduce(kind, in_blocks, [axis + 1]), axis, exclusive=True
-    )
-    within = running_totals(graph, kind, in_blocks, axis + 1, exclusive)
+    totals = graph.reduce(kind, in_blocks, [axis + 1])
+    earlier = running_totals(graph, kind, totals, axis, exclusive=True)
+    within = _by_pairs(graph, kind, in_blocks, axis + 1, exclusive)
+    earlier = graph.reshape(earlier, (*before, blocks, 1, 1, *after))
     joined = graph.map(lambda a, b: apply(kind, a, b), earlier, within)
     return graph.slice(graph.reshape(joined, padded.shape), {axis: range(length)})
+
+
+def _by_pairs(graph: Builder, kind: Reduction, x: Node, axis: int, exclusive: bool) -> Node:
+    """With one more axis, of size 1, ahead of that one."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    nothing = neutral(kind, x.dtype)
+
+    def if_earlier(value: Term, own: Term, target: Term) -> Term:
+        return apply("select", own < target if exclusive else own <= target, value, nothing)
+
+    pairs = (*before, length, length, *after)
+    terms = graph.reshape(x, (*before, length, 1, *after))
+    places = graph.iota(pairs, axis), graph.iota(pairs, axis + 1)
+    return graph.reduce(kind, graph.map(if_earlier, terms, *places), [axis])
 
 
 @bridge("CumSum", "CumProd", needs=[constant("The axis", 1)])

@@ -34,7 +34,8 @@ def sorted_by_expert(graph: Builder, ids: Node, experts: int, per_token: int) ->
         return (other < own) | other.equals(own) & (other_at < own_at)
 
     places = total(graph, graph.map(is_ahead, other, own, other_at, own_at))
-    return Sorted(_found_in(graph, graph.reshape(places, other.shape), own_at), places)
+    sources = _found_in(graph, graph.reshape(places, other.shape), own_at)
+    return Sorted(graph.reshape(sources, ids.shape), places)
 
 
 def column(graph: Builder, x: Node) -> Node:
@@ -43,51 +44,58 @@ def column(graph: Builder, x: Node) -> Node:
 
 def total(graph: Builder, x: Node) -> Node:
     """Along the last axis, which goes."""
-    return graph.reshape(graph.reduce("add", x, [x.rank - 1]), x.shape[:-1])
+    return graph.reshape(_across(graph, x), x.shape[:-1])
+
+
+def _across(graph: Builder, x: Node) -> Node:
+    """A total whose axis stays, so that a map of it becomes its epilogue."""
+    return graph.reduce("add", x, [x.rank - 1])
 
 
 def _found_in(graph: Builder, rows: Node, wanted: Node) -> Node:
-    """Where in its row each wanted number stands."""
+    """Where in its row each wanted number stands, as a column."""
 
     def where(own: Term, wanted: Term, at: Term) -> Term:
         return apply("select", own.equals(wanted), at, 0)
 
-    return total(graph, graph.map(where, rows, wanted, graph.iota(rows.shape, 1)))
+    return _across(graph, graph.map(where, rows, wanted, graph.iota(rows.shape, 1)))
+
+
+def _rows_of(graph: Builder, x: Node, numbers: Node) -> Node:
+    """x is cut into runs, and a column of numbers picks among them."""
+    runs = graph.reshape(x, (x.size // _RUN, _RUN))
+    return graph.gather(runs, graph.reshape(numbers, (numbers.size,)), 0)
 
 
 def _last_reached(graph: Builder, starts: Node, wanted: Node) -> Node:
-    """For each wanted number, the last of the rising `starts` that is not beyond it."""
+    """For a column of numbers, the last of the rising `starts` that is not beyond each."""
     if starts.size <= _RUN:
-        return graph.map(
-            lambda count: count - 1, total(graph, graph.map(Term.__le__, starts, wanted))
-        )
-    rows = ceil_div(starts.size, _RUN)
-    padded = graph.pad(starts, [0], [rows * _RUN - starts.size], wanted.size)
-    in_rows = graph.reshape(padded, (rows, _RUN))
-    row = _last_reached(graph, graph.slice(padded, {0: range(0, padded.size, _RUN)}), wanted)
-    reached = total(graph, graph.map(Term.__le__, graph.gather(in_rows, row, 0), wanted))
-    return graph.map(lambda row, count: row * _RUN + count - 1, row, reached)
+        reached = _across(graph, graph.map(Term.__le__, starts, wanted))
+        return graph.map(lambda count: count - 1, reached)
+    padded = graph.pad(starts, [0], [-starts.size % _RUN], wanted.size)
+    run = _last_reached(graph, graph.slice(padded, {0: range(0, padded.size, _RUN)}), wanted)
+    reached = _across(graph, graph.map(Term.__le__, _rows_of(graph, padded, run), wanted))
+    return graph.map(lambda run, count: run * _RUN + count - 1, run, reached)
 
 
 def _in_runs(graph: Builder, ids: Node, experts: int) -> Sorted:
     """A row's place is where its run's rows of its expert start, plus those ahead of it there."""
-    length = _RUN
-    runs = ceil_div(ids.size, length)
-    padded = graph.pad(ids, [0], [runs * length - ids.size], experts)  # which sort last
-    own, other = (graph.reshape(padded, (runs, *pair)) for pair in ((length, 1), (1, length)))
-    positions = graph.iota(other.shape, 2), graph.iota(own.shape, 1)
-    ahead = graph.map(lambda a, b, a_at, b_at: a.equals(b) & (a_at < b_at), other, own, *positions)
-    by_run = graph.reshape(padded, (runs, length))
+    runs = ceil_div(ids.size, _RUN)
+    padded = graph.pad(ids, [0], [runs * _RUN - ids.size], experts)  # which sort last
+    own, other = (graph.reshape(padded, (runs, *pair)) for pair in ((_RUN, 1), (1, _RUN)))
+    by_run = graph.reshape(padded, (runs, _RUN))
     hits = graph.map(Term.equals, by_run, graph.iota((experts + 1, 1, 1), 0))
     counts = graph.reshape(total(graph, hits), ((experts + 1) * runs,))
     starts = running_totals(graph, "add", counts, 0, exclusive=True)
-    cells = graph.map(lambda expert, run: expert * runs + run, by_run, graph.iota(by_run.shape, 0))
-    places = graph.map(Term.__add__, graph.gather(starts, cells, 0), total(graph, ahead))
+    cells = graph.map(lambda expert, run: expert * runs + run, own, graph.iota(own.shape, 0))
+    firsts = graph.gather(starts, cells, 0)
+    positions = graph.iota(other.shape, 2), graph.iota(own.shape, 1)
+    ahead = graph.map(lambda a, b, a_at, b_at: a.equals(b) & (a_at < b_at), other, own, *positions)
+    places = graph.reshape(graph.map(Term.__add__, firsts, _across(graph, ahead)), padded.shape)
 
     # The chip cannot scatter, so each place looks for its cell, and then for its row in that run.
     wanted = graph.iota((ids.size, 1), 0)
     run = graph.map(lambda cell: apply("rem", cell, runs), _last_reached(graph, starts, wanted))
-    within = _found_in(graph, graph.gather(places, run, 0), wanted)
-    sources = graph.map(lambda run, within: run * length + within, run, within)
-    flat = graph.reshape(places, (places.size,))
-    return Sorted(sources, graph.slice(flat, {0: range(ids.size)}))
+    within = _found_in(graph, _rows_of(graph, places, run), wanted)
+    sources = graph.map(lambda run, within: run * _RUN + within, run, within)
+    return Sorted(graph.reshape(sources, ids.shape), graph.slice(places, {0: range(ids.size)}))
