@@ -57,13 +57,14 @@ class Prices:
     def _enter(self, site: Site, demand: Demand) -> None:
         chosen = self.trace.performed(site)
         cells = _chosen(_cells(site), chosen)
-        self.busy.put(cells, _chosen(demand.busy, chosen))
+        busy, service, turn = self.by_cell
+        busy[cells] = _chosen(demand.busy, chosen)
         if demand.latency:
             self.latency[site.steps] = demand.latency
         if demand.channel:
             self.channel[site.steps] = SCRATCH_MEMORIES.index(demand.channel)
-            self.service.put(cells, _chosen(demand.service.cycles, chosen))
-            self.turn.put(cells, _chosen(demand.service.turn_cycles, chosen))
+            service[cells] = _chosen(demand.service.cycles, chosen)
+            turn[cells] = _chosen(demand.service.turn_cycles, chosen)
 
     @cached_property
     def is_abridged_and_unfenced(self) -> bool:

@@ -410,11 +410,16 @@ class Kernel:
 
     def axes_stepped_by(self, stage: Stage) -> list[Name]:
         """Those that it has to be inside loops over. A carried tile outlasts the steps of a sum."""
-        operands = [self.operand[name] for name in (stage.out, *stage.reads)]
-        passing = [own.name for own in operands if not (isinstance(own, Buffer) and own.carried)]
-        stepped = self.axes_of(*passing)
-        followed = self.axes_of(stage.out, *stage.reads)
+        operands = stage.out, *stage.reads
+        followed = self.axes_of(*operands)
+        if self.carried.isdisjoint(operands):
+            return followed
+        stepped = self.axes_of(*(name for name in operands if name not in self.carried))
         return [name for name in followed if name in stepped or self.axis[name].role != "sum"]
+
+    @cached_property
+    def carried(self) -> frozenset[Name]:
+        return frozenset(buffer.name for buffer in self.buffers if buffer.carried)
 
     def follows(self, operand: Name, axes: Sequence[Name]) -> bool:
         """Whether the operand changes along any of the axes."""

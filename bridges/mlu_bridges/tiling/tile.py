@@ -89,7 +89,7 @@ def summing_stages(kernel: ir.Kernel) -> range:
 
 def running_sums(kernel: ir.Kernel) -> ir.Buffer | None:
     """The buffer that cutting the sum would need, unless the kernel carries values of its own."""
-    if any(buffer.carried for buffer in kernel.buffers) or not summing_stages(kernel):
+    if kernel.carried or not summing_stages(kernel):
         return None
     stage = kernel.stages[-1]
     return ir.Buffer(

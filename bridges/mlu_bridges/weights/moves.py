@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -76,20 +77,35 @@ def taken(w: Constant, indices: Array, axis: int) -> Constant | None:
     narrow = None if w.quantized or not indices.size else w.narrow
     if narrow is None:
         return None
-    picks = indices % w.shape[axis]
     block = narrow.block if axis == narrow.block_axis else 1
-    starts = picks[::block]
-    whole_blocks = np.add.outer(starts - starts % block, np.arange(block)).ravel()
-    if (picks != whole_blocks[: len(picks)]).any():
-        return None
+    picks = _Picks.of(indices % w.shape[axis] if indices.min() < 0 else indices)
+    blocks = picks
+    if block > 1:
+        starts = picks.indices[::block]
+        whole_blocks = np.add.outer(starts - starts % block, np.arange(block)).ravel()
+        if (picks.indices != whole_blocks[: len(indices)]).any():
+            return None
+        blocks = _Picks.of(starts // block)
 
     def move(parameter: Constant) -> Constant:
-        return parameter if parameter.shape[axis] == 1 else take(parameter, starts // block, axis)
+        return parameter if parameter.shape[axis] == 1 else blocks.taken_from(parameter, axis)
 
-    return narrow.rearranged(take(narrow.codes, picks, axis), move).widened(w.dtype)
+    return narrow.rearranged(picks.taken_from(narrow.codes, axis), move).widened(w.dtype)
 
 
 def take(constant: Constant, indices: Array, axis: int) -> Constant:
-    shape = (*constant.shape[:axis], len(indices), *constant.shape[axis + 1 :])
-    step = "take", Constant.of(indices), axis
-    return constant.rearranged(step, shape, lambda array: array.take(indices, axis))
+    return _Picks.of(indices).taken_from(constant, axis)
+
+
+class _Picks(NamedTuple):
+    indices: Array
+    identity: Constant  # which takes a digest of them
+
+    @staticmethod
+    def of(indices: Array) -> "_Picks":
+        return _Picks(indices, Constant.of(indices))
+
+    def taken_from(self, constant: Constant, axis: int) -> Constant:
+        shape = (*constant.shape[:axis], len(self.indices), *constant.shape[axis + 1 :])
+        step = "take", self.identity, axis
+        return constant.rearranged(step, shape, lambda array: array.take(self.indices, axis))

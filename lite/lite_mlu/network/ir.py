@@ -72,7 +72,8 @@ def inside(outer: SourceOp, op: SourceOp) -> SourceOp:
 
 def named_apart(operators: Sequence[SourceOp]) -> tuple[SourceOp, ...]:
     names = distinct(op.name or next(iter(op.outputs), "") or op.type for op in operators)
-    return tuple(replace(op, name=name) for op, name in zip(operators, names, strict=True))
+    named = zip(operators, names, strict=True)
+    return tuple(op if op.name == name else replace(op, name=name) for op, name in named)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 Each kind of merge is a function of two launches. It is taken if the estimate finds it faster.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeAlias
 
@@ -56,7 +57,8 @@ class _Merger:
         merges = {number: own for number in readers if (own := merge(writer, readers[number]))}
         if len(merges) < len(readers):
             return
-        if self._cycles(merges.values()) < self._cycles([writer, *readers.values()]):
+        cycles = self._cycles(merges.values())
+        if cycles < math.inf and cycles < self._cycles([writer, *readers.values()]):
             self.launches |= merges
             del self.launches[turn]
 
@@ -70,8 +72,8 @@ class _Merger:
             return  # a group spares as much, and leaves the product free to cut its columns
         if both := with_prologue(writer, reader, is_stored):
             in_a_group = writer.read_owners if is_stored else writer.owners
-            apart = self._cycles([writer, reader], in_a_group)
-            if self._cycles([both], in_a_group) < _WORTH_A_PROLOGUE * apart:
+            cycles = self._cycles([both], in_a_group) / _WORTH_A_PROLOGUE
+            if cycles < math.inf and cycles < self._cycles([writer, reader], in_a_group):
                 self.launches[turn + 1] = both
                 del self.launches[turn]
 

@@ -73,8 +73,7 @@ def _is_plain_vector_work(kernel: ir.Kernel) -> bool:
 
 def _could_take_stages(kernel: ir.Kernel) -> bool:
     computes = all(isinstance(stage, ir.Map | ir.Accumulating) for stage in kernel.stages)
-    carries = any(buffer.carried for buffer in kernel.buffers)
-    return computes and kernel.is_settled and kernel.may_take_whole_sums and not carries
+    return computes and kernel.is_settled and kernel.may_take_whole_sums and not kernel.carried
 
 
 def _is_plain_operand(read: ir.Tensor, kernel: ir.Kernel) -> bool:
