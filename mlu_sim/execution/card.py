@@ -13,9 +13,10 @@ from mlu_sim.execution.host_kernel import phases_of
 from mlu_sim.execution.moves import Moves
 from mlu_sim.execution.room import Annex, Room
 from mlu_sim.execution.scratch import read_unwritten
-from mlu_sim.execution.stacks import constant_stacks, filters_by_turn, in_turn
+from mlu_sim.execution.stacks import constant_stacks, filters_by_turn, in_turn, packs_a_filter
 from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.execution.tables.phases import Phase
+from mlu_sim.execution.tables.selection import selection_in
 from mlu_sim.execution.threads import Itinerary
 from mlu_sim.isa.index import evaluate
 from mlu_sim.isa.operands import View
@@ -45,6 +46,13 @@ class _Route(NamedTuple):
     legs: Sequence[Itinerary | _Stop]
 
 
+class _Prepared(NamedTuple):
+    """A kernel with a table."""
+
+    itinerary: Itinerary
+    branch: Memories
+
+
 class Card:
     def __init__(self, verified: Verified) -> None:
         self.program = verified.program
@@ -53,6 +61,7 @@ class Card:
         self._shaping = sorted(frozenset().union(*verified.shaped_by))
         self._read_unwritten = read_unwritten(verified)
         self._phases: dict[tuple[Trace, int | None], list[Phase]] = {}
+        self._selecting: dict[tuple[int, ...], _Prepared] = {}  # by kernel and turns
         self._latest: _Route | None = None
         self._spare_rooms: list[Room] = []
         self._lock = threading.Lock()
@@ -124,10 +133,9 @@ class Card:
                 yield Meeting(exchange, *(self._seen(own, variables, memories) for own in views))
             if kernel.table:
                 entries = kernel.table.read(self._contents(kernel.table.memory, memories))
-                # It is verified again, since the entries may be anything.
-                trace = route.verified.with_entries(leg.run.number, entries).traces[leg.run.number]
-                itinerary, branch = self._prepared_once(trace, leg)
-                annex = Annex(room.addresses(min(threads, itinerary.useful_threads)), branch)
+                trace, (itinerary, branch) = self._prepared_for(entries, leg, route.verified)
+                addresses = room.addresses(min(threads, itinerary.useful_threads))
+                annex = Annex(addresses, branch, np.array(entries))
                 itinerary.follow(annex.addresses, room.flags, arguments)
                 yield trace
         self._spare_rooms.append(room)
@@ -146,9 +154,26 @@ class Card:
         offset = int(evaluate(view.offset, variables))
         return np.ndarray(view.shape, view.dtype, contents, offset, strides)
 
-    def _prepared_once(self, trace: Trace, stop: _Stop) -> tuple[Itinerary, Memories]:
+    def _prepared_for(
+        self, entries: tuple[int, ...], stop: _Stop, verified: Verified
+    ) -> tuple[Trace, _Prepared]:
+        """Entries may be anything, so it is verified again unless they only pick other parts."""
+        number, program = stop.run.number, verified.program
+        place = number, *stop.run.variables.values()
+        known = self._selecting.get(place)
+        if known and known.branch.selection and known.branch.selection.serves(np.array(entries)):
+            kernel = verified.traces[number].kernel.with_entries(entries)
+            return Trace(kernel, program.chip, program.arguments), known
+        trace = verified.with_entries(number, entries).traces[number]
+        on_members = in_turn(trace, constant_stacks(trace, program), stop.turn)
+        may_recur = not (verified.shaped_by[number] or packs_a_filter(trace))
         with self._lock:
-            branch = self._memories.branch()
-        phases = phases_of(in_turn(trace, constant_stacks(trace, self.program), stop.turn), branch)
+            branch = self._memories.branch(
+                selection_in(on_members, program.data) if may_recur else None
+            )
+        phases = phases_of(on_members, branch)
         moves = Moves([stop.run.variables] * len(phases), branch, self.program)
-        return Itinerary(phases, moves), branch
+        prepared = _Prepared(Itinerary(phases, moves), branch)
+        if branch.selection:
+            self._selecting[place] = prepared
+        return trace, prepared

@@ -61,13 +61,17 @@ class Room:
 class Annex:
     """What a branch of the memories needs beside a room, for as long as this is kept."""
 
-    def __init__(self, addresses: list[Array], branch: Memories) -> None:
+    def __init__(self, addresses: list[Array], branch: Memories, entries: Array) -> None:
         self._stage = aligned_zeros(branch.stage_bytes)
         self._workspaces = [aligned_zeros(branch.workspace_bytes) for _ in addresses]
-        self.addresses = [np.pad(own, (0, branch.count - len(own))) for own in addresses]
+        self.addresses = [np.zeros(branch.count, np.int64) for _ in addresses]
+        shared = min(len(addresses[0]), branch.inherited)
         for table, known, workspace in zip(
             self.addresses, addresses, self._workspaces, strict=True
         ):
+            table[:shared] = known[:shared]
             table[[STAGE, WORKSPACE]] = self._stage.ctypes.data, workspace.ctypes.data
-            for number in branch.constants.keys() & range(len(known), branch.count):
+            for number in filter(branch.constants.__contains__, range(shared, branch.count)):
                 table[number] = branch.constants[number].ctypes.data
+            for (constant, stride), first in branch.picked.items():
+                table[first : first + len(entries)] = table[constant] + entries * stride

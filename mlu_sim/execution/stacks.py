@@ -12,8 +12,11 @@ from mlu_sim.trace import Trace
 def filters_by_turn(trace: Trace, program: Program) -> dict[str, Stack]:
     """The stacks of constants of a kernel that packs a filter. Others move with the turn."""
     stacks = constant_stacks(trace, program)
-    sites = as_reductions(trace.work) if stacks else []
-    return stacks if any(isinstance(site.work, isa.Product) for site in sites) else {}
+    return stacks if stacks and packs_a_filter(trace) else {}
+
+
+def packs_a_filter(trace: Trace) -> bool:
+    return any(isinstance(site.work, isa.Product) for site in as_reductions(trace.work))
 
 
 def constant_stacks(trace: Trace, program: Program) -> dict[str, Stack]:

@@ -19,15 +19,15 @@ def parameters_in(kernel: Kernel, program: Program) -> frozenset[str]:
     """Those that its loops and tiles depend on. Where a view starts changes neither."""
     if not program.parameters:
         return frozenset()
-    named = (variables_of(index) for index in _indices(kernel.body) if not isinstance(index, int))
+    named = (variables_of(index) for index in indices_in(kernel.body) if not isinstance(index, int))
     return frozenset(program.arguments).intersection(frozenset().union(*named))
 
 
-def _indices(body: Sequence[Statement]) -> Iterator[Index]:
+def indices_in(body: Sequence[Statement]) -> Iterator[Index]:
     for statement in body:
         if isinstance(statement, Loop):
             yield statement.count
-            yield from _indices(statement.body)
+            yield from indices_in(statement.body)
         elif isinstance(statement, Let):
             yield statement.value
         elif isinstance(statement, isa.Work):

@@ -1,6 +1,7 @@
 """Attention is found however it is written, and its scores are never stored."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -41,6 +42,10 @@ def fused(net, *outputs, **options):
     (build,) = model.plan({name: x.shape for name, x in net.feeds.items()}).builds
     found = [op for op in build.graph.operators if isinstance(op, Attention)]
     return found[0] if len(build.launches) == len(found) == 1 else None
+
+
+def in_two_passes(op, placement, _chip, shares=False):
+    return [two_passes(op, placement, shares)]
 
 
 def padding(net):
@@ -107,9 +112,7 @@ def test_written_out_with_a_mask(mask, skipped):
 @pytest.mark.parametrize("mask", [mask for mask, _ in MASKS.values()], ids=MASKS)
 @pytest.mark.parametrize("shares", [False, True])
 def test_two_passes_with_a_mask(mask, shares, monkeypatch):
-    monkeypatch.setattr(
-        kernels, "attention_kernels", lambda op, placement, _: [two_passes(op, placement, shares)]
-    )
+    monkeypatch.setattr(kernels, "attention_kernels", partial(in_two_passes, shares=shares))
     net = Net()
     q, k, v = operands(net, shared_heads=1)
     net.MatMul(net.Softmax(mask(net, scores_of(net, net.Mul(q, 40.0), k))), v)
@@ -243,7 +246,7 @@ def test_a_causal_mask_halves_the_work():
 
 @pytest.mark.parametrize("guard", ["NaN rows", "a mask of rows", "none"])
 @pytest.mark.parametrize("odd", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_reaches_every_row_that_mixes_it(guard, odd):
+def test_a_value_that_is_not_finite_reaches_every_row_that_mixes_it(guard, odd, monkeypatch):
     net = Net()
     q, k, v = operands(net)
     net.feeds[v][:, 1, 3, 2] = odd
@@ -256,6 +259,8 @@ def test_a_value_that_is_not_finite_reaches_every_row_that_mixes_it(guard, odd):
         weights = net.Where(rows, weights, 0.0)
     net.MatMul(weights, v)
     assert fused(net)
+    check(net)
+    monkeypatch.setattr(kernels, "attention_kernels", in_two_passes)
     check(net)
 
 

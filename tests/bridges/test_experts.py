@@ -7,7 +7,7 @@ import lite_mlu
 from mlu_bridges.converters.experts.assumed import rows_by_expert
 from mlu_bridges.graph.text import parse_graph, print_graph
 from mlu_bridges.kernel.text import parse_kernel, print_kernel
-from mlu_sim.execution import Executable
+from mlu_sim.execution import Executable, card
 from mlu_sim.reference.clock import PlainClock
 from mlu_sim.reference.machine import run_plainly
 from mlu_sim.timing import measure
@@ -138,3 +138,21 @@ def test_quantized_moe(bits, block, has_zeros, has_weights):
     others = None, None, None, *zeros, None, weights
     contrib(net, "QMoE", x, logits, *matrices, *others, **settings, **CLAMPED)
     check(net, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("weights", ["model", "int8"])
+@pytest.mark.parametrize("overrides", [None, TINY_CHIP, HBM, HBM | {"clusters": 1}])
+@pytest.mark.parametrize("per_token", [1, 2, 3])
+def test_one_token_after_another_meets_its_own_experts(per_token, overrides, weights, monkeypatch):
+    net = gathered(np.arange(per_token)[None], experts=7, depth=96, width=200)
+    net.weights["w0"] = np.round(net.weights["w0"]).clip(-7, 7)
+    net.weights["w0"][:, ::32] = 127  # so that rounding is exact
+    model = lite_mlu.load(net.model(), overrides=overrides, weights=weights)
+    model.run(net.feeds)
+    monkeypatch.setattr(card, "phases_of", None)  # nothing is prepared again
+    for seed in range(4):
+        picks = np.random.default_rng(seed).integers(0, 7, (1, per_token))
+        result = model.run(net.feeds | {"x1": picks})
+        assert_close(only(result.outputs), net.feeds["x"] @ net.weights["w0"][picks], 1e-4)
+        (reading,) = result.report.timings[0].readings
+        assert reading.kernel.table.assumed[2::4][:per_token] == tuple(picks[0])

@@ -108,3 +108,19 @@ def test_a_misused_table_is_refused(old, new, message):
     assert old in PROGRAM
     with pytest.raises(Error, match=message):
         verify(program(PROGRAM.replace(old, new)))
+
+
+@pytest.mark.parametrize("is_also_a_count", [False, True])
+def test_an_entry_that_picks_a_filter_may_change_or_lead_outside_it(is_also_a_count):
+    text = PROGRAM.replace(
+        "barrier load\n    load wram", "barrier load\n let pick, entry(1)\n load wram"
+    )
+    text = text.replace("4*entry(1)", "pick")
+    if is_also_a_count:
+        text = text.replace("(entry(0) + 1", "(min(entry(1), 8) + 1")
+    picking = program(text)
+    executable = Executable(verify(picking))
+    for picks in ([4, 3, 2], [7, 16, 1], [17, 19, 1], [-1, 5, 1], [2, 3, 4]):
+        inputs = {"x": X, "picks": np.int32([[3, pick] for pick in picks])}
+        expected = run_plainly(picking, inputs)["y"]
+        np.testing.assert_allclose(executable.run(inputs)["y"], expected, atol=1e-5)

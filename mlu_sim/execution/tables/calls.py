@@ -9,14 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_sim.dtypes import Array, DType
-from mlu_sim.isa.index import Ints
+from mlu_sim.isa.index import Ints, greatest
 
 # Host memories by number. The program's own come after these.
 LOCAL, WORKSPACE, STAGE, FLAGS = range(4)
 
 
+# In an offset, this leads on to the memory with the next number. No tensor is half as large.
+NEXT_MEMORY = 1 << 40
+
+
 class Pointer(NamedTuple):
-    memory: int
+    memory: Ints
     offset: Ints
 
 
@@ -32,7 +36,10 @@ class Strided:
 
     @property
     def pointer(self) -> Pointer:
-        return Pointer(self.memory, self.offset)
+        if greatest(self.offset) < NEXT_MEMORY // 2:
+            return Pointer(self.memory, self.offset)
+        further = (self.offset + NEXT_MEMORY // 2) // NEXT_MEMORY
+        return Pointer(self.memory + further, self.offset - further * NEXT_MEMORY)
 
     def at(self, instances: Array) -> Strided:
         """At some of its instances only."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlu_sim.dtypes import Array
-from mlu_sim.execution.tables.calls import Strided, is_one, values_at
+from mlu_sim.execution.tables.calls import NEXT_MEMORY, Strided, is_one, values_at
 from mlu_sim.execution.tables.forwarding import Standin
 from mlu_sim.isa.index import Ints, ceil_div, greatest, least, round_up
 from mlu_sim.isa.operands import Box
@@ -57,7 +57,8 @@ def _whole(
     ]
     starts = offsets - origins @ np.array(steps)
     left = [1 if axis in within.values() else own for axis, own in enumerate(operand.shape)]
-    if any(least(own) != greatest(own) for own in (starts, *left)):
+    leaves_its_memory = max(map(abs, steps)) >= NEXT_MEMORY // 2
+    if leaves_its_memory or any(least(own) != greatest(own) for own in (starts, *left)):
         return None
     shape = [size if step else 1 for size, step in zip(sizes, steps, strict=True)]
     return replace(

@@ -4,14 +4,16 @@ import copy
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
 from mlu_sim import isa
 from mlu_sim.dtypes import UINT8, Array, DType
-from mlu_sim.execution.tables.calls import FLAGS, LOCAL, WORKSPACE, Strided
+from mlu_sim.execution.tables.calls import FLAGS, LOCAL, NEXT_MEMORY, WORKSPACE, Strided
 from mlu_sim.execution.tables.forwarding import Standin
+from mlu_sim.execution.tables.selection import Pick, Selection
 from mlu_sim.isa.index import Index, Ints, greatest, least, round_up
 from mlu_sim.isa.operands import (
     LOCAL_MEMORIES,
@@ -77,17 +79,22 @@ class Memories:
         self._core_bytes = nram + wram
         self.local_bytes = sram + self._core_bytes * self._cluster_size
         self.workspace_bytes = self.stage_bytes = self.added_bytes = 0
+        self.inherited = 0  # of a branch: how many memories were there before it
+        self.selection: Selection | None = None
+        # By a constant's number and the bytes between its parts: the memory of the first entry.
+        self.picked: dict[tuple[int, int], int] = {}
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """These grow as kernels are prepared, and a run needs room for the latest."""
         return self.count, self.workspace_bytes, self.stage_bytes
 
-    def branch(self) -> "Memories":
-        """For a kernel that is prepared for one run. What that adds goes when the branch does."""
+    def branch(self, selection: Selection | None) -> "Memories":
+        """For a kernel with a table. What that adds goes when the branch does."""
         branch = copy.copy(self)
-        branch.constants, branch.moving = dict(self.constants), {}
+        branch.constants, branch.moving, branch.picked = dict(self.constants), {}, {}
         branch.workspace_bytes = branch.stage_bytes = 0
+        branch.inherited, branch.selection = self.count, selection
         return branch
 
     def resolve(self, place: Place, tile: Tile, scope: Scope) -> Strided:
@@ -98,7 +105,9 @@ class Memories:
             whole = self.whole(place.view)
             origin = zip(scope.values(place.origin), whole.strides, strict=True)
             offset = whole.offset + sum(index * stride for index, stride in origin)
-            return Strided(whole.memory, offset, tile.dtype, shape, whole.strides)
+            found = Strided(whole.memory, offset, tile.dtype, shape, whole.strides)
+            pick = self.selection and self.selection.picks.get(place)
+            return self._in_picked_parts(found, pick, scope) if pick else found
         offset = self._starts[place.memory] + self._parts[place.memory].find(
             scope.value(place.offset)
         )
@@ -106,6 +115,17 @@ class Memories:
             offset = offset + scope.instances[1] % self._cluster_size * self._core_bytes
         strides = _in_bytes(place.strides, list(map(greatest, shape)), size)
         return Strided(LOCAL, offset, tile.dtype, shape, strides)
+
+    def _in_picked_parts(self, found: Strided, pick: Pick, scope: Scope) -> Strided:
+        """There is a memory for each position in the table."""
+        assert self.selection
+        stride = found.strides[pick.axis]
+        if (found.memory, stride) not in self.picked:
+            self.picked[found.memory, stride] = self.count
+            self.count += len(self.selection.entries)
+        within = found.offset - scope.value(pick.variable) * stride
+        offset = within + scope.value(pick.position) * NEXT_MEMORY
+        return replace(found, memory=self.picked[found.memory, stride], offset=offset)
 
     def find(self, standin: Standin, scope: Scope) -> Strided:
         return standin.seen(self.resolve(standin.place, standin.tile, scope))
