@@ -49,8 +49,9 @@ def test_a_window_costs_only_what_lies_over_the_input():
 
 @pytest.mark.parametrize("largest", [0, 1])
 @pytest.mark.parametrize("k", [1, 7, 40])
-def test_top_k_of_a_long_row_with_ties_and_nans(k, largest):
-    x = floats(3, 3001).round(1)
+@pytest.mark.parametrize("shape", [(3, 3001), (300, 60)])
+def test_top_k_with_ties_and_nans(shape, k, largest):
+    x = floats(*shape).round(1)
     x[1] = np.where(x[1] > -2.5, np.nan, np.inf)
     x[2, ::3] = np.nan
     net = Net()

@@ -21,25 +21,38 @@ def _longest_ranked(k: int) -> int:
     return max(4 * k, 64)
 
 
+def _are_few_pairs(graph: Builder, x: Node, axis: int) -> bool:
+    return x.size * x.shape[axis] <= _CHEAP_PAIRS * graph.chip.cores
+
+
 def _by_ranking(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Node:
     """The positions of the best k. An element's rank is the number of those that beat it."""
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    keys, orders = x, graph.iota(x.shape, axis)
-    if is_float(x.dtype):  # a NaN is the largest: as an infinity, but before or after the real ones
-        shift = -length if largest else length
-        keys = graph.map(lambda x: apply("select", x.equals(x), x, math.inf), x)
-        orders = graph.map(lambda x, at: apply("select", x.equals(x), at, at + shift), x, orders)
+    at, shift = graph.iota(x.shape, axis), -length if largest else length
+
+    # A NaN is the largest: it counts as an infinity, but before or after the real ones.
+    def key(x: Term) -> Term:
+        return apply("select", x.equals(x), x, math.inf)
+
+    def order(x: Term, at: Term) -> Term:
+        return apply("select", x.equals(x), at, at + shift)
+
+    def beats(a: Term, b: Term, a_order: Term, b_order: Term) -> Term:
+        a, b = (a, b) if largest else (b, a)
+        return apply("select", a_order < b_order, a >= b, a > b)
+
+    def beats_with_nans(a: Term, b: Term, a_at: Term, b_at: Term) -> Term:
+        return beats(key(a), key(b), order(a, a_at), order(b, b_at))
 
     def crossed(node: Node) -> list[Node]:
         """The rivals, and then the elements themselves."""
         outer, inner = node.shape[:axis], node.shape[axis + 1 :]
         return [graph.reshape(node, (*outer, *two, *inner)) for two in ((length, 1), (1, length))]
 
-    def beats(a: Term, b: Term, a_order: Term, b_order: Term) -> Term:
-        a, b = (a, b) if largest else (b, a)
-        return apply("select", a_order < b_order, a >= b, a > b)
-
-    wins = graph.map(beats, *crossed(keys), *crossed(orders), dtype=INT32)
+    compare = beats_with_nans if is_float(x.dtype) else beats
+    if is_float(x.dtype) and not _are_few_pairs(graph, x, axis):  # then a kernel for the NaNs pays
+        compare, x, at = beats, graph.map(key, x), graph.map(order, x, at, dtype=INT32)
+    wins = graph.map(compare, *crossed(x), *crossed(at), dtype=INT32)
     ranks = graph.reduce("add", wins, [axis])
     own_at = graph.iota(ranks.shape, axis + 1)
     places = graph.iota((*before, k, 1, *after), axis)
@@ -61,8 +74,7 @@ def _best_of_runs(graph: Builder, runs: Node, axis: int, largest: bool) -> Node:
 
 def ranked_positions(graph: Builder, x: Node, axis: int, k: int, largest: bool) -> Node:
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    are_few = x.size * length <= _CHEAP_PAIRS * graph.chip.cores
-    if length <= _longest_ranked(k) or are_few or not k:
+    if length <= _longest_ranked(k) or _are_few_pairs(graph, x, axis) or not k:
         return _by_ranking(graph, x, axis, k, largest)
     run = math.isqrt(length // k)
     runs = ceil_div(length, run)

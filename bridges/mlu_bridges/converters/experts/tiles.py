@@ -85,9 +85,8 @@ def _counted(graph: Builder, ids: Node, experts: int, rows: int, room: int) -> N
         )
 
     numbers, others = graph.iota((experts,), 0), graph.iota((experts, 1), 0)
-    edges = total(graph, graph.map(Term.__lt__, ids, graph.iota((experts + 1, 1), 0)))
-    first_rows, ends = (graph.slice(edges, {0: range(n, n + experts)}) for n in (0, 1))
-    counts = graph.map(Term.__sub__, ends, first_rows)
+    counts = total(graph, graph.map(Term.equals, ids, others))
+    first_rows = total(graph, graph.map(Term.__lt__, ids, others))
     first_tiles = total(graph, graph.map(tiles_before, counts, numbers, others))
     shape = room, len(TileField), experts
     places = graph.iota(shape, 0), graph.iota(shape, 1)
