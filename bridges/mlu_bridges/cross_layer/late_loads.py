@@ -13,7 +13,7 @@ from mlu_bridges.kernel.launch import Launch
 from mlu_bridges.tiling.stage_costs import work_cycles
 from mlu_sim.chip import Chip
 
-_LONG = 8  # latencies; a shorter kernel leaves DRAM idle for much of its time
+_LONG = 8  # latencies; with a shorter stream or fewer weights, waiting for one costs more
 
 
 def with_late_loads(launches: Sequence[Launch], chip: Chip) -> list[Launch]:
@@ -31,7 +31,8 @@ def _would_hold_up(kernel: ir.Kernel, before: ir.Kernel, chip: Chip) -> bool:
     if not kernel.products or kernel.listed or before.products or before.exchanges:
         return False
     streaming = _dram_cycles(before, chip)
-    if streaming < _LONG * chip.dram.latency:
+    constants = kernel.with_tensors([tensor for tensor in kernel.tensors if tensor.constant])
+    if min(streaming, _dram_cycles(constants, chip)) < _LONG * chip.dram.latency:
         return False
     has_time = work_cycles(kernel, chip) > _dram_cycles(kernel, chip)
     return has_time and streaming > work_cycles(before, chip)
