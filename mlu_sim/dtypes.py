@@ -1,5 +1,6 @@
 """The types of the elements that the chip stores. formats.py says what they add up to."""
 
+import functools
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -79,6 +80,7 @@ def nearest(values: Array, dtype: DType) -> Array:
     return np.asarray(np.rint(values).clip(limits.min, limits.max).astype(INT32), dtype)
 
 
+@functools.lru_cache(maxsize=256)
 def zeros(dtype: DType, shape: Shape) -> Array:
     """They stand in for weights, and take no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)

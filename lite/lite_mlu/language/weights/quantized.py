@@ -105,11 +105,12 @@ class _Float8(Method):
         summed, other = (0, 1) if sums_outputs else (1, 0)
         blocks = self.weight_block_size
         counts = ceil_div(outputs, blocks[0]), ceil_div(inputs, blocks[1])
-        picks = np.arange(shape[other]) // blocks[other]
         spread = (counts[0], inputs) if sums_outputs else (outputs, counts[1])
-        scales = stored.constant(
-            dtype, spread, lambda x: x.take(picks, other), Piece(suffix, counts)
-        )
+
+        def repeated(by_block: Array) -> Array:
+            return by_block.take(np.arange(shape[other]) // blocks[other], other)
+
+        scales = stored.constant(dtype, spread, repeated, Piece(suffix, counts))
         axis = len(codes.shape) - 2 + summed
         return Quantized(Narrow(codes, scales, block_axis=axis, block=blocks[summed]))
 
