@@ -60,7 +60,9 @@ class Compiler:
         pipeline = pipeline_for(self.chip, techniques)
         graph = optimize(graph, pipeline)
         placement = place(graph)
-        launches = merged(list(kernels_of(placement, tiler, self.pins)), placement, tiler)
+        launches = list(kernels_of(placement, tiler, self.pins))
+        if techniques.merging:
+            launches = merged(launches, placement, tiler)
         launches = list(with_overlaps(launches))
         declared = declare(placement, launches)
         launches, lives = in_chunks(launches, placement.nodes, declared.memories, tiler, techniques)

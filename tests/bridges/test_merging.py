@@ -130,3 +130,18 @@ def test_the_experts_of_a_long_prompt_move_each_tensor_once(tmp_path, tokens, wi
     routed = 6 * tokens * (3 * width + 2 * hidden)
     least = 2 * (64 * 3 * width * hidden + routed + 2 * tokens * width)
     assert sum(row["dram_bytes"] for row in rows) < 1.08 * least
+
+
+def test_a_merged_layer_says_so_and_gets_its_row_back_without_the_technique(tmp_path):
+    sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "mlp_only_layers": []}
+    model = lite_mlu.load(changed(tmp_path, "qwen3_moe", num_local_experts=16, **sizes))
+    step = {"context": 4096, "new_tokens": 4096}
+    gate, up = (f"model.layers.1.mlp.experts.{role}_proj" for role in ("gate", "up"))
+    assert lite_mlu.explain(model, gate, **step).fusion.startswith("It shares a kernel with")
+    assert up in lite_mlu.explain(model, gate, **step).fusion
+    merged, apart = (
+        lite_mlu.estimate_step(own, **step)
+        for own in (model, model.with_options(without=["merging"]))
+    )
+    assert up in {row.name for row in apart.layers} - {row.name for row in merged.layers}
+    assert merged.macs == apart.macs and merged.cycles < apart.cycles

@@ -46,6 +46,7 @@ class Launch:
     block: Turns | None = None  # which is outside those
     by_turn: tuple[str, ...] = ()  # its layer in each turn of the block
     useful_macs: Index | None = None  # if it also pads or recomputes
+    merged: tuple[str, ...] = ()  # the other layers whose work it does
     group: str | None = None  # the first layer of those with which it runs in chunks
     why_alone: Alone | None = None
     resident_bytes: int = 0  # of the activations that are in gsram meanwhile
@@ -77,8 +78,11 @@ class Launch:
         return found[0] if len(found) == 1 and self.addresses[found[0].name] == address else None
 
     def standing_for(self, *launches: "Launch") -> "Launch":
-        """With the operators of them all."""
-        return replace(self, ops=tuple(dict.fromkeys(op for own in launches for op in own.ops)))
+        """With the operators and the layers of them all."""
+        types = dict.fromkeys(op for own in launches for op in own.ops)
+        layers = dict.fromkeys(name for own in launches for name in (own.layer, *own.merged))
+        others = tuple(name for name in layers if name != self.layer)
+        return replace(self, ops=tuple(types), merged=others)
 
     @property
     def nest(self) -> tuple[Turns, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from lite_mlu.language.generation.estimate import planned_step
 from lite_mlu.model import Model
+from lite_mlu.planning.build import Build
 from lite_mlu.reports.layers import Layer
 from lite_mlu.reports.report import REPORT_VERSION, Report
 from mlu_bridges import graph as ops
@@ -77,7 +78,7 @@ def explain(
     return Explanation(
         row,
         array_fill=at_peak / busy if busy else None,
-        fusion=_fusion(build.graph, launches[0], layer),
+        fusion=_fusion(build, launches[0], layer),
         grouping=_grouping(row, launches, report),
         kernels=[_account(own, tiler) for own in launches if not own.kernel.exchanges],
     )
@@ -95,15 +96,19 @@ def _row(report: Report, name: str) -> Layer:
     return rows[name]
 
 
-def _fusion(graph: ops.Graph, launch: Launch, layer: str) -> str:
+def _fusion(build: Build, launch: Launch, layer: str) -> str:
+    # A block's body has the names of its first turn.
+    graph, turn = build.graph, launch.layers.index(layer)
+    names = {name: own[turn] for name, own in graph.layers_by_turn.items() if turn < len(own)}
+    for both in (own for own in build.untiled if own.merged):
+        if launch.layer in (members := (both.layer, *both.merged)):
+            others = ", ".join(names.get(name, name) for name in members if name != launch.layer)
+            return f"It shares a kernel with {others}, since the tensors between them are large."
     operators = [op for op in graph.operators if op.layer == launch.layer]
     if not operators:
         return "It only copies."
     last = ([op for op in operators if not isinstance(op, ops.Alias)] or operators)[-1]
-    # A block's body has the names of its first turn.
-    by_turn = graph.layers_by_turn.items()
-    turn = launch.layers.index(layer)
-    return why_apart(last, graph, {name: own[turn] for name, own in by_turn if turn < len(own)})
+    return why_apart(last, graph, names)
 
 
 def _grouping(row: Layer, launches: Sequence[Launch], report: Report) -> str:

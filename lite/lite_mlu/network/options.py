@@ -24,7 +24,7 @@ from mlu_sim.formats import FORMATS, Format, Use, formats_for
 
 MODELS_OWN = "model"  # in the place of a format's name
 PARALLELISM = "tensor_parallel", "pipeline_parallel", "expert_parallel"
-_GROUPING: tuple[Technique, ...] = ("attention", "groups", "staging", "prefetching")
+_GROUPING: tuple[Technique, ...] = ("attention", "merging", "groups", "staging", "prefetching")
 
 
 def choices_for(use: Use) -> tuple[str, ...]:
