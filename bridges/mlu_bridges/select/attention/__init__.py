@@ -13,7 +13,7 @@ from mlu_sim.isa.index import ceil_div
 
 _FEWEST_BLOCKS = 2  # of keys in a part, each as tall as the array
 _TALLEST_TILE = 2  # of queries, in heights of the array
-_MANY = 1024  # queries, and keys; with fewer, neither shared keys nor a second pass gain much
+_MANY_KEYS = 4  # widths of the array; with fewer, neither sharing them nor a second pass can pay
 
 
 def attention_kernels(op: ops.Attention, placement: Placement, chip: Chip) -> list[list[Launch]]:
@@ -22,18 +22,24 @@ def attention_kernels(op: ops.Attention, placement: Placement, chip: Chip) -> li
     *batch, queries, _ = views[op.out].shape
     *shared, keys, _ = views[op.k].shape
     rows = math.prod(batch) * queries // math.prod(shared)  # that meet the same keys
-    is_large = min(rows, keys) >= _MANY
+    # With under a quarter of the array's height for each core, a third product costs too much.
+    fills_the_cores = 4 * math.prod(batch) * queries >= chip.cores * chip.matrix.rows
+    has_many_keys = keys >= _MANY_KEYS * chip.matrix.cols
+    peaks_may_pay = fills_the_cores and has_many_keys
     if op.rounding:
         plain = [[whole_rows(op, placement, scores_twice)] for scores_twice in (False, True)]
-        return [*plain, whole_rows_after_peaks(op, placement)] if is_large else plain
-    shares = is_large and chip.cores_per_cluster > 1
+        return [*plain, whole_rows_after_peaks(op, placement)] if peaks_may_pay else plain
+    are_read_often = rows > chip.matrix.rows and (has_many_keys or rows > queries)
+    shares = are_read_often and chip.cores_per_cluster > 1
     ways = [[running_softmax(op, placement, shares)]]
-    if is_large:
+    if peaks_may_pay:
         ways.append(two_passes(op, placement, shares))
     most_parts = keys // max(_FEWEST_BLOCKS * chip.matrix.rows, chip.matrix.cols)
     # With few enough queries for one tile, no key has to be read twice.
     tiles = {ceil_div(rows, height * chip.matrix.rows) for height in (1, _TALLEST_TILE)}
+    if shares:  # or with a head for each core that shares them
+        tiles.add(rows // queries * ceil_div(queries, _TALLEST_TILE * chip.matrix.rows))
     counts = {min(chip.cores // (math.prod(shared) * own), most_parts) for own in tiles}
     if op.lookbehind is None:
-        ways += [in_parts(op, placement, count) for count in sorted(counts) if count > 1]
+        ways += [in_parts(op, placement, count, shares) for count in sorted(counts) if count > 1]
     return ways

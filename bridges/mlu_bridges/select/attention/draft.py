@@ -166,9 +166,11 @@ class AttentionDraft(Draft):
         return replace(launch, kernel=kernel, useful_macs=useful_macs)
 
 
-def through_blocks_of_keys(op: ops.Attention, placement: Placement, shares: bool) -> AttentionDraft:
+def through_blocks_of_keys(
+    op: ops.Attention, placement: Placement, shares: bool, parts: int = 1
+) -> AttentionDraft:
     """With `shares`, the cores of a cluster may fetch the keys and values together."""
-    draft = AttentionDraft(op, placement)
+    draft = AttentionDraft(op, placement, parts)
     if shares:
         draft.share_keys()
     draft.add_keys("sum")

@@ -19,7 +19,7 @@ from mlu_bridges.select.attention.draft import (
 )
 from mlu_sim.dtypes import FLOAT32
 from mlu_sim.formula import IDENTITY, Formula
-from mlu_sim.isa.index import Variable, combine
+from mlu_sim.isa.index import Expression, Variable, combine
 from mlu_sim.isa.operands import View
 
 _RESCALED = Formula.of(lambda block, earlier, shrink: block + earlier * shrink, 3)
@@ -32,13 +32,14 @@ def running_softmax(op: ops.Attention, placement: Placement, shares: bool) -> La
     return draft.counted([*stages, *draft.finish(sums)], useful_macs)
 
 
-def in_parts(op: ops.Attention, placement: Placement, parts: int) -> list[Launch]:
+def in_parts(op: ops.Attention, placement: Placement, parts: int, shares: bool) -> list[Launch]:
     """One kernel splits the keys over idle cores, and a second combines what they found."""
-    draft = AttentionDraft(op, placement, parts)
-    draft.add_keys("sum")
+    draft = through_blocks_of_keys(op, placement, shares, parts)
     # The parts are of the keys that are filled, so that each has its share at any length.
     keys = draft.axes[draft.key]
     filled = op.keys or keys.size
+    if isinstance(op.lookahead, Expression):  # the last query sees them all
+        filled = op.lookahead + draft.axes[draft.query].size
     edge = Variable(PARTS) * ((filled + (parts - 1)) // parts)
     draft.axes[draft.key] = replace(keys, start=edge, stop=combine("min", edge, filled))
     draft.axes[PARTS] = replace(draft.axes[PARTS], in_parts=True)
