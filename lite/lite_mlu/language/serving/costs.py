@@ -6,7 +6,6 @@ rest of a prompt with as many tokens, and the attention of each of its parts.
 
 import functools
 import logging
-import math
 import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, TypeAlias
@@ -16,6 +15,7 @@ import numpy as np
 from lite_mlu.language.generation.estimate import planned_step
 from lite_mlu.language.serving.stretches import Stretch, straight_stretch
 from lite_mlu.model import Model
+from lite_mlu.planning.bounded.bounds import keys_visited
 from lite_mlu.planning.plan import Plan
 from lite_mlu.reports.report import Report
 from mlu_bridges import graph as ops
@@ -108,15 +108,17 @@ class StepCosts:
 
     def _after(self, past: float, batch: int, new: int, part: Part) -> Array:
         pasts = self._pasts_around(past, new)
-        return pasts.on_a_line(max(past, pasts.low), lambda end: part(self.timed(batch, new, end)))
+        # A cost grows in steps, with the keys that attention visits.
+        visited = keys_visited(round(past) + new, pasts.high + new) - new
+        return pasts.on_a_line(visited, lambda end: part(self.timed(batch, new, end)))
 
     def _pasts_around(self, past: float, new: int) -> Stretch:
         """One program serves them all, so it is compiled once and timed at both ends."""
         if self._is_exact or not past:
             return Stretch(round(past), round(past))
-        capacity = max(1 << (math.ceil(past) + new - 1).bit_length(), _SMALLEST_CAPACITY)
-        first = 1 if capacity == _SMALLEST_CAPACITY else max(capacity // 2 + 1 - new, 1)
-        return Stretch(first, capacity - new)
+        capacity = max(1 << (round(past) + new - 1).bit_length(), _SMALLEST_CAPACITY)
+        fewest = new + 1 if capacity == _SMALLEST_CAPACITY else max(capacity // 2, new) + 1
+        return Stretch(keys_visited(fewest, capacity) - new, capacity - new)
 
     def _stretch_of_tokens(self, chunk: Chunk) -> Stretch:
         def costs(stretch: Stretch, new: int) -> list[Array]:

@@ -64,7 +64,11 @@ class Bounds:
         return [Parameter(_PAST, self.low, self.high), extent, *slots]
 
     def arguments(self, past: int) -> dict[str, int]:
-        granule = max(_LEAST_GRANULE, self.capacity // _MOST_GRANULES)
-        extent = min(round_up(past + self.new, granule), self.capacity)
         slots = {f"slot{window}": past % window for window in self.rings}
-        return {_PAST: past, _EXTENT: extent, **slots}
+        return {_PAST: past, _EXTENT: keys_visited(past + self.new, self.capacity), **slots}
+
+
+def keys_visited(filled: int, capacity: int) -> int:
+    """In whole granules, so that not every length is timed afresh."""
+    granule = max(_LEAST_GRANULE, capacity // _MOST_GRANULES)
+    return int(min(round_up(filled, granule), capacity))
