@@ -19,7 +19,9 @@ from mlu_bridges.tiling.tile import Tiling, tile
 from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
 from mlu_sim.isa.index import ceil_div
+from mlu_sim.isa.operands import DRAM
 from mlu_sim.isa.program import Kernel
+from mlu_sim.timing.costs import kind_of
 from mlu_sim.timing.isolated import HeadStart, IsolatedTiming, Loading
 from mlu_sim.trace import Trace
 
@@ -130,7 +132,7 @@ class Tiler:
             return 0
 
         def find() -> int:
-            if _bears_out(self._timing(template, 0).cycles, choices[0]):
+            if _bears_out(self._timing(template, 0).cycles, choices[0], self.chip):
                 return 0
             return min(range(len(choices)), key=lambda rank: self._timing(template, rank).cycles)
 
@@ -160,7 +162,8 @@ def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
     return math.prod(tiles) > _LONGEST_TIMED
 
 
-def _bears_out(cycles: int, first: Choice) -> bool:
+def _bears_out(cycles: int, first: Choice, chip: Chip) -> bool:
     """Whether the estimate is so right about the first that the others need no timing."""
     low, high = _AS_ESTIMATED
-    return cycles >= _SHORTEST_TRUSTED and low <= cycles / first.cycles <= high
+    is_blind = kind_of(chip, DRAM)  # it cannot see the turns between reads and writes
+    return not is_blind and cycles >= _SHORTEST_TRUSTED and low <= cycles / first.cycles <= high
