@@ -69,13 +69,26 @@ def test_a_row_that_does_not_exist_is_still_an_error(always):
         lite_mlu.load(net.model()).run(net.feeds | {"x1": picks(11, 3) + 5})
 
 
-@pytest.mark.parametrize("is_an_output", [False, True])
-def test_a_norm_becomes_the_start_of_the_product_that_reads_it(always, is_an_output):
+@pytest.mark.parametrize(("is_an_output", "kernels"), [(True, 1), (False, 2)])
+def test_a_norm_that_has_to_be_stored_starts_the_product_that_reads_it(
+    always, is_an_output, kernels
+):
     net = Net()
     normed = net.LayerNormalization(net.input(floats(3, 7, 12)), floats(12), floats(12, seed=1))
     outputs = [net.MatMul(normed, floats(12, 5)), *[normed] * is_an_output]
     check(net, *outputs)
-    assert len(build_of(net, *outputs).launches) == 1
+    assert len(build_of(net, *outputs).launches) == kernels
+
+
+@pytest.mark.parametrize("interleaved", [0, 1])
+def test_a_norm_starts_the_rotation_that_splits_its_rows(always, interleaved):
+    net = Net(opset=23)
+    angles, outputs = [net.input(floats(2, 5, 4, seed=seed)) for seed in (0, 1)], []
+    for heads in (3, 2):
+        normed = net.RMSNormalization(net.input(floats(2, heads, 5, 8)), floats(8))
+        outputs.append(net.RotaryEmbedding(normed, *angles, interleaved=interleaved))
+    check(net, *outputs)
+    assert build_of(net, *outputs).launches[-1].ops == ("RMSNormalization", "RotaryEmbedding")
 
 
 @pytest.mark.parametrize(

@@ -177,30 +177,35 @@ def test_every_request_is_served_in_any_setting(folder, seed):
     assert served.log.moments[-1].cache_bytes == 0
 
 
-def test_interpolation_between_contexts_is_within_two_percent(model):
+def errors_of(model, steps):
     lines, exact = StepCosts(model), StepCosts(model, exact=True)
-    for past in np.random.default_rng(0).integers(1, 4000, 20).tolist():
-        step = Decoding(batch=8, past=past)
-        assert lines.of(step) == pytest.approx(exact.of(step), rel=0.02)
+    return [abs(lines.of(*own)[0] / exact.of(*own)[0] - 1) for own in steps]
+
+
+def test_interpolation_between_contexts_and_batches_is_within_two_percent(model):
+    sizes = np.random.default_rng(0).integers((2, 1), (100, 1500), (16, 2)).tolist()
+    steps = [Decoding(batch, past=past) for batch, past in sizes]
+    steps += [Decoding(batch=64, past=past) for past in (1, 31, 32, 255, 256, 287, 288, 3999)]
+    assert max(errors_of(model, [(step,) for step in steps])) <= 0.02
 
 
 @pytest.mark.parametrize(
     ("step", "lowest", "highest"),
     [
-        (lambda batch, past: (Decoding(batch, past=past),), (2, 256), (100, 1000)),
         (lambda new, _: (Decoding(), [Chunk(0, new)]), (20, 0), (1500, 1)),
         (lambda new, past: (Decoding(), [Chunk(past, new)]), (20, 2048), (300, 3500)),
+        (lambda new, batch: (Decoding(batch, past=500), [Chunk(0, new)]), (20, 2), (1500, 16)),
     ],
-    ids=["batches", "prompts", "chunks"],
+    ids=["prompts", "chunks", "mixed"],
 )
-def test_interpolation_between_sizes_is_within_two_percent_on_average(model, step, lowest, highest):
-    lines, exact = StepCosts(model), StepCosts(model, exact=True)
+def test_interpolation_between_prompts_is_within_two_percent_on_average(
+    model, step, lowest, highest
+):
     sizes = np.random.default_rng(0).integers(lowest, highest, (10, 2)).tolist()
-    steps = [step(*own) for own in sizes]
-    errors = [abs(lines.of(*own)[0] / exact.of(*own)[0] - 1) for own in steps]
+    errors = errors_of(model, [step(*own) for own in sizes])
     # The compiler does a few sizes better or worse than both neighbours, which no line can follow.
     assert np.mean(errors) <= 0.02
-    assert max(errors) <= 0.06
+    assert max(errors) <= 0.04
 
 
 def test_a_stretch_is_halved_until_it_has_no_jump():

@@ -286,3 +286,21 @@ def test_the_command_and_a_sweep_give_the_same_step(tmp_path):
 def test_a_step_that_cannot_be(arguments, cause):
     with pytest.raises(lite_mlu.Error, match=cause):
         lite_mlu.estimate_step(lite_mlu.load(DECODERS / "llama"), *arguments)
+
+
+@pytest.mark.parametrize("past", [0, 2600])
+def test_attention_grows_evenly_with_a_chunk_of_a_prompt(tmp_path, past):
+    sizes = {
+        "hidden_size": 1024,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+    }
+    model = lite_mlu.load(changed(tmp_path, max_position_embeddings=8192, **sizes))
+
+    def cycles(new):
+        report = lite_mlu.estimate_step(model, past + new, new)
+        return max(row.cycles for row in report.layers if row.name.endswith("self_attn"))
+
+    for fewer, more in ((60, 64), (64, 68), (252, 256)):
+        assert 0.9 < cycles(more) / cycles(fewer) < 1.25
