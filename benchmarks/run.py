@@ -4,6 +4,7 @@ uv run --group models python benchmarks/run.py [SECTION ...] [--models FOLDER]
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -12,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,15 @@ def runs(folder: Path) -> Table:
         yield name, *run_row(path, feeds, 1), *run_row(path, feeds, cores)
 
 
+@contextlib.contextmanager
+def _cache_of_its_own() -> Iterator[str]:
+    """For the processes that start meanwhile."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["LITE_MLU_CACHE"] = cache
+        yield cache
+        del os.environ["LITE_MLU_CACHE"]
+
+
 def _build(path: Path, name: str, batch: int) -> tuple[float, float]:
     feeds = networks.feeds_for(name, batch)
     lite_mlu.load(networks.gemm(8, 8, 8)).estimate()  # imports are not the build
@@ -79,8 +89,7 @@ def builds(folder: Path) -> Table:
         "Ratio",
     )
     points = [("resnet18", 1), ("resnet50", 1), ("minilm", 1), ("resnet50-int8", 48)]
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["LITE_MLU_CACHE"] = cache
+    with _cache_of_its_own() as cache:
         for name, batch in points:
             build = functools.partial(_build, networks.path_of(name, folder), name, batch)
             rounds = []
@@ -92,7 +101,6 @@ def builds(folder: Path) -> Table:
             theirs, *ours = np.median(rounds, axis=0)
             cells = (cell for own in ours for cell in (ms(own), f"{own / theirs:.1f}"))
             yield name, batch, ms(theirs), *cells
-        del os.environ["LITE_MLU_CACHE"]
 
 
 def _footprint(path: Path, batch: int) -> tuple[float, float, float]:
@@ -112,7 +120,7 @@ def _estimate_decoder(config: dict[str, Any], weights: str, prompt: int) -> tupl
 
 def decoders(_: Path) -> Table:
     """From a config.json to the cycles of a prompt and of a token."""
-    yield "Model", "Weights", "Prompt", "Time", "Peak memory"
+    yield "Model", "Weights", "Prompt", "Time", "Ratio to the first", "Peak memory"
     configs = (HERE.parent / "models" / own / "config.json" for own in ("llama-8b", "deepseek-v3"))
     small, mixture = (json.loads(path.read_text()) for path in configs)
     large = small | {"hidden_size": 8192, "intermediate_size": 28672}
@@ -127,9 +135,17 @@ def decoders(_: Path) -> Table:
         ("405B", largest, "model", 4096),
         ("DeepSeek-V3", mixture, "model", 4096),
     ]
-    for name, config, weights, prompt in points:
-        taken, megabytes = in_a_new_process(_estimate_decoder, config, weights, prompt)
-        yield name, weights, prompt, f"{taken:.1f} s", f"{megabytes:,.0f} MB"
+    with _cache_of_its_own() as cache:
+
+        def first_time(config: dict[str, Any], weights: str, prompt: int) -> tuple[float, float]:
+            forget_tilings(cache)
+            return in_a_new_process(_estimate_decoder, config, weights, prompt)
+
+        rounds = [[first_time(*work) for _, *work in points] for _ in range(5)]
+    medians = np.median(rounds, axis=0)
+    for (name, _, weights, prompt), (taken, megabytes) in zip(points, medians, strict=True):
+        ratio = f"{taken / medians[0, 0]:.2f}"
+        yield name, weights, prompt, f"{taken:.2f} s", ratio, f"{megabytes:,.0f} MB"
 
 
 def _token_loop(side: str, path: Path) -> dict[str, float]:
