@@ -13,12 +13,13 @@ from mlu_bridges.graph import TileField
 from mlu_bridges.kernel import ir
 from mlu_bridges.lowering.buffer import route_of
 from mlu_bridges.lowering.pipeline import BANKS
+from mlu_bridges.tiling.bands import tiles_visited
 from mlu_bridges.tiling.candidates import CUT_ROLES, Footprint, Tiles
 from mlu_bridges.tiling.stage_costs import stage_cycles
 from mlu_bridges.tiling.tile import SIDES, Grid, Side, cores_used, other, summing_stages
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
-from mlu_sim.isa.index import Ints, ceil_div, evaluate, larger, round_up
+from mlu_sim.isa.index import Ints, ceil_div, larger
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import DRAM, GSRAM, dense_strides
 from mlu_sim.timing import costs
@@ -164,30 +165,10 @@ class Estimate:
         )
 
     def _tiles_along(self, axis: ir.Axis) -> Ints:
-        """For a sum that stops early, on average on the core that gets the latest rows."""
         if axis.listed:
             return axis.listed[TileField.TILES]
         if axis.stop is not None:
-            tile = self.tile
-            across = math.prod(
-                ceil_div(own.size, tile[own.name])
-                for own in self.kernel.axes
-                if own.role in SIDES and own.name not in self.kernel.stops_by
-            )
-            at_once = ceil_div(self.chip.cores, across)
-            axes = self.kernel.axes
-            spans = {own: np.minimum(at_once * tile[own.name], own.size) for own in axes}
-            known = {own.name: (own.size + span) // 2 for own, span in spans.items()}
-            if name := self.kernel.diagonal:
-                rows = self.kernel.axis[name]
-                known[name] = _average_end(rows.size, tile[name], spans[rows])
-            known |= {own.name: own.high for own in self.kernel.parameters}
-            stop = evaluate(axis.stop, dict(known.items()))
-            if axis.start is not None:
-                starts = {str(name): known[name] - tile.get(name, 0) for name in known}
-                length = stop - np.maximum(evaluate(axis.start, starts), 0)
-                return ceil_div(np.clip(length, 1, axis.size), tile[axis.name])
-            return np.minimum(stop / tile[axis.name] + 0.5, ceil_div(axis.size, tile[axis.name]))
+            return tiles_visited(axis, self.kernel, self.tile, self.chip.cores)
         return ceil_div(axis.size, self.tile[axis.name])
 
     def _copy(self, tensor: ir.Tensor) -> _Copy:
@@ -327,10 +308,3 @@ class Estimate:
 
 def _longest(*times: Ints) -> Ints:
     return functools.reduce(np.maximum, times)
-
-
-def _average_end(size: int, tile: Ints, span: Ints) -> Ints:
-    """Of the busiest core's tiles, if a turn spans so many rows. Two turns even each other out."""
-    turns = ceil_div(size, span)
-    uneven = larger(turns % 2 * span // turns, tile)
-    return np.minimum((round_up(size, tile) + uneven) // 2, size)

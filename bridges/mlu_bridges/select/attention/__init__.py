@@ -13,7 +13,7 @@ from mlu_sim.isa.index import ceil_div
 
 _FEWEST_BLOCKS = 2  # of keys in a part, each as tall as the array
 _TALLEST_TILE = 2  # of queries, in heights of the array
-_MANY_KEYS = 4  # widths of the array; with fewer, neither sharing them nor a second pass can pay
+_MANY_KEYS = 4  # widths of the array; with fewer, a second pass cannot pay
 
 
 def attention_kernels(op: ops.Attention, placement: Placement, chip: Chip) -> list[list[Launch]]:

@@ -1,4 +1,4 @@
-"""Merges neighbouring kernels, where what passes between them is about as large as gsram or larger.
+"""Merges neighbouring kernels, where their tensors would fill half of gsram or more.
 
 Each kind of merge is a function of two launches. It is taken if the estimate finds it faster.
 """
@@ -104,12 +104,12 @@ class _Merger:
     def _cycles(self, launches: Iterable[Launch], in_a_group: Collection[str] = ()) -> float:
         """With each activation in gsram, if it fits there or a group could keep it there."""
 
+        def is_near(owner: str) -> bool:
+            return owner in in_a_group or self._share_of_gsram(owner) <= 1
+
         def cycles(launch: Launch) -> float:
-            kernel = launch.kernel
-            owners = {
-                t.name: launch.addresses[t.name].memory for t in kernel.tensors if not t.constant
-            }
-            near = [n for n, o in owners.items() if o in in_a_group or self._share_of_gsram(o) <= 1]
-            return self._tiler.estimated_cycles(kernel.with_in_gsram(near))
+            activations = (tensor.name for tensor in launch.kernel.tensors if not tensor.constant)
+            near = [name for name in activations if is_near(launch.addresses[name].memory)]
+            return self._tiler.estimated_cycles(launch.kernel.with_in_gsram(near))
 
         return sum(map(cycles, launches))
