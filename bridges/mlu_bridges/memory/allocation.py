@@ -1,7 +1,7 @@
 """Gives each intermediate tensor an address: in gsram while there is room, or else in DRAM."""
 
 import enum
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -33,6 +33,7 @@ class Life(NamedTuple):
     turns: range  # of the launches during which its bytes are taken
     need: Need = Need.SLIGHT
     idle: range = range(0)  # within those: after a carried value's last read, until its next write
+    columns: int = 0  # of all the wide products whose rows it is
 
     @property
     def taken(self) -> list[int]:
@@ -49,9 +50,11 @@ class Scratch:
         self.elements = {str(name): node.size for name, node in nodes.items()}
         self.sizes = {str(name): node.size * node.dtype.itemsize for name, node in nodes.items()}
         self.turns: dict[str, range] = {}
-        self._reread = {
-            own.addresses[x].memory for own in launches if (x := reread_rows(own.kernel))
-        }
+        self._columns: Counter[str] = Counter()
+        for launch in launches:
+            if x := reread_rows(launch.kernel):
+                columns = launch.kernel.axis[launch.kernel.products[0].columns]
+                self._columns[launch.addresses[x].memory] += columns.size
         self._idle: dict[str, range] = {}
         touched: dict[str, int] = {}
         # What a loop touches lives through all of it.
@@ -77,8 +80,9 @@ class Scratch:
 
     def lives(self) -> list[Life]:
         def life(owner: str, turns: range) -> Life:
-            need = Need.REREAD if owner in self._reread else Need.SLIGHT
-            return Life(owner, self.sizes[owner], turns, need, self._idle.get(owner, range(0)))
+            columns, idle = self._columns[owner], self._idle.get(owner, range(0))
+            need = Need.REREAD if columns else Need.SLIGHT
+            return Life(owner, self.sizes[owner], turns, need, idle, columns)
 
         return [life(owner, turns) for owner, turns in self.turns.items()]
 
@@ -126,11 +130,16 @@ def gsram_capacity(chip: Chip) -> int:
     return (chip.sram_bytes - capacity(chip)[SRAM]) * chip.clusters
 
 
+def _precedence(life: Life) -> tuple[int, int, int, int, str]:
+    """Rows that meet more columns are read more often. Otherwise large ones leave fewer gaps."""
+    columns = life.columns if life.need is Need.REREAD else 0
+    return -life.need, -columns, -life.size, life.turns.start, life.owner
+
+
 def allocate(lives: Iterable[Life], chip: Chip) -> Allocation:
-    """Of those with the same need, the large ones go first, which leaves the fewest gaps."""
     arenas = {GSRAM: Arena(gsram_capacity(chip)), DRAM: Arena(float("inf"))}
     addresses: dict[str, Address] = {}
-    for life in sorted(lives, key=lambda own: (-own.need, -own.size, own.turns.start, own.owner)):
+    for life in sorted(lives, key=_precedence):
         for memory, arena in arenas.items():
             start = arena.allocate(round_up(life.size, _ALIGNMENT), life.taken)
             if start is not None:
