@@ -198,14 +198,9 @@ def test_interpolation_between_contexts_and_batches_is_within_two_percent(model)
     ],
     ids=["prompts", "chunks", "mixed"],
 )
-def test_interpolation_between_prompts_is_within_two_percent_on_average(
-    model, step, lowest, highest
-):
-    sizes = np.random.default_rng(0).integers(lowest, highest, (10, 2)).tolist()
-    errors = errors_of(model, [step(*own) for own in sizes])
-    # The compiler does a few sizes better or worse than both neighbours, which no line can follow.
-    assert np.mean(errors) <= 0.02
-    assert max(errors) <= 0.04
+def test_interpolation_between_prompts_is_within_two_percent(model, step, lowest, highest):
+    sizes = np.random.default_rng(0).integers(lowest, highest, (12, 2)).tolist()
+    assert max(errors_of(model, [step(*own) for own in sizes])) <= 0.02
 
 
 def test_a_stretch_is_halved_until_it_has_no_jump():
@@ -225,9 +220,7 @@ def test_a_run_is_close_to_one_without_interpolation(model):
         own = lite_mlu.serve(model, requests, max_batch=6, max_step_tokens=1024, exact=exact)
         return own.ttft_seconds.mean, own.tokens_per_second, own.tpot_seconds.mean
 
-    (first, *paces), (exact_first, *exact_paces) = figures(False), figures(True)
-    assert paces == pytest.approx(exact_paces, rel=0.02)
-    assert first == pytest.approx(exact_first, rel=0.03)
+    assert figures(exact=False) == pytest.approx(figures(exact=True), rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,10 @@ import numpy as np
 from lite_mlu.language.serving.requests import MOST_TOKENS
 from mlu_sim.dtypes import Array
 
-# Fewer rows than an array has take much the same time, so those stretches start longer.
-_FIRST_ENDS = [1, 4, 16, *(1 << n for n in range(6, MOST_TOKENS.bit_length() + 1))]
+# A few rows take much the same time as one, so those stretches start longer.
+_FIRST_ENDS = [1, 4, *(1 << n for n in range(4, MOST_TOKENS.bit_length() + 1))]
 _STRAIGHT = 0.02  # how far off the line a middle may be. Within its halves, sizes are closer.
+_FEW = 128  # with so few rows a cost is nearly flat, and a jump is not much off the line either
 _SHORTEST = 1.03  # high over low. To find where exactly a jump lies is not worth the builds.
 
 
@@ -59,6 +60,6 @@ def straight_stretch(size: int, costs: Callable[[Stretch, int], Sequence[Array]]
         middle = stretch.middle
         errors = seconds(stretch, middle) / seconds(Stretch(middle, middle), middle) - 1
         stretch = Stretch.around(size, [stretch.low, middle, stretch.high])
-        if abs(errors).max() <= _STRAIGHT:
+        if abs(errors).max() <= (_STRAIGHT if middle > _FEW else _STRAIGHT / 2):
             break
     return stretch
