@@ -1,7 +1,7 @@
 """A kernel in its place in a program."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -76,6 +76,12 @@ class Launch:
         tensors = self.kernel.tensors
         found = [own for own in tensors if self.addresses[own.name].memory == address.memory]
         return found[0] if len(found) == 1 and self.addresses[found[0].name] == address else None
+
+    def kernel_if_near(self, is_near: Callable[[str], bool]) -> Kernel:
+        """As it would be with the activations of those owners in gsram."""
+        activations = (own.name for own in self.kernel.tensors if not own.constant)
+        near = [name for name in activations if is_near(self.addresses[name].memory)]
+        return self.kernel.with_in_gsram(near)
 
     def standing_for(self, *launches: "Launch") -> "Launch":
         """With the operators and the layers of them all."""

@@ -95,9 +95,8 @@ def _fastest(ways: list[list[Launch]], placement: Placement, tiler: Tiler) -> li
     in_dram = {*placement.graph.inputs.values(), *placement.outputs.values()}
 
     def cycles(launch: Launch) -> float:
-        activations = (own.name for own in launch.kernel.tensors if not own.constant)
-        near = [name for name in activations if launch.addresses[name].memory not in in_dram]
-        return tiler.estimated_cycles(launch.kernel.with_in_gsram(near)) + tiler.chip.barrier_cycles
+        kernel = launch.kernel_if_near(lambda owner: owner not in in_dram)
+        return tiler.estimated_cycles(kernel) + tiler.chip.barrier_cycles
 
     return min(ways, key=lambda way: sum(map(cycles, way)))
 

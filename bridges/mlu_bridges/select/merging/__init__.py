@@ -107,9 +107,4 @@ class _Merger:
         def is_near(owner: str) -> bool:
             return owner in in_a_group or self._share_of_gsram(owner) <= 1
 
-        def cycles(launch: Launch) -> float:
-            activations = (tensor.name for tensor in launch.kernel.tensors if not tensor.constant)
-            near = [name for name in activations if is_near(launch.addresses[name].memory)]
-            return self._tiler.estimated_cycles(launch.kernel.with_in_gsram(near))
-
-        return sum(map(cycles, launches))
+        return sum(self._tiler.estimated_cycles(own.kernel_if_near(is_near)) for own in launches)
