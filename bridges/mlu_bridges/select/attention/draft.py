@@ -154,9 +154,10 @@ class AttentionDraft(Draft):
         return pairs * (math.prod(self.batch_sizes) * terms)
 
     @property
-    def wastes_macs(self) -> bool:
-        """Even if each product is taken once."""
-        return self.op.pairs is not None or bool(self.op.useful_width or self.part)
+    def useful_macs_if_fewer(self) -> Index | None:
+        """Than a kernel does that takes each product once."""
+        wastes_some = self.op.pairs is not None or self.op.useful_width or self.part
+        return self.useful_macs if wastes_some else None
 
     def counted(self, stages: Sequence[ir.Stage], useful_macs: Index | None) -> Launch:
         """The launch, with the parameters that shape it."""

@@ -28,8 +28,7 @@ _RESCALED = Formula.of(lambda block, earlier, shrink: block + earlier * shrink, 
 def running_softmax(op: ops.Attention, placement: Placement, shares: bool) -> Launch:
     draft = through_blocks_of_keys(op, placement, shares)
     stages, sums = _through_the_keys(draft)
-    useful_macs = draft.useful_macs if draft.wastes_macs else None
-    return draft.counted([*stages, *draft.finish(sums)], useful_macs)
+    return draft.counted([*stages, *draft.finish(sums)], draft.useful_macs_if_fewer)
 
 
 def in_parts(op: ops.Attention, placement: Placement, parts: int, shares: bool) -> list[Launch]:

@@ -59,4 +59,4 @@ def _mixing(peaks: View, draft: AttentionDraft) -> Launch:
         ir.MatMul(mixed, powers, v, columns=e, depth=s, partial=mixed),
         *draft.finish(Sums(peak, total, mixed)),
     ]
-    return draft.counted(stages, draft.useful_macs if draft.wastes_macs else None)
+    return draft.counted(stages, draft.useful_macs_if_fewer)

@@ -20,7 +20,7 @@ def whole_rows(op: ops.Attention, placement: Placement, scores_twice: bool) -> L
     if scores_twice:
         raising = draft.scores_into(scores, POWER, peak)
     stages = [*finding, raising, *_mixing(draft, scores, peak)]
-    return draft.counted(stages, draft.useful_macs if scores_twice or draft.wastes_macs else None)
+    return draft.counted(stages, draft.useful_macs if scores_twice else draft.useful_macs_if_fewer)
 
 
 def whole_rows_after_peaks(op: ops.Attention, placement: Placement) -> list[Launch]:
@@ -28,7 +28,7 @@ def whole_rows_after_peaks(op: ops.Attention, placement: Placement) -> list[Laun
     draft, scores = _with_scores(op, placement)
     peak = draft.tensor("peak", peaks, draft.rows)
     stages = [draft.scores_into(scores, POWER, peak), *_mixing(draft, scores, peak)]
-    return [first, draft.counted(stages, draft.useful_macs if draft.wastes_macs else None)]
+    return [first, draft.counted(stages, draft.useful_macs_if_fewer)]
 
 
 def _with_scores(op: ops.Attention, placement: Placement) -> tuple[AttentionDraft, Name]:
