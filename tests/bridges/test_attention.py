@@ -230,18 +230,19 @@ def test_weights_that_are_an_output_are_stored():
     assert fused(net, out) and not fused(net, out, weights) and not fused(net, out, grouping=False)
 
 
-def test_a_causal_mask_halves_the_work():
+@pytest.mark.parametrize(("tokens", "share"), [(2048, 0.7), (4096, 0.58)])
+def test_a_causal_mask_halves_the_work(tokens, share):
     reports = []
     for causal in (0, 1):
         net = Net(opset=23)
         net.Attention(
-            *(net.input(np.zeros((1, 8, 4096, 64), np.float16)) for _ in "qkv"), is_causal=causal
+            *(net.input(np.zeros((1, 8, tokens, 64), np.float16)) for _ in "qkv"), is_causal=causal
         )
         shapes = {name: x.shape for name, x in net.feeds.items()}
         reports.append(lite_mlu.load(net.model()).estimate(shapes))
     full, half = reports
-    assert half.macs == {"float16": 8 * 2 * 64 * 4096 * 4097 // 2}
-    assert half.cycles < 0.58 * full.cycles
+    assert half.macs == {"float16": 8 * 2 * 64 * tokens * (tokens + 1) // 2}
+    assert half.cycles < share * full.cycles
 
 
 @pytest.mark.parametrize("guard", ["NaN rows", "a mask of rows", "none"])
