@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 import lite_mlu
 from mlu_bridges.graph.text import parse_graph, print_graph
+from mlu_sim.isa.program import Repeat
 from mlu_sim.isa.text import assemble, disassemble
 from mlu_sim.reference.clock import PlainClock
 from mlu_sim.reference.machine import run_plainly
@@ -175,6 +176,19 @@ def test_inputs_and_outputs_for_each_layer():
     last = net.Relu(x)
     check(net, *states[::-1], last)
     assert turns_in(net, *states, last) == [4]
+
+
+def test_an_output_of_a_turn_is_stored_as_soon_as_it_is_made():
+    net = Net()
+    x, parts = net.input(floats(3, WIDTH)), []
+    for _ in range(4):
+        x = linear(net, x)
+        parts.append(net.Slice(x, np.array([0]), np.array([8]), np.array([1])))
+        x = mlp(net, x)
+    last = net.Relu(x)
+    check(net, *parts, last)
+    (repeat,) = (part for part in program_of(net, *parts, last).body if isinstance(part, Repeat))
+    assert [kernel.ops[0] for kernel in repeat.body] == ["MatMul", "Slice", "MatMul", "MatMul"]
 
 
 def test_two_kinds_of_layer_in_turn_and_a_second_block():

@@ -1,7 +1,7 @@
 """Gives each tensor a view. Aliases and the parts of a concat share memory where they can."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 
 from mlu_bridges import graph as ops
@@ -87,10 +87,13 @@ class _Placer:
         for name, carry in written_into_carries(self.graph):
             self.views.setdefault(name, _dense(self.graph.nodes[carry]))
         self._place_parts()
+        outputs = set(self.graph.outputs.values())
         for operator in self.graph.operators:
             self._place(operator)
+            if self.block is not None and operator.out in outputs:
+                self._place_outputs({operator.out})  # at once, or it would take gsram to the end
         self.block = None
-        self._place_outputs()
+        self._place_outputs(outputs)
         self.result.outputs = {label: self.result.outputs[label] for label in self.graph.outputs}
         for operator in self.result.work:
             out = self.result.nodes[operator.out]
@@ -118,17 +121,18 @@ class _Placer:
         if self.block is not None:
             self.result.blocks[operator.out] = self.block
 
-    def _place_outputs(self) -> None:
+    def _place_outputs(self, among: Container[Name]) -> None:
         """Those that each turn of the present block gives, or those of no block."""
         for label, name in self.graph.outputs.items():
-            if self.graph.in_blocks.get(name) == self.block:
+            is_due = name in among and self.graph.in_blocks.get(name) == self.block
+            if is_due and label not in self.result.outputs:
                 is_kept = name in self.result.kept
                 self.result.outputs[label] = name if is_kept else self._as_output(name)
 
     def _end_turn(self, first: ops.Leave) -> None:
         """Store the turn's outputs, set aside what is needed later, and pass on what is carried."""
         self.block = first.block
-        self._place_outputs()
+        self._place_outputs(self.graph.nodes)
         stacked = {name for name, node in self.graph.nodes.items() if node.block == self.block}
         passing = {*stacked, *self.result.outputs.values(), *first.carries}
 
