@@ -13,7 +13,7 @@ from mlu_sim.isa.notation import Name
 from mlu_sim.timing.costs import launch_cycles
 
 _CHUNKS = (2, 4)
-_WORTH_IT = 0.9  # of the cycles; smaller products also use the cores less well
+_WORTH_IT = 0.98  # of the cycles; smaller products also use the cores less well
 
 
 def overlap_exchanges(graph: Graph, chip: Chip) -> Graph:
@@ -51,8 +51,10 @@ def _chunks_for(op: MatMul, graph: Rewriter, cards: int, chip: Chip) -> int:
     def cycles(count: int) -> float:
         product = max(multiplying / count, weights / chip.dram.streamed_per_cycle)
         exchange = fastest_all_reduce(out.size // count, out.dtype.itemsize, cards, chip).cycles
-        one = product + exchange + 2 * (launch_cycles(chip) + chip.dram.latency)
-        return one + (count - 1) * (one - min(product, exchange))
+        waits = launch_cycles(chip) + 2 * chip.dram.latency
+        first = product + exchange + waits + launch_cycles(chip)
+        # A further product has no barrier, since it runs beside an exchange.
+        return first + (count - 1) * (max(product, exchange) + waits)
 
     rows = out.shape[_axis_of_rows(out.shape)]
     best = min((count for count in _CHUNKS if count <= rows), key=cycles, default=1)
