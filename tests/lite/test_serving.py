@@ -203,13 +203,31 @@ def test_interpolation_between_prompts_is_within_two_percent(model, step, lowest
     assert max(errors_of(model, [step(*own) for own in sizes])) <= 0.02
 
 
-def test_a_stretch_is_halved_until_it_has_no_jump():
-    def cost(size):
-        return np.array([100 + size * (1.3 if size > 1200 else 1), 0])
+@pytest.mark.parametrize("seed", range(8))
+def test_no_size_is_over_two_percent_off_beside_a_jump_or_a_bend(seed):
+    random = np.random.default_rng(seed)
+    place, change = random.integers(1025, 2048), random.uniform(-0.15, 0.15)
 
-    for size in (1030, 1150, 1250, 1400, 2000):
-        stretch = straight_stretch(size, lambda own, size: [own.on_a_line(size, cost)])
-        assert stretch.on_a_line(size, cost) == pytest.approx(cost(size), rel=0.02)
+    def jumping(size):
+        return np.array([(5000 + size) * (1 + change * (size > place)), 0])
+
+    def bending(size):
+        return np.array([5000 + size + 40 * abs(change) * max(size - place, 0), 0])
+
+    for cost in (jumping, bending):
+        for size in range(1024, 2049):
+            stretch = straight_stretch(size, lambda own, n, at=cost: [own.on_a_line(n, at)])
+            assert stretch.on_a_line(size, cost) == pytest.approx(cost(size), rel=0.02)
+
+
+def test_interpolation_is_within_two_percent_on_two_server_cards_in_int4(tmp_path):
+    """Between these lengths the activations outgrow gsram, and the exchanges start to overlap."""
+    sizes = {"hidden_size": 3072, "intermediate_size": 8192}
+    heads = {"num_attention_heads": 24, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | sizes | heads))
+    model = lite_mlu.load(tmp_path, "a100", tensor_parallel=2, weights="int4")
+    steps = [(Decoding(), [Chunk(0, new)]) for new in (1269, 1357, 1396, 1420)]
+    assert max(errors_of(model, steps)) <= 0.02
 
 
 def test_a_run_is_close_to_one_without_interpolation(model):

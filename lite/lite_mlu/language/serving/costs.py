@@ -15,7 +15,7 @@ import numpy as np
 from lite_mlu.language.generation.estimate import planned_step
 from lite_mlu.language.serving.stretches import Stretch, straight_stretch
 from lite_mlu.model import Model
-from lite_mlu.planning.bounded.bounds import keys_visited
+from lite_mlu.planning.bounded.bounds import granule_of_keys, keys_visited
 from lite_mlu.planning.plan import Plan
 from lite_mlu.reports.report import Report
 from mlu_bridges import graph as ops
@@ -75,6 +75,7 @@ class StepCosts:
         self.timed = functools.cache(self._timed)
         self._of_tokens = functools.lru_cache(_STRETCHES_KEPT)(self._stretch_of_tokens)
         self._of_batch = functools.cache(self._stretch_of_batch)
+        self._of_pasts = functools.lru_cache(_STRETCHES_KEPT)(self._stretch_of_pasts)
         self.notes: dict[str, None] = {}
 
     def largest(self, tokens: int) -> Prompt:
@@ -107,18 +108,25 @@ class StepCosts:
         return stretch.on_a_line(batch, lambda end: self._after(past, end, new, part))
 
     def _after(self, past: float, batch: int, new: int, part: Part) -> Array:
-        pasts = self._pasts_around(past, new)
         # A cost grows in steps, with the keys that attention visits.
-        visited = keys_visited(round(past) + new, pasts.high + new) - new
-        return pasts.on_a_line(visited, lambda end: part(self.timed(batch, new, end)))
+        visited = keys_visited(round(past) + new, self._pasts_around(past, new).high + new) - new
+        stretch = self._of_pasts(visited, batch, new)
+        return stretch.on_a_line(visited, lambda end: part(self.timed(batch, new, end)))
 
     def _pasts_around(self, past: float, new: int) -> Stretch:
-        """One program serves them all, so it is compiled once and timed at both ends."""
+        """One program serves them all, so it is compiled once and only timed for each."""
         if self._is_exact or not past:
             return Stretch(round(past), round(past))
         capacity = max(1 << (round(past) + new - 1).bit_length(), _SMALLEST_CAPACITY)
         fewest = new + 1 if capacity == _SMALLEST_CAPACITY else max(capacity // 2, new) + 1
-        return Stretch(keys_visited(fewest, capacity) - new, capacity - new)
+        low = keys_visited(fewest, capacity) - new
+        return Stretch(low, capacity - new, granule_of_keys(capacity))
+
+    def _stretch_of_pasts(self, past: int, batch: int, new: int) -> Stretch:
+        def costs(stretch: Stretch, size: int) -> list[Array]:
+            return [stretch.on_a_line(size, lambda end: self.timed(batch, new, end).whole)]
+
+        return straight_stretch(past, costs, within=self._pasts_around(past, new))
 
     def _stretch_of_tokens(self, chunk: Chunk) -> Stretch:
         def costs(stretch: Stretch, new: int) -> list[Array]:
@@ -130,7 +138,8 @@ class StepCosts:
 
     def _stretch_of_batch(self, batch: int, new: int, pasts: Stretch) -> Stretch:
         def costs(stretch: Stretch, size: int) -> list[Array]:
-            ends = (functools.partial(self._after, past, new=new, part=_WHOLE) for past in pasts)
+            after = functools.partial(self._after, new=new, part=_WHOLE)
+            ends = (functools.partial(after, past) for past in (pasts.low, pasts.high))
             return [stretch.on_a_line(size, end) for end in ends]
 
         return Stretch(batch, batch) if self._is_exact else straight_stretch(batch, costs)

@@ -16,24 +16,33 @@ from mlu_sim.dtypes import Array
 
 # A few rows take much the same time as one, so those stretches start longer.
 _FIRST_ENDS = [1, 4, *(1 << n for n in range(4, MOST_TOKENS.bit_length() + 1))]
-_STRAIGHT = 0.02  # how far off the line a middle may be. Within its halves, sizes are closer.
-_FEW = 128  # with so few rows a cost is nearly flat, and a jump is not much off the line either
-_SHORTEST = 1.03  # high over low. To find where exactly a jump lies is not worth the builds.
+# How far off the line a middle may be. One jump or bend then puts no size over twice as far off.
+_STRAIGHT = 0.01
 
 
 class Stretch(NamedTuple):
     low: int
     high: int
+    granule: int = 1  # between two sizes that can occur
 
     @staticmethod
-    def around(size: float, ends: Sequence[int]) -> "Stretch":
-        position = bisect.bisect_left(ends, size)
-        return Stretch(ends[position - (ends[position] > size)], ends[position])
+    def first_around(size: int) -> "Stretch":
+        position = bisect.bisect_left(_FIRST_ENDS, size)
+        return Stretch(
+            _FIRST_ENDS[position - (_FIRST_ENDS[position] > size)], _FIRST_ENDS[position]
+        )
 
     @property
     def middle(self) -> int:
-        low, high = self
-        return math.isqrt(low * high) if high > 2 * low else (low + high) // 2
+        low, high, granule = self
+        middle = math.isqrt(low * high) if high > 2 * low else (low + high) // 2
+        return low + granule * max((middle - low) // granule, 1)
+
+    def half_around(self, size: int) -> "Stretch":
+        middle = self.middle
+        low = self.low if size < middle else middle
+        high = self.high if size > middle else middle
+        return Stretch(low, high, self.granule)
 
     def on_a_line(self, size: float, cost_at: Callable[[int], Array]) -> Array:
         if self.low == self.high:
@@ -49,17 +58,19 @@ class Stretch(NamedTuple):
         return np.asarray(cost_at(self.low) ** (1 - share) * cost_at(self.high) ** share)
 
 
-def straight_stretch(size: int, costs: Callable[[Stretch, int], Sequence[Array]]) -> Stretch:
+def straight_stretch(
+    size: int, costs: Callable[[Stretch, int], Sequence[Array]], within: Stretch | None = None
+) -> Stretch:
     """`costs` are those of some steps of a size, as they are interpolated within a stretch."""
 
     def seconds(stretch: Stretch, size: int) -> Array:
         return np.array([cost[:-1].sum() for cost in costs(stretch, size)])
 
-    stretch = Stretch.around(size, _FIRST_ENDS)
-    while stretch.low < size < stretch.high and stretch.high > _SHORTEST * stretch.low:
+    stretch = within or Stretch.first_around(size)
+    while stretch.low < size < stretch.high:
         middle = stretch.middle
         errors = seconds(stretch, middle) / seconds(Stretch(middle, middle), middle) - 1
-        stretch = Stretch.around(size, [stretch.low, middle, stretch.high])
-        if abs(errors).max() <= (_STRAIGHT if middle > _FEW else _STRAIGHT / 2):
+        stretch = stretch.half_around(size)
+        if abs(errors).max() <= _STRAIGHT:
             break
     return stretch

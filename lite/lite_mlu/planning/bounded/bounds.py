@@ -68,7 +68,10 @@ class Bounds:
         return {_PAST: past, _EXTENT: keys_visited(past + self.new, self.capacity), **slots}
 
 
+def granule_of_keys(capacity: int) -> int:
+    return max(_LEAST_GRANULE, capacity // _MOST_GRANULES)
+
+
 def keys_visited(filled: int, capacity: int) -> int:
     """In whole granules, so that not every length is timed afresh."""
-    granule = max(_LEAST_GRANULE, capacity // _MOST_GRANULES)
-    return int(min(round_up(filled, granule), capacity))
+    return int(min(round_up(filled, granule_of_keys(capacity)), capacity))
