@@ -52,7 +52,7 @@ def lower(site: Site, forwarding: Forwarding, memories: Memories) -> list[Native
     ending = _ending(work, read)
     is_apart = _is_apart(work, scope)
     if isinstance(work, isa.Reduce):
-        padding = padding_of(forwarding.source(site, work.inputs[0]), scope)
+        padding = padding_of(forwarding.source(site, work.inputs[0]), scope, memories)
         operands = Operands(out, list(map(read, work.inputs)), ending, padding)
         if is_apart:
             return reduce_calls(work, operands, memories, workspace)

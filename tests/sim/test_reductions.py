@@ -114,6 +114,17 @@ def test_windows_are_read_through_their_padding(name, chip):
     assert_close(*both_ways(verify(program_of(net, overrides=chip)), net.feeds))
 
 
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize(
+    ("width", "taps", "stride", "pad"),
+    [(3, 3, 1, 1), (4, 3, 1, 1), (7, 3, 1, 0), (13, 5, 1, 2), (18, 3, 2, 1), (30, 7, 3, 3)],
+)
+def test_overlapping_windows_in_rows_of_any_length(width, taps, stride, pad, chip):
+    x, w = floats(2, 3, 8, width), floats(37, 1, taps, taps)
+    net = depthwise(x, w, pads=[pad] * 4, strides=[stride] * 2)
+    assert_close(*both_ways(verify(program_of(net, overrides=chip)), net.feeds))
+
+
 def test_padding_times_an_infinite_depthwise_weight_is_not_a_number():
     w = floats(16, 1, 3, 3)
     w[5, 0, 0, 0] = np.inf

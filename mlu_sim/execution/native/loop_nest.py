@@ -1,8 +1,8 @@
 """The routine behind copies, maps and reductions: loops around one formula on vectors.
 
 Its row of arguments holds the extents of the outer loops, of the reduced loops and of the vector
-axis; those of each operand, the result first; of each coordinate; of each lookahead; the literals;
-a pointer to the fault flags; and for a gather the count and the stride.
+axis; those of each operand, the result first; of each coordinate; of any blanks; of each lookahead;
+the literals; a pointer to the fault flags; and for a gather the count and the stride.
 """
 
 import contextlib
@@ -33,6 +33,7 @@ from mlu_sim.execution.native.code import (
 from mlu_sim.execution.native.nest_operands import (
     EVERY_LANE,
     VECTOR_AXIS,
+    Blanks,
     Coordinate,
     LaneAccess,
     Lookahead,
@@ -42,7 +43,8 @@ from mlu_sim.formula import Formula
 from mlu_sim.isa import Reduction
 
 _LINE_BYTES = 64  # of the host's caches
-# A pointer for each operand, each coordinate's position, and each lookahead's pointer.
+_Mover: TypeAlias = Operand | Coordinate | Blanks | Lookahead
+# Where each mover stands.
 _Place: TypeAlias = tuple[Value, ...]
 # The places whose results are computed side by side, and so share what they load.
 _Block: TypeAlias = list[_Place]
@@ -59,7 +61,7 @@ class Fault(enum.IntEnum):
 class LoopNest:
     formula: Formula  # of the inputs, then its literals
     operands: tuple[LaneAccess, ...]  # the result, the inputs and the extras
-    literals: tuple[DType, ...]  # the formula's, then the epilogue's, then any fill
+    literals: tuple[DType, ...]  # the formula's, then the epilogue's
     outer_loops: tuple[int, ...]  # how many iterations of each make a block
     vectors: int = 1  # in a block. Across lanes, each has a total of its own until the end.
     reduction: Reduction | None = None
@@ -68,6 +70,7 @@ class LoopNest:
     epilogue: Formula | None = None  # of the result, the extras, then its literals
     extras: int = 0
     coordinates: int = 0  # of the first input, which is the fill where one of them is outside
+    slide: int = 0  # if a block's windows overlap: the taps from one to the next
     gathers: bool = False  # whether the second input holds indices for the first
     streamed: tuple[int, ...] = ()  # the operands that have a lookahead
 
@@ -85,6 +88,7 @@ class _Writer:
         self.extents = code.take(rank)
         self.operands = [Operand(access, rank, code, self.math) for access in nest.operands]
         self.coordinates = [Coordinate(rank, code) for _ in range(nest.coordinates)]
+        self.blanks = [Blanks(nest.operands[1], code)] if nest.coordinates else []
         self.lookaheads = [Lookahead(rank, code) for _ in nest.streamed]
         self.inputs = range(1, len(nest.operands) - nest.extras)
         self.literals = [self._literal(register) for register in nest.literals]
@@ -92,9 +96,6 @@ class _Writer:
         self.index_count, self.index_stride = code.take(2) if nest.gathers else (I64(0), I64(0))
         self.faults = {fault: code.variable(splat(I1, 0)) for fault in Fault}
         self.mask = EVERY_LANE
-        self.may_be_outside = False
-        if nest.coordinates:
-            self.fill = code.variable(self.math.narrow(self.literals.pop(), nest.operands[1].dtype))
 
     def write(self) -> None:
         code = self.code
@@ -102,37 +103,15 @@ class _Writer:
             block = [tuple(own.start for own in self._movers)]
             for axis, abreast in enumerate(self.nest.outer_loops):
                 block = loops.enter_context(self._loop(axis, block, abreast))
-            if self.coordinates:
-                self._with_or_without_padding(block)
+            if self.nest.across_lanes:
+                self._compute(block)
             else:
-                self._each_result(block)
+                self._each_vector(block, self._compute, self.nest.vectors)
         for fault, slot in self.faults.items():
             lanes = code.read(vector(I1), slot)
             with code.if_then(code.call_llvm(I1, f"vector.reduce.or.{mangled(lanes.type)}", lanes)):
                 code.write(I8(1), code.offset(self.flags, I64(fault.value)))
         code.finish()
-
-    def _with_or_without_padding(self, block: _Block) -> None:
-        """Most windows lie inside, which their first and last places show."""
-        code, ends = self.code, block
-        for axis in range(len(self.nest.outer_loops), len(self.extents) - 1):
-            ends = self._moved(ends, axis, code.sub(self.extents[axis], 1))
-        corners = (self._is_inside(place) for place in (*block, *ends))
-        with code.if_else(functools.reduce(code.and_, corners)) as branches:
-            for branch, may_be_outside in zip(branches, (False, True), strict=True):
-                with branch:
-                    self.may_be_outside = may_be_outside
-                    self._each_result(block)
-
-    def _is_inside(self, place: _Place) -> Value:
-        positions = zip(self.coordinates, place[len(self.operands) :], strict=False)
-        return functools.reduce(self.code.and_, (own.is_inside(at) for own, at in positions))
-
-    def _each_result(self, block: _Block) -> None:
-        if self.nest.across_lanes:
-            self._compute(block)
-        else:
-            self._each_vector(block, self._compute, self.nest.vectors)
 
     def _literal(self, register: DType) -> Value:
         code = self.code
@@ -152,12 +131,12 @@ class _Writer:
         self._note(Fault.FLOAT16_OVERFLOW, lanes)
 
     @property
-    def _movers(self) -> list[Operand | Coordinate | Lookahead]:
-        return [*self.operands, *self.coordinates, *self.lookaheads]
+    def _movers(self) -> list[_Mover]:
+        return [*self.operands, *self.coordinates, *self.blanks, *self.lookaheads]
 
     def _moved(self, block: _Block, axis: int, *indices: Value) -> _Block:
         @functools.cache
-        def moved(mover: Operand | Coordinate | Lookahead, start: Value, index: Value) -> Value:
+        def moved(mover: _Mover, start: Value, index: Value) -> Value:
             return mover.moved(start, axis, index)
 
         return [
@@ -168,12 +147,27 @@ class _Writer:
 
     @contextlib.contextmanager
     def _loop(self, axis: int, block: _Block, abreast: int = 1) -> Iterator[_Block]:
-        """A block that reaches past the end computes the last result more than once."""
+        """A block that would reach past the end computes some results more than once."""
         code, extent = self.code, self.extents[axis]
         with code.loop(extent, abreast) as first:
-            others = (code.add(first, step) for step in range(1, abreast))
-            others = (code.intrinsic("smin", index, code.sub(extent, 1)) for index in others)
+            if self.nest.slide:
+                first = code.intrinsic("smin", first, code.sub(extent, abreast))
+            others = [code.add(first, step) for step in range(1, abreast)]
+            if not self.nest.slide:
+                others = [code.intrinsic("smin", index, code.sub(extent, 1)) for index in others]
             yield self._moved(block, axis, first, *others)
+
+    def _at_a_tap(self, block: _Block, axis: int, tap: int) -> _Block:
+        """Overlapping windows are all reached from the first, so that they share their loads."""
+        places = self._moved(block, axis, I64(tap))
+        if not self.nest.slide or axis < len(self.extents) - 2:
+            return places
+        taps = (I64(tap + number * self.nest.slide) for number in range(len(block)))
+        slides = [mover in (self.operands[1], *self.coordinates) for mover in self._movers]
+        return [
+            tuple(slid[n] if does else place[n] for n, does in enumerate(slides))
+            for place, slid in zip(places, self._moved(block[:1], axis, *taps), strict=True)
+        ]
 
     def _each_vector(self, block: _Block, body: Callable[[_Block], None], most: int) -> None:
         code, length = self.code, self.extents[VECTOR_AXIS]
@@ -199,7 +193,7 @@ class _Writer:
             self._fetch_ahead(block, [n for n in self.nest.streamed if self._last_move(n) == axis])
         if depth < len(loops) and (extent := loops[depth]):
             for index in range(extent):
-                self._each_reduced(self._moved(block, axis, I64(index)), body, depth + 1)
+                self._each_reduced(self._at_a_tap(block, axis, index), body, depth + 1)
         elif depth < len(loops):
             with self._loop(axis, block) as moved:
                 self._each_reduced(moved, body, depth + 1)
@@ -294,9 +288,11 @@ class _Writer:
 
     def _unless_outside(self, place: _Place) -> Value:
         """Where the first input is read."""
-        if not self.may_be_outside:
+        if not self.blanks:
             return place[1]
-        return self.code.select(self._is_inside(place), place[1], self.fill)
+        *positions, distance = place[len(self.operands) :][: len(self.coordinates) + 1]
+        inside = map(Coordinate.is_inside, self.coordinates, positions)
+        return self.blanks[0].unless(functools.reduce(self.code.and_, inside), place[1], distance)
 
     def _gathered(self, place: _Place) -> Value:
         code, (_, source, indices) = self.code, self.operands

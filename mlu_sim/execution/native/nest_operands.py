@@ -100,6 +100,27 @@ class Coordinate:
         return self._code.below(position, self._size)
 
 
+class Blanks:
+    """A row of the fill, read in the place of what lies outside. Its argument is a pointer.
+
+    It goes along the vector axis for both, so that all vectors of a row share the choice.
+    """
+
+    def __init__(self, access: LaneAccess, code: Routine) -> None:
+        self._code = code
+        self._stride = access.dtype.itemsize * (access.along_vector == "dense")
+        self._row = code.take_pointer()
+        self.start = I64(0)
+
+    def moved(self, distance: Value, axis: int, index: Value) -> Value:
+        if axis != VECTOR_AXIS:
+            return distance
+        return self._code.add(distance, self._code.mul(index, self._stride))
+
+    def unless(self, is_inside: Value, row: Value, distance: Value) -> Value:
+        return self._code.offset(self._code.select(is_inside, row, self._row), distance)
+
+
 class Lookahead:
     """Where memory is fetched that will be read soon.
 

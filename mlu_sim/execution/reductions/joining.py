@@ -54,7 +54,7 @@ def _of_chains(
         memories.find(forwarding.results[site], site.scope),
         found(site, work.inputs),
         Ending(work.epilogue, found(site, work.extras)),
-        padding_of(forwarding.source(site, work.inputs[0]), site.scope),
+        padding_of(forwarding.source(site, work.inputs[0]), site.scope, memories),
     )
     last = last.replaced([operand.at(instances[:, 0]) for operand in last.all])
     if places[0] == 0:

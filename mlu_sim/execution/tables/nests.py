@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -11,13 +11,22 @@ import numpy as np
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.jit import address_of
 from mlu_sim.execution.native.loop_nest import LoopNest
-from mlu_sim.execution.native.nest_operands import LaneAccess
-from mlu_sim.execution.tables.calls import FLAGS, HostLoop, NativeCall, Strided, axes_of, is_one
+from mlu_sim.execution.native.nest_operands import VECTOR_AXIS, LaneAccess
+from mlu_sim.execution.tables.calls import (
+    FLAGS,
+    HostLoop,
+    NativeCall,
+    Pointer,
+    Strided,
+    axes_of,
+    is_one,
+)
 from mlu_sim.formula import IDENTITY, Formula, Ref, literal_register
 from mlu_sim.isa import Reduction
-from mlu_sim.isa.index import Ints, ceil_div, greatest, round_up
+from mlu_sim.isa.index import Ints, ceil_div, greatest, least, round_up
 
 _MOST_UNROLLED = 25
+_WINDOWS_ABREAST = 4
 _X, _W = 1, 2  # among the operands of a product
 
 
@@ -33,7 +42,7 @@ class Padding(NamedTuple):
 
     positions: Sequence[Strided] = ()  # along each; their offsets and strides count those
     sizes: Sequence[int] = ()
-    fill: float = 0
+    blanks: Callable[[int], Pointer] | None = None  # makes a row of so many of the fill
 
 
 class Block(NamedTuple):
@@ -74,6 +83,9 @@ def loop_call(
     operands = [out, *inputs, *ending.extras]
     loops = _loops(operands, padding)
     outer, abreast = _in_blocks(loops, block)
+    unrolled = _unrolled(loops, block)
+    if slide := _slide(loops, len(operands), unrolled) if block == NO_BLOCK else 0:
+        abreast = (*abreast[:-1], _WINDOWS_ABREAST)
     if block != NO_BLOCK:
         ahead = _to_the_next_columns(loops, block, len(inputs))
     axes = [*outer, *loops.reduced, loops.lanes]
@@ -83,11 +95,12 @@ def loop_call(
 
     def access(position: int, operand: Strided) -> LaneAccess:
         still = tuple(number for number in known if not axes[number].strides[position])
+        still += (VECTOR_AXIS,) if padding.sizes and position == _X else ()  # the blanks move
         return LaneAccess(operand.dtype, _pace(operand, loops.lanes.strides[position]), still)
 
     formula, literals = _without_literals(formula)
     epilogue, more_literals = _without_literals(ending.epilogue)
-    literals += more_literals + ((padding.fill,) if padding.sizes else ())
+    literals += more_literals
     nest = LoopNest(
         formula,
         tuple(access(*own) for own in enumerate(operands)),
@@ -95,11 +108,12 @@ def loop_call(
         outer_loops=abreast,
         vectors=block.pieces if loops.across_lanes else block.columns,
         reduction=reduction if loops.reduced or loops.across_lanes else None,
-        reduced_loops=_unrolled(loops, block),
+        reduced_loops=unrolled,
         across_lanes=loops.across_lanes,
         epilogue=None if epilogue == IDENTITY else epilogue,
         extras=len(ending.extras),
         coordinates=len(padding.sizes),
+        slide=slide,
         gathers=gather is not None,
         streamed=tuple(position + 1 for position in ahead),
     )
@@ -109,6 +123,8 @@ def loop_call(
         row += [*operand.pointer, *next(strides)]
     for position, size in zip(padding.positions, padding.sizes, strict=True):
         row += [position.offset, *next(strides), size]
+    if padding.blanks:
+        row += padding.blanks(greatest(loops.lanes.extent))
     for number, distance in ahead.items():
         memory, offset = inputs[number].pointer
         row += [memory, offset + distance, *_paces_ahead(number + 1, outer, abreast, loops)]
@@ -147,6 +163,20 @@ def _in_blocks(loops: _Loops, block: Block) -> tuple[list[HostLoop], tuple[int, 
             outer = [*(own for own in outer if own is not axis), axis]
             abreast = [*abreast[1:], int(ceil_div(extent, ceil_div(extent, most)))]
     return outer, tuple(abreast)
+
+
+def _slide(loops: _Loops, operands: int, unrolled: Sequence[int | None]) -> int:
+    """By how many taps each window follows the one before, if they overlap and all else stays."""
+    if not (loops.outer and unrolled and unrolled[-1]):
+        return 0
+    windows, taps = loops.outer[-1], loops.reduced[-1]
+    if any(windows.strides[_W:operands]) or least(windows.extent) < _WINDOWS_ABREAST:
+        return 0
+    sliding = [_X, *range(operands, len(taps.strides))]  # with its coordinates
+    for slide in range(1, unrolled[-1]):
+        if all(windows.strides[number] == slide * taps.strides[number] for number in sliding):
+            return slide
+    return 0
 
 
 def _to_the_next_columns(loops: _Loops, block: Block, inputs: int) -> dict[int, Ints]:

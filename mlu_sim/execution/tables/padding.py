@@ -7,8 +7,9 @@ import numpy as np
 
 from mlu_sim.dtypes import INT64, DType, is_float
 from mlu_sim.execution.products.packing import Factor
-from mlu_sim.execution.tables.calls import NativeCall, Strided
+from mlu_sim.execution.tables.calls import NativeCall, Pointer, Strided
 from mlu_sim.execution.tables.forwarding import Standin
+from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.execution.tables.nests import NO_PADDING, Padding, fill_call, loop_call
 from mlu_sim.formula import Formula
 from mlu_sim.isa.index import Ints, greatest, least
@@ -16,7 +17,7 @@ from mlu_sim.isa.operands import Box
 from mlu_sim.trace import Scope
 
 
-def padding_of(source: Standin, scope: Scope) -> Padding:
+def padding_of(source: Standin, scope: Scope, memories: Memories) -> Padding:
     """For a loop nest that reads the box where it lies."""
     if source.fill is None:
         return NO_PADDING
@@ -29,7 +30,12 @@ def padding_of(source: Standin, scope: Scope) -> Padding:
             steps = tuple(int(own == axis) for own in range(len(shape)))
             positions.append(source.seen(Strided(0, scope.value(start), INT64, shape, steps)))
             sizes.append(size)
-    return Padding(positions, sizes, _as_loaded(source.fill, tile.dtype))
+    fill = _as_loaded(source.fill, tile.dtype)
+
+    def blanks(count: int) -> Pointer:
+        return Pointer(memories.add(np.full(count, fill, tile.dtype)), 0)
+
+    return Padding(positions, sizes, blanks) if sizes else NO_PADDING
 
 
 def padded_copy(
