@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from mlu_sim.dtypes import Array
-from mlu_sim.execution.native.loop_nest import Fault
+from mlu_sim.execution.native.faults import Fault
 from mlu_sim.execution.tables.calls import FLAGS, LOCAL, STAGE, WORKSPACE
 from mlu_sim.execution.tables.memories import Memories, aligned_zeros
 from mlu_sim.isa.operands import SCRATCH_MEMORIES

@@ -20,7 +20,7 @@ from mlu_sim.execution.native.dispatcher import (
     PhaseField,
     dispatcher,
 )
-from mlu_sim.execution.native.loop_nest import Fault
+from mlu_sim.execution.native.faults import Fault
 from mlu_sim.execution.tables.phases import Phase
 
 _FAULTS = {

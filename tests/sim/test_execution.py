@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -249,6 +250,8 @@ def test_ctrl_c_does_not_wait_for_the_layer(threads, monkeypatch):
         calls.append(native(*arguments))
         if interrupts and threading.current_thread() is threading.main_thread():
             signal.raise_signal(signal.SIGINT)
+        elif interrupts:
+            time.sleep(0.001)  # or a helper could finish before the main thread has its turn
 
     monkeypatch.setattr("mlu_sim.execution.threads.dispatcher", lambda: counted)
     interrupts = False

@@ -64,6 +64,30 @@ NETS = {
 }
 
 
+def with_extras(columns, *shapes, then=lambda net, y: y):
+    net = Net()
+    y = net.MatMul(net.input(whole(3, 23, 9)), whole(9, columns))
+    for shape in shapes:
+        y = net.Add(y, net.input(whole(*shape)))
+    then(net, net.Relu(y))
+    return net
+
+
+def long_formula(net, y):
+    for step in range(8):
+        y = net.Abs(net.Sub(y, np.float32(step)))
+
+
+NETS |= {
+    "a residual": with_extras(24, (3, 23, 24)),
+    "an extra for each row": with_extras(83, (3, 23, 1)),
+    "an extra for each item and column": with_extras(40, (3, 1, 40), (40,)),
+    "a transposed result": with_extras(40, (40,), then=lambda net, y: net.Transpose(y)),
+    "a long formula": with_extras(70, (3, 23, 70), then=long_formula),
+    "one column": with_extras(1, (23, 1)),
+}
+
+
 @pytest.mark.parametrize("chip", [TINY_CHIP | {"dram.kind": "ideal"}, None])
 @pytest.mark.parametrize("name", NETS)
 def test_compiled_layers_are_joined_and_exact(name, chip):

@@ -79,6 +79,17 @@ class Arithmetic:
         self.code, self._overflow = code, overflow
         self._flags = ["contract"] if fused else []
 
+    def literals(self, words: Sequence[Value], registers: Sequence[DType]) -> list[Value]:
+        """From the bits of a routine's arguments."""
+        code = self.code
+
+        def scalar(word: Value, register: DType) -> Value:
+            if register == FLOAT32:
+                return code.reinterpret(code.trunc(word, I32), FLOAT)
+            return code.trunc(word, REGISTERS[register])
+
+        return list(map(code.broadcast, map(scalar, words, registers)))
+
     def widen(self, raw: Value, dtype: DType) -> Value:
         """From memory to a register."""
         code = self.code

@@ -199,10 +199,16 @@ class Routine(Code):
 
     SIGNATURE = ir.FunctionType(VOID, [POINTER, POINTER])
 
-    def __init__(self, module: Any, name: str) -> None:
-        super().__init__(module, name, *self.SIGNATURE.args)
-        self._row, self._memories = self.parameters
+    def __init__(self, module: Any, name: str, *more_types: Type) -> None:
+        super().__init__(module, name, *self.SIGNATURE.args, *more_types)
+        self._row, self._memories, *self.more = self.parameters
         self._taken = itertools.count()
+
+    def hand_on(self, place: Value, *more: Value) -> None:
+        """Call the routine whose address is at that place, with the rest of the row."""
+        arguments = [self.record(self._row, next(self._taken), 1), self._memories, *more]
+        signature = ir.FunctionType(VOID, [argument.type for argument in arguments])
+        self.call(self.read(signature.as_pointer(), place), arguments)
 
     def take(self, count: int) -> list[Value]:
         """The next arguments of the row."""

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from mlu_sim.execution.native.code import I8, I64, POINTER, WORD_BYTES, Code, Value
+from mlu_sim.execution.native.faults import Fault
 from mlu_sim.execution.native.jit import address_of, call_row
-from mlu_sim.execution.native.loop_nest import Fault
 from mlu_sim.execution.native.processor import processor
 
 # A thread spins this often, for some 0.1 ms, before it goes to sleep.

@@ -6,7 +6,6 @@ the literals; a pointer to the fault flags; and for a gather the count and the s
 """
 
 import contextlib
-import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,22 +13,18 @@ from typing import TypeAlias
 
 from llvmlite import ir
 
-from mlu_sim.dtypes import BOOL, FLOAT32, DType, value_range
+from mlu_sim.dtypes import BOOL, DType, value_range
 from mlu_sim.execution.native.arithmetic import REGISTERS, Arithmetic
 from mlu_sim.execution.native.code import (
-    FLOAT,
-    I1,
-    I8,
     I32,
     I64,
     LANES,
     Routine,
     Value,
-    mangled,
     sequence,
     splat,
-    vector,
 )
+from mlu_sim.execution.native.faults import Fault, Faults
 from mlu_sim.execution.native.nest_operands import (
     EVERY_LANE,
     VECTOR_AXIS,
@@ -48,13 +43,6 @@ _Mover: TypeAlias = Operand | Coordinate | Blanks | Lookahead
 _Place: TypeAlias = tuple[Value, ...]
 # The places whose results are computed side by side, and so share what they load.
 _Block: TypeAlias = list[_Place]
-
-
-class Fault(enum.IntEnum):
-    """What can go wrong with the data. Each is a byte among a kernel's flags."""
-
-    FLOAT16_OVERFLOW = 0
-    BAD_INDEX = 1
 
 
 @dataclass(frozen=True)
@@ -91,10 +79,10 @@ class _Writer:
         self.blanks = [Blanks(nest.operands[1], code)] if nest.coordinates else []
         self.lookaheads = [Lookahead(rank, code) for _ in nest.streamed]
         self.inputs = range(1, len(nest.operands) - nest.extras)
-        self.literals = [self._literal(register) for register in nest.literals]
+        self.literals = self.math.literals(code.take(len(nest.literals)), nest.literals)
         self.flags = code.take_pointer()
         self.index_count, self.index_stride = code.take(2) if nest.gathers else (I64(0), I64(0))
-        self.faults = {fault: code.variable(splat(I1, 0)) for fault in Fault}
+        self.faults = Faults(code)
         self.mask = EVERY_LANE
 
     def write(self) -> None:
@@ -107,28 +95,11 @@ class _Writer:
                 self._compute(block)
             else:
                 self._each_vector(block, self._compute, self.nest.vectors)
-        for fault, slot in self.faults.items():
-            lanes = code.read(vector(I1), slot)
-            with code.if_then(code.call_llvm(I1, f"vector.reduce.or.{mangled(lanes.type)}", lanes)):
-                code.write(I8(1), code.offset(self.flags, I64(fault.value)))
+        self.faults.report(self.flags)
         code.finish()
 
-    def _literal(self, register: DType) -> Value:
-        code = self.code
-        (word,) = code.take(1)
-        if register == FLOAT32:
-            bits = code.trunc(word, I32)
-            return code.broadcast(code.reinterpret(bits, FLOAT))
-        return code.broadcast(code.trunc(word, REGISTERS[register]))
-
-    def _note(self, fault: Fault, lanes: Value) -> None:
-        code = self.code
-        slot = self.faults[fault]
-        lanes = code.and_(lanes, self.mask)
-        code.write(code.or_(code.read(lanes.type, slot), lanes), slot)
-
     def _note_overflow(self, lanes: Value) -> None:
-        self._note(Fault.FLOAT16_OVERFLOW, lanes)
+        self.faults.note(Fault.FLOAT16_OVERFLOW, lanes, self.mask)
 
     @property
     def _movers(self) -> list[_Mover]:
@@ -300,7 +271,7 @@ class _Writer:
         index = code.sext(indices.load(place[2], self.mask), I64)
         index = code.select(code.compare(index, "<", 0), code.add(index, count), index)
         bad = code.not_(code.below(index, count))
-        self._note(Fault.BAD_INDEX, bad)
+        self.faults.note(Fault.BAD_INDEX, bad, self.mask)
         index = code.select(bad, splat(I64, 0), index)
         distance = code.mul(index, code.broadcast(self.index_stride))
         if indices.access.along_vector == "same":

@@ -13,8 +13,9 @@ import numpy as np
 from mlu_sim.dtypes import Array
 from mlu_sim.execution.native.product import LANE_BYTES, lane_bytes
 from mlu_sim.execution.products.joined_sums import JoinedSums, Terms
-from mlu_sim.execution.products.offset_tables import Band, offsets_along, product_table
-from mlu_sim.execution.tables.calls import Strided, side_by_side
+from mlu_sim.execution.products.offset_tables import Band, Steps, offsets_along, product_table
+from mlu_sim.execution.products.outlet import Outlet
+from mlu_sim.execution.tables.calls import side_by_side
 from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.rows import distinct_rows
 
@@ -23,9 +24,9 @@ _LEAST_ROWS = 4  # fewer take as long, since each sum waits for its own last ter
 
 
 class _Member(NamedTuple):
-    """A chain's rows of x, from the start of its batch's."""
+    """A chain's rows."""
 
-    start: int
+    starts: tuple[int, ...]  # in x, out and the extras, from those of its batch
     extents: tuple[int, ...]
 
 
@@ -44,41 +45,44 @@ class _Kind(NamedTuple):
 class BatchTables:
     """Makes one for all the batches that lie alike."""
 
-    def __init__(self, sums: JoinedSums, slotting: Strided, memories: Memories) -> None:
+    def __init__(self, sums: JoinedSums, outlet: Outlet, memories: Memories) -> None:
+        """The outlet has an instance for each chain."""
         self.made: list[Array] = []
-        self._numbers: dict[tuple[tuple[_Member, ...], bytes], int] = {}
-        self._sums = sums
-        self._slotting = slotting
-        self._w_step = sums.filters.panel_width * lane_bytes(sums.filters.layout.dtype)
-        self._runs = _runs_of(sums.terms, self._w_step)
+        self._numbers: dict[tuple[tuple[_Member, ...], int, bytes], int] = {}
+        self._sums, self._outlet = sums, outlet
+        self._starts = side_by_side([sums.rows.starts, *(own.offset for own in outlet.operands)])
+        axes = range(len(sums.rows.strides))
+        self._strides = [sums.rows.strides, *(list(map(own.step, axes)) for own in outlet.operands)]
+        w_step = sums.filters.panel_width * lane_bytes(sums.filters.layout.dtype)
+        self._steps = Steps(LANE_BYTES, w_step)
+        self._runs = _runs_of(sums.terms, w_step)
         self._tap_starts = sums.terms.x[np.unique(sums.terms.taps, return_index=True)[1]]
         self._padded = sums.copy if _has_blanks_to_skip(sums, memories) else None
         self._band = functools.cache(self._whole_band)
+        self._offsets = functools.cache(self._offsets_within)
 
-    def number_for(self, batch: Sequence[int]) -> int:
-        rows = self._sums.rows
-        start = rows.starts[batch[0]]
-        starts, extents = (rows.starts[batch] - start).tolist(), rows.extents[batch].tolist()
-        members = tuple(map(_Member, starts, map(tuple, extents)))
+    def number_for(self, batch: Sequence[int], columns: int) -> int:
+        sums, first = self._sums, self._starts[batch[0]]
+        starts, extents = (self._starts[batch] - first).tolist(), sums.rows.extents[batch].tolist()
+        members = tuple(map(_Member, map(tuple, starts), map(tuple, extents)))
         whole = self._band(members)
         is_blank = np.zeros(0, bool)
         if self._padded:
-            is_blank = self._padded.is_padding(start + whole.x_rows[:, None] + self._tap_starts)
-        number = self._numbers.setdefault((members, is_blank.tobytes()), len(self.made))
+            is_blank = self._padded.is_padding(first[0] + whole.rows[:, :1] + self._tap_starts)
+        number = self._numbers.setdefault((members, columns, is_blank.tobytes()), len(self.made))
         if number == len(self.made):
             bands = [whole]
             if is_blank.any():
-                bands = _without_blanks(whole, self._sums.terms, is_blank, self._w_step)
-            self.made.append(product_table(bands, LANE_BYTES, self._w_step, self._sums.filters))
+                bands = _without_blanks(whole, sums.terms, is_blank, self._steps.w)
+            self.made.append(product_table(bands, self._steps, sums.filters, columns, self._outlet))
         return number
 
     def _whole_band(self, members: Sequence[_Member]) -> Band:
-        seat_bytes, *strides, _ = self._slotting.strides
-        x_rows, out_rows = [], []
-        for slot, (start, extents) in enumerate(members):
-            x_rows.append(start + offsets_along(extents, self._sums.rows.strides))
-            out_rows.append(slot * seat_bytes + offsets_along(extents, strides))
-        return Band(np.concatenate(x_rows), np.concatenate(out_rows), self._runs)
+        rows = [self._offsets(extents) + starts for starts, extents in members]
+        return Band(np.concatenate(rows), self._runs)
+
+    def _offsets_within(self, extents: Sequence[int]) -> Array:
+        return side_by_side([offsets_along(extents, strides) for strides in self._strides])
 
 
 def _has_blanks_to_skip(sums: JoinedSums, memories: Memories) -> bool:
@@ -108,7 +112,7 @@ def _without_blanks(whole: Band, terms: Terms, is_blank: Array, w_step: int) -> 
         rows = sorted(kind.rows)
         needed = ~np.logical_and.reduce(is_blank[rows])[terms.taps]
         runs = _runs_of(Terms(*(values[needed] for values in terms)), w_step)
-        bands.append(Band(whole.x_rows[rows], whole.out_rows[rows], runs))
+        bands.append(Band(whole.rows[rows], runs))
     return bands
 
 

@@ -8,12 +8,13 @@ Less its zero point, x would not fit a byte. So that is taken off the sums inste
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mlu_sim.dtypes import INT8, INT32, Array, value_range
+from mlu_sim.dtypes import INT8, INT32, value_range
 from mlu_sim.execution.native.processor import processor
 from mlu_sim.execution.native.product import LANE_BYTES
 from mlu_sim.execution.products.packing import Factor, Packing
 from mlu_sim.execution.tables.calls import Strided
 from mlu_sim.execution.tables.memories import Memories
+from mlu_sim.execution.tables.nests import Ending
 from mlu_sim.formula import Formula, Term
 
 
@@ -23,22 +24,19 @@ class Excess(NamedTuple):
     zero: Factor | int  # of x as uint8. A fed one is its value, less the lowest of its type.
     totals: Strided  # of each column of w, with an offset for each chain
 
-    def taken_off(
-        self, epilogue: Formula, inputs: Sequence[Strided], chains: Array
-    ) -> tuple[Formula, list[Strided]]:
-        """An epilogue that first corrects its sums, and its inputs. `chains` is by instance."""
-        sums, *extras = inputs
-        totals = self.totals.at(chains).part(0, 0, sums.shape[-1])
-        totals = totals.arranged([*[None] * (len(sums.shape) - 1), 0])
+    def taken_off(self, ending: Ending, out: Strided) -> Ending:
+        """One that first corrects its sums. The operands have an instance for each chain."""
+        totals = self.totals.part(0, 0, out.shape[-1])
+        totals = totals.arranged([*[None] * (len(out.shape) - 1), 0])
         zero = self.zero
-        fed = [] if isinstance(zero, int) else [zero.values.arranged([None] * len(sums.shape))]
+        fed = [] if isinstance(zero, int) else [zero.values.arranged([None] * len(out.shape))]
 
         def corrected(total: Term, weights: Term, *rest: Term) -> Term:
             left = zero if isinstance(zero, int) else zero.centred(rest[0])
-            return epilogue(total - weights * left, *rest[len(fed) :])
+            return ending.epilogue(total - weights * left, *rest[len(fed) :])
 
-        operands = [sums, totals, *fed, *extras]
-        return Formula.of(corrected, len(operands)), operands
+        extras = [totals, *fed, *ending.extras]
+        return Ending(Formula.of(corrected, 1 + len(extras)), extras)
 
 
 def multiplies_as_bytes(filters: Sequence[Factor]) -> bool:

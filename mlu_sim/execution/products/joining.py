@@ -6,30 +6,24 @@ address is still that of an instruction, and a kernel of any other form runs ste
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from mlu_sim.dtypes import Array
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.products.batch_tables import BatchTables
 from mlu_sim.execution.products.joined_sums import JoinedSums, joined_sums
-from mlu_sim.execution.products.offset_tables import (
-    product_call,
-    stored,
-)
-from mlu_sim.execution.tables.calls import (
-    Pointer,
-    Strided,
-    tabulate,
-    values_at,
-)
+from mlu_sim.execution.products.offset_tables import product_call, stored
+from mlu_sim.execution.products.outlet import Outlet, can_leave_through
+from mlu_sim.execution.tables.calls import Pointer, Strided, tabulate, values_at
 from mlu_sim.execution.tables.chains import Links, chains_in
-from mlu_sim.execution.tables.forwarding import Forwarding, forward
+from mlu_sim.execution.tables.forwarding import Forwarding, Standin, forward
 from mlu_sim.execution.tables.memories import Memories, Workspace
-from mlu_sim.execution.tables.nests import loop_call
+from mlu_sim.execution.tables.nests import Ending, loop_call
 from mlu_sim.execution.tables.phases import Phase, PlacedCalls
 from mlu_sim.isa import Product
-from mlu_sim.isa.index import ceil_div, greatest, round_up
+from mlu_sim.isa.index import Ints, ceil_div, greatest, round_up
 from mlu_sim.trace import Site
 
 _ROWS_IN_A_BATCH = 128
@@ -44,23 +38,33 @@ def joined_phases(sites: Sequence[Site], layer: str, memories: Memories) -> list
     sums = joined_sums(chains, forwarding, memories) if chains else None
     if chains is None or sums is None:
         return None
-    site, work, _, _ = chains.last
-    shape = site.scope.values(work.out.shape)
-    columns = greatest(shape[-1])
+    out, ending = _results(sums, chains.last, forwarding, memories)
+    columns = greatest(out.shape[-1])
     batches = _batches(sums, columns)
-    # A batch leaves its sums in the workspace, where each of its chains has a slot.
-    slots = max(map(len, batches))
-    room = [slots, *map(greatest, shape[:-1]), round_up(columns, LANES)]
-    slotting = Workspace(memories).take(work.sum_type, [slots, *shape], room)
-    placed = [
-        _products(sums, batches, slotting, chains.last, memories),
-        _epilogues(sums, batches, slotting, chains.last, forwarding, memories),
-    ]
+    if can_leave_through(out, ending):
+        outlet = Outlet(out, ending, _by_chain(batches, lambda number, _: batches[number][0]))
+        placed = [_products(sums, batches, outlet, out.shape[-1], memories)]
+    else:
+        placed = _through_the_workspace(sums, batches, out, ending, chains.last.work, memories)
     results = int(sums.rows.extents.prod(1).sum()) * columns
     phase = Phase(layer, placed, results * (1 + len(sums.terms.x) // _TERMS_TO_AN_ELEMENT))
     if sums.copy is None:
         return [phase]
     return [Phase(layer, sums.copy.calls(memories), sums.copy.elements), phase]
+
+
+def _results(
+    sums: JoinedSums, last: Links[Product], forwarding: Forwarding, memories: Memories
+) -> tuple[Strided, Ending]:
+    """For each chain, where its last instruction's result is stored, and how it is made."""
+    site, work, _, instances = last
+
+    def found(standin: Standin) -> Strided:
+        return memories.find(standin, site.scope).at(instances[:, 0])
+
+    out = found(forwarding.results[site])
+    ending = Ending(work.epilogue, [found(forwarding.source(site, tile)) for tile in work.extras])
+    return out, sums.excess.taken_off(ending, out) if sums.excess else ending
 
 
 def _batches(sums: JoinedSums, columns: int) -> list[list[int]]:
@@ -81,48 +85,52 @@ def _batches(sums: JoinedSums, columns: int) -> list[list[int]]:
     return sorted(batches, key=lambda batch: starts[batch[0]]) if x_is_larger else batches
 
 
+def _by_chain(batches: Sequence[list[int]], value: Callable[[int, int], int]) -> Array:
+    """From the number of its batch, and its place in that."""
+    values = [value(n, place) for n, batch in enumerate(batches) for place in range(len(batch))]
+    return np.array(values)[np.argsort(np.concatenate(batches))]
+
+
 def _products(
     sums: JoinedSums,
     batches: Sequence[list[int]],
-    slotting: Strided,
-    last: Links[Product],
+    outlet: Outlet,
+    columns: Ints,
     memories: Memories,
 ) -> PlacedCalls:
     rows = sums.rows
-    tables = BatchTables(sums, slotting, memories)
-    which = np.array(list(map(tables.number_for, batches)))
     leaders = np.array([batch[0] for batch in batches])
-    filters = sums.filters.layout
+    tables = BatchTables(sums, outlet, memories)
+    widths = np.broadcast_to(columns, len(rows.starts))[leaders].tolist()
+    which = np.array(list(map(tables.number_for, batches, widths)))
     call = product_call(
         Pointer(rows.memory, rows.starts[leaders]),
-        sums.filters.at(filters.memory, values_at(filters.offset, leaders)),
-        slotting.pointer,
+        Pointer(sums.filters.layout.memory, values_at(sums.filters.layout.offset, leaders)),
         stored(tables.made, which, memories),
-        values_at(slotting.shape[-1], last.instances[leaders, 0]),
+        outlet.arguments(leaders),
     )
     table, shares = tabulate(call, len(batches))
     return PlacedCalls(call, table, shares, np.zeros_like(shares))
 
 
-def _epilogues(
+def _through_the_workspace(
     sums: JoinedSums,
     batches: Sequence[list[int]],
-    slotting: Strided,
-    last: Links[Product],
-    forwarding: Forwarding,
+    out: Strided,
+    ending: Ending,
+    work: Product,
     memories: Memories,
-) -> PlacedCalls:
-    """Each chain's sums go through the formula of its last instruction, and are stored."""
-    site, work, _, instances = last
-    shares, slots = np.empty((2, len(instances)), np.int64)
-    members = instances[np.concatenate(batches), 0]
-    shares[members] = [share for share, batch in enumerate(batches) for _ in batch]
-    slots[members] = [slot for batch in batches for slot in range(len(batch))]
-    seated_sums = slotting.part(0, slots, 1).arranged(range(1, len(slotting.shape)))
-    extras = [memories.find(forwarding.source(site, tile), site.scope) for tile in work.extras]
-    out = memories.find(forwarding.results[site], site.scope)
-    epilogue, inputs = work.epilogue, [seated_sums, *extras]
-    if sums.excess:
-        epilogue, inputs = sums.excess.taken_off(epilogue, inputs, np.argsort(instances[:, 0]))
-    call = loop_call(out, inputs, epilogue)
-    return PlacedCalls(call, tabulate(call, len(instances))[0], shares, 1 + slots)
+) -> list[PlacedCalls]:
+    """A batch leaves each chain's sums in a slot, from which a loop nest makes the results."""
+    *rows, columns = out.shape
+    width = round_up(columns, LANES)
+    room = [max(map(len, batches)), *map(greatest, (*rows, width))]
+    slots = _by_chain(batches, lambda _, place: place)
+    slotted = Workspace(memories).take(work.sum_type, [room[0], *out.shape], room)
+    slotted = slotted.part(0, slots, 1).arranged(range(1, len(room)))
+    call = loop_call(out, [slotted, *ending.extras], ending.epilogue)
+    shares = _by_chain(batches, lambda number, _: number)
+    return [
+        _products(sums, batches, Outlet(slotted), width, memories),
+        PlacedCalls(call, tabulate(call, len(slots))[0], shares, 1 + slots),
+    ]

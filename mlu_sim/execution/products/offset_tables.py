@@ -1,6 +1,6 @@
 """The tables of offsets that the product routine follows, and its calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,27 +10,31 @@ from mlu_sim.execution.native.code import LANES, WORD_BYTES
 from mlu_sim.execution.native.jit import address_of
 from mlu_sim.execution.native.product import (
     BLOCK_ROWS,
-    BatchField,
-    BlockField,
+    BandField,
     HeadField,
     ProductRoutine,
     RunField,
-    panel_width,
 )
+from mlu_sim.execution.native.product_band import BandRoutine
+from mlu_sim.execution.products.outlet import Outlet
 from mlu_sim.execution.products.packing import Packing
 from mlu_sim.execution.tables.calls import NativeCall, Pointer
 from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.isa.index import Ints, ceil_div
 
-_ONE_BATCH = np.zeros((1, len(BatchField)), np.int64)
-
 
 class Band(NamedTuple):
     """Rows that sum the same terms."""
 
-    x_rows: Array
-    out_rows: Array
+    rows: Array  # by row: the offsets of x, out and the extras
     runs: Array  # by run, then by RunField
+
+
+class Steps(NamedTuple):
+    """From one term of a run to the next, in bytes."""
+
+    x: int
+    w: int
 
 
 def offsets_along(extents: Sequence[int], strides: Sequence[int]) -> Array:
@@ -43,46 +47,65 @@ def offsets_along(extents: Sequence[int], strides: Sequence[int]) -> Array:
 
 
 def product_table(
-    bands: Sequence[Band], x_step: int, w_step: int, filters: Packing, batches: Array = _ONE_BATCH
+    bands: Sequence[Band],
+    steps: Steps,
+    filters: Packing,
+    columns: int,
+    outlet: Outlet,
+    batches: Array | None = None,
 ) -> Array:
-    blocks = [_blocks(band) for band in bands]
-    position = len(HeadField) + sum(own.size for own in blocks)
-    terms = []
-    for band, own in zip(bands, blocks, strict=True):
-        own[:, BlockField.RUNS] = position
-        position += band.runs.size
-        terms += [int(band.runs[:, RunField.LENGTH].sum())] * len(own)
+    """A batch has the offsets of w, x, out and the extras."""
+    if batches is None:
+        batches = np.zeros((1, 2 + len(outlet.operands)), np.int64)
+    parts = [part for band in bands for part in _of_one_height(band)]
+    panels = ceil_div(columns, filters.panel_width)
+    widths = min(columns, filters.panel_width), columns - (panels - 1) * filters.panel_width
+    terms = [len(blocks) * int(runs[:, RunField.LENGTH].sum()) for blocks, runs in parts]
     # The next panel is fetched evenly: in one burst, the first block would wait for the memory.
     vectors = filters.panel_width // LANES
     fetch_step = ceil_div(filters.panel_bytes, max(sum(terms), 1) * vectors)
-    all_blocks = np.concatenate(blocks)
-    all_blocks[:, BlockField.FETCH_START] = np.cumsum([0, *terms[:-1]]) * vectors * fetch_step
+    records = []
+    position = len(HeadField) + len(parts) * len(BandField)
+    for number, (blocks, runs) in enumerate(parts):
+        count, height, _ = blocks.shape
+        routines = (BandRoutine(filters.layout.dtype, height, n, outlet.finish) for n in widths)
+        routine, last_routine = map(address_of, routines)
+        record = {
+            BandField.ROUTINE: routine,
+            BandField.LAST_ROUTINE: last_routine,
+            BandField.ROWS: position,
+            BandField.BLOCK_COUNT: count,
+            BandField.RUNS: position + blocks.size,
+            BandField.RUN_COUNT: len(runs),
+            BandField.FETCH_START: sum(terms[:number]) * vectors * fetch_step,
+        }
+        records += [record[field] for field in BandField]
+        position += blocks.size + runs.size
     head = {
-        HeadField.BLOCK_COUNT: len(all_blocks),
+        HeadField.BAND_COUNT: len(parts),
         HeadField.BATCHES: position,
         HeadField.BATCH_COUNT: len(batches),
-        HeadField.X_STEP: x_step,
-        HeadField.W_STEP: w_step,
+        HeadField.BATCH_WORDS: batches.shape[1],
+        HeadField.X_STEP: steps.x,
+        HeadField.W_STEP: steps.w,
+        HeadField.PANEL_COUNT: panels,
+        HeadField.PANEL_WIDTH: filters.panel_width,
         HeadField.PANEL_BYTES: filters.panel_bytes,
         HeadField.FETCH_STEP: fetch_step,
     }
-    runs = (band.runs.ravel() for band in bands)
-    words = np.array([head[field] for field in HeadField])
-    return np.concatenate([words, all_blocks.ravel(), *runs, batches.ravel()])
+    words = np.array([*(head[field] for field in HeadField), *records], np.int64)
+    arrays = (array.ravel() for part in parts for array in part)
+    return np.concatenate([words, *arrays, batches.ravel()])
 
 
-def _blocks(band: Band) -> Array:
-    """Of even height: one of a single row would wait on every load of w."""
-    rows = len(band.x_rows)
-    count = ceil_div(rows, BLOCK_ROWS)
-    edges = np.arange(count + 1) * rows // count
-    members = np.minimum(edges[:-1, None] + np.arange(BLOCK_ROWS), rows - 1)
-    blocks = np.empty((count, BlockField.END), np.int64)
-    blocks[:, BlockField.HEIGHT] = edges[1:] - edges[:-1]
-    blocks[:, BlockField.RUN_COUNT] = len(band.runs)
-    blocks[:, BlockField.X_ROWS : BlockField.OUT_ROWS] = band.x_rows[members]
-    blocks[:, BlockField.OUT_ROWS :] = band.out_rows[members]
-    return blocks
+def _of_one_height(band: Band) -> Iterator[tuple[Array, Array]]:
+    """Blocks of rows, with their runs. Their heights are even, since a single row would be slow."""
+    rows, words = band.rows.shape
+    height, taller = divmod(rows, max(ceil_div(rows, BLOCK_ROWS), 1))
+    edge = taller * (height + 1)
+    for part, own_height in ((band.rows[:edge], height + 1), (band.rows[edge:], height)):
+        if len(part):
+            yield part.reshape(-1, own_height, words), band.runs
 
 
 def stored(tables: Sequence[Array], which: Array, memories: Memories) -> Pointer:
@@ -91,10 +114,6 @@ def stored(tables: Sequence[Array], which: Array, memories: Memories) -> Pointer
     return Pointer(memories.add(np.concatenate(tables)), starts[which] if len(tables) > 1 else 0)
 
 
-def product_call(
-    x: Pointer, filters: Packing, out: Pointer, table: Pointer, columns: Ints, adds: bool = False
-) -> NativeCall:
-    dtype = filters.layout.dtype
-    w = filters.layout.pointer
-    start = [address_of(ProductRoutine(dtype, panel_width(dtype) // LANES)), *x]
-    return NativeCall([*start, *w, *out, *table, columns, int(adds), *w], streamed=len(start))
+def product_call(x: Pointer, w: Pointer, table: Pointer, outlet: Sequence[Ints]) -> NativeCall:
+    start = [address_of(ProductRoutine()), *x]
+    return NativeCall([*start, *w, *w, *table, *outlet], streamed=len(start))

@@ -11,11 +11,13 @@ from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.product import panel_width
 from mlu_sim.execution.products.offset_tables import (
     Band,
+    Steps,
     offsets_along,
     product_call,
     product_table,
     stored,
 )
+from mlu_sim.execution.products.outlet import Outlet
 from mlu_sim.execution.products.packing import (
     Factor,
     Packing,
@@ -35,14 +37,15 @@ from mlu_sim.execution.tables.calls import (
     values_at,
 )
 from mlu_sim.execution.tables.memories import Memories, Workspace
-from mlu_sim.execution.tables.nests import loop_call
-from mlu_sim.formula import IDENTITY
+from mlu_sim.execution.tables.nests import NO_ENDING, Ending, loop_call
+from mlu_sim.formula import IDENTITY, Formula, Term
 from mlu_sim.isa.index import Ints, greatest, round_up
 from mlu_sim.rows import distinct_rows
 
 # The host multiplies in the narrowest type that keeps the sums exact. Less its zero point, an
 # 8-bit value fits int16, and float64 holds sums of 2^21 products of 16-bit values.
 HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16, INT64: FLOAT64}
+_ADDING = Formula.of(Term.__add__, 2)
 
 
 class Contraction:
@@ -111,11 +114,11 @@ def sum_calls(
     sum_type = INT32 if dtype == INT16 else dtype
     direct = target and _takes_vectors(target, sum_type)
     sums = target if target and direct else workspace.take(sum_type, shape, room)
-    adds = bool(direct and work.partial)
+    outlet = Outlet(sums, Ending(_ADDING, [sums]) if direct and work.partial else NO_ENDING)
     rows = lines.x(rows)
     if dtype == INT16:
         rows = rows.part(-1, 0, filters.layout.shape[-1], every=2)
-    calls.append(_product_call(rows, filters, lines.out(sums), adds, memories))
+    calls.append(_product_call(rows, filters, lines.out(sums), outlet, memories))
     if dtype == FLOAT64:
         exact = replace(sums, dtype=INT64)
         return [*calls, loop_call(exact, [sums], IDENTITY)], exact
@@ -128,29 +131,29 @@ def _takes_vectors(out: Strided, dtype: DType) -> bool:
 
 
 def _product_call(
-    x: Strided, filters: Packing, out: Strided, adds: bool, memories: Memories
+    x: Strided, filters: Packing, out: Strided, outlet: Outlet, memories: Memories
 ) -> NativeCall:
+    """Any extra of the outlet lies as `out` does."""
     w, columns = filters.layout, filters.lanes_axis
-    operands = [x, w, out]
+    operands = [w, x, *[out] * len(outlet.operands)]
     batch = axes_of(operands, [p for p in range(columns) if not is_one(w.shape[p])])
     rows = axes_of(operands, [p for p in range(columns) if is_one(w.shape[p])])
-    *taps, depth = axes_of(operands, range(columns + 1, len(x.shape))) or [HostLoop(1, (0, 0, 0))]
-    extents = side_by_side([loop.extent for loop in (*batch, *rows, *taps, depth)])
+    *taps, depth = axes_of([x, w], range(columns + 1, len(x.shape))) or [HostLoop(1, (0, 0))]
+    width = round_up(out.shape[columns], LANES)
+    extents = side_by_side([width, *(loop.extent for loop in (*batch, *rows, *taps, depth))])
     firsts, which = distinct_rows(extents)
-    x_step, w_step, _ = depth.strides
     tables = []
     for first in firsts:
-        x_rows, _, out_rows = _offsets(rows, first)
-        x_taps, w_taps, _ = _offsets(taps, first)
-        runs = side_by_side([x_taps, w_taps, values_at(depth.extent, first)])
-        batches = side_by_side(_offsets(batch, first))
-        bands = [Band(x_rows, out_rows, runs)]
-        tables.append(product_table(bands, x_step, w_step, filters, batches))
-    table = stored(tables, which, memories)
-    return product_call(x.pointer, filters, out.pointer, table, out.shape[columns], adds)
+        runs = side_by_side([*_offsets(taps, first, 2), values_at(depth.extent, first)])
+        _, *of_rows = _offsets(rows, first, len(operands))
+        batches = side_by_side(_offsets(batch, first, len(operands)))
+        band, steps = Band(side_by_side(of_rows), runs), Steps(*depth.strides)
+        tables.append(
+            product_table([band], steps, filters, int(extents[first, 0]), outlet, batches)
+        )
+    return product_call(x.pointer, w.pointer, stored(tables, which, memories), outlet.arguments())
 
 
-def _offsets(loops: Sequence[HostLoop], instance: Array) -> list[Array]:
-    """Those of x, w and out."""
+def _offsets(loops: Sequence[HostLoop], instance: Array, operands: int) -> list[Array]:
     extents = [values_at(loop.extent, instance) for loop in loops]
-    return [offsets_along(extents, [loop.strides[own] for loop in loops]) for own in range(3)]
+    return [offsets_along(extents, [loop.strides[n] for loop in loops]) for n in range(operands)]

@@ -76,7 +76,7 @@ class NativeCall(NamedTuple):
     wanted: Array | bool = True  # which instances make the call
     # It only prepares an operand in the workspace, where the next core may find it ready.
     prepares: bool = False
-    # Where a pointer starts. The last two columns get that of the next such call, to fetch early.
+    # Where a pointer starts. The one after it gets that of the next such call, to fetch early.
     streamed: int | None = None
 
 

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -21,7 +20,8 @@ from mlu_sim.execution.tables.calls import (
     axes_of,
     is_one,
 )
-from mlu_sim.formula import IDENTITY, Formula, Ref, literal_register
+from mlu_sim.execution.tables.literals import bits_of, without_literals
+from mlu_sim.formula import IDENTITY, Formula, literal_register
 from mlu_sim.isa import Reduction
 from mlu_sim.isa.index import Ints, ceil_div, greatest, least, round_up
 
@@ -96,10 +96,10 @@ def loop_call(
     def access(position: int, operand: Strided) -> LaneAccess:
         still = tuple(number for number in known if not axes[number].strides[position])
         still += (VECTOR_AXIS,) if padding.sizes and position == _X else ()  # the blanks move
-        return LaneAccess(operand.dtype, _pace(operand, loops.lanes.strides[position]), still)
+        return LaneAccess(operand.dtype, pace_of(operand, loops.lanes.strides[position]), still)
 
-    formula, literals = _without_literals(formula)
-    epilogue, more_literals = _without_literals(ending.epilogue)
+    formula, literals = without_literals(formula)
+    epilogue, more_literals = without_literals(ending.epilogue)
     literals += more_literals
     nest = LoopNest(
         formula,
@@ -128,7 +128,7 @@ def loop_call(
     for number, distance in ahead.items():
         memory, offset = inputs[number].pointer
         row += [memory, offset + distance, *_paces_ahead(number + 1, outer, abreast, loops)]
-    row += [*map(_bits, literals), FLAGS, 0, *(gather or ())]
+    row += [*map(bits_of, literals), FLAGS, 0, *(gather or ())]
     wanted = functools.reduce(np.logical_and, [axis.extent > 0 for axis in axes])
     return NativeCall(row, wanted)
 
@@ -141,7 +141,9 @@ def _loops(operands: Sequence[Strided], padding: Padding) -> _Loops:
     candidates = [*reversed(outer), *reduced, HostLoop(1, (0,) * len(moving))]
     if padding.sizes:  # a vector is read whole, from the tensor or from the fill
         unpadded = (axis for axis in candidates if not any(axis.strides[len(operands) :]))
-        candidates = [own for own in unpadded if _pace(operands[_X], own.strides[_X]) != "strided"]
+        candidates = [
+            own for own in unpadded if pace_of(operands[_X], own.strides[_X]) != "strided"
+        ]
     lanes = min(candidates, key=lambda axis: _slowness(axis, operands))
     others = ([axis for axis in group if axis is not lanes] for group in (outer, reduced))
     return _Loops(next(others), next(others), lanes, any(axis is lanes for axis in reduced))
@@ -199,14 +201,14 @@ def _paces_ahead(
     return [*paces, by_vector]
 
 
-def _pace(operand: Strided, stride: int) -> Literal["dense", "same", "strided"]:
+def pace_of(operand: Strided, stride: int) -> Literal["dense", "same", "strided"]:
     return "same" if stride == 0 else "dense" if stride == operand.dtype.itemsize else "strided"
 
 
 def _slowness(axis: HostLoop, operands: Sequence[Strided]) -> float:
     """Roughly the time for an element if this is the vector axis."""
     extent = max(greatest(axis.extent), 1)
-    scattered = sum(pace == "strided" for pace in map(_pace, operands, axis.strides))
+    scattered = sum(pace == "strided" for pace in map(pace_of, operands, axis.strides))
     overhead = LANES * (2 if axis.strides[0] == 0 else 0.5)
     return float((round_up(extent, LANES) * (1 + 4 * scattered) + overhead) / extent)
 
@@ -220,29 +222,6 @@ def _unrolled(loops: _Loops, block: Block) -> tuple[int | None, ...]:
             break
         known.insert(0, axis.extent)
     return (*[None] * (len(loops.reduced) - len(known)), *known)
-
-
-@functools.lru_cache(maxsize=1024)
-def _without_literals(formula: Formula) -> tuple[Formula, tuple[float, ...]]:
-    """Literals become arguments, so one routine serves every scale."""
-    literals = [arg for step in formula.steps for arg in step.args if not isinstance(arg, Ref)]
-    arity = formula.arity
-    places = iter(range(formula.arity, formula.arity + len(literals)))
-
-    def renumbered(arg: Ref | float) -> Ref:
-        if not isinstance(arg, Ref):
-            return Ref(next(places))
-        return arg if arg.position < arity else Ref(arg.position + len(literals))
-
-    steps = [replace(step, args=tuple(map(renumbered, step.args))) for step in formula.steps]
-    return Formula(arity + len(literals), tuple(steps)), tuple(literals)
-
-
-def _bits(literal: float) -> int:
-    if isinstance(literal, int):
-        return int(literal)
-    with np.errstate(over="ignore"):
-        return int(np.float32(literal).view(np.int32))
 
 
 def fill_call(out: Strided, value: float) -> NativeCall:

@@ -32,10 +32,9 @@ class Phase:
         shares = _joined([own.shares for own in placed])
         order = np.lexsort((_joined([own.turns for own in placed]), shares))
         widths = _joined([np.full(len(own.rows), own.rows.shape[1]) for own in placed])
-        ends = np.cumsum(widths)[order]
-        starts = ends - widths[order]
+        starts = (np.cumsum(widths) - widths)[order]
         streamed = _joined([np.full(len(own.rows), own.call.streamed or 0) for own in placed])
-        self._look_ahead(starts, ends, streamed[order])
+        self._look_ahead(starts, streamed[order])
         self.rows = self._table.ctypes.data + starts * self._table.itemsize
         firsts = np.unique(shares[order], return_index=True)[1]
         self.edges = np.r_[firsts if elements > _WORTH_SHARING else firsts[:1], len(order)]
@@ -43,11 +42,11 @@ class Phase:
         self.cost = ceil_div(elements, max(len(order), 1))  # of a call
         self.bytes = self._table.nbytes + self.rows.nbytes
 
-    def _look_ahead(self, starts: Array, ends: Array, streamed: Array) -> None:
+    def _look_ahead(self, starts: Array, streamed: Array) -> None:
         """Tell each call that streams an operand where that of the next one lies."""
-        pointers, ends = (starts + streamed)[streamed > 0], ends[streamed > 0]
+        pointers = (starts + streamed)[streamed > 0]
         for word in range(2):
-            self._table[ends[:-1] - 2 + word] = self._table[pointers[1:] + word]
+            self._table[pointers[:-1] + 2 + word] = self._table[pointers[1:] + word]
 
 
 def _joined(parts: Sequence[Array]) -> Array:

@@ -1,0 +1,181 @@
+"""One band of a product, for one panel. A block's sums stay in registers until they are results.
+
+Its row of arguments holds pointers to out and to the extras, the literals, and a pointer to the
+fault flags.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from mlu_sim.dtypes import FLOAT64, FLOATS, INT8, INT16, DType
+from mlu_sim.execution.native.arithmetic import Arithmetic
+from mlu_sim.execution.native.code import (
+    DOUBLE,
+    FLOAT,
+    I1,
+    I16,
+    I32,
+    I64,
+    LANES,
+    POINTER,
+    Code,
+    Routine,
+    Value,
+    sequence,
+    splat,
+    vector,
+)
+from mlu_sim.execution.native.faults import Fault, Faults
+from mlu_sim.execution.native.nest_operands import EVERY_LANE, VECTOR_AXIS, LaneAccess, Operand
+from mlu_sim.execution.native.processor import processor
+from mlu_sim.execution.native.product import BandField, HeadField, RunField, lane_bytes
+from mlu_sim.execution.native.small_floats import WIDENINGS
+from mlu_sim.formula import Formula
+
+ROW_AXIS = 0
+# What a lane holds, by the type of w. Integers that are neighbours along k share one.
+# Where w is int8, x is uint8.
+_LANE = {**dict.fromkeys(FLOATS, FLOAT), FLOAT64: DOUBLE, INT16: I32, INT8: I32}
+
+
+class Finish(NamedTuple):
+    """What becomes of the sums."""
+
+    epilogue: Formula  # of the sum, the extras, then its literals
+    operands: tuple[LaneAccess, ...]  # out and the extras
+    literals: tuple[DType, ...]
+
+
+@dataclass(frozen=True)
+class BandRoutine:
+    dtype: DType  # of w
+    height: int  # of a block
+    columns: int
+    finish: Finish
+
+    def define(self, module: ir.Module, name: str) -> None:
+        _Writer(self, Routine(module, name, *[POINTER] * 6, I64)).write()
+
+
+class _Writer:
+    def __init__(self, band: BandRoutine, code: Routine) -> None:
+        self.band, self.code = band, code
+        x, self.w, ahead, self.table, self.record, batch, column = code.more
+        self.lane = _LANE[band.dtype]
+        self.faults, self.mask = Faults(code), EVERY_LANE
+        self.math = Arithmetic(code, self._note_overflow)
+        self.operands = [Operand(access, 0, code, self.math) for access in band.finish.operands]
+        self.literals = self.math.literals(
+            code.take(len(band.finish.literals)), band.finish.literals
+        )
+        starts = [x, *(own.moved(own.start, VECTOR_AXIS, column) for own in self.operands)]
+        self.starts = [code.offset(start, code.word(batch, n)) for n, start in enumerate(starts)]
+        self.fetched = code.variable(code.offset(ahead, self._field(BandField.FETCH_START)))
+        self.first_columns = range(0, band.columns, LANES)  # of its vectors
+
+    def write(self) -> None:
+        code, height, words = self.code, self.band.height, len(self.starts)
+        steps = HeadField.X_STEP, HeadField.W_STEP, HeadField.FETCH_STEP
+        x_step, w_step, fetch_step = (code.word(self.table, field) for field in steps)
+        blocks = code.record(self.table, self._field(BandField.ROWS), 1)
+        runs = code.record(self.table, self._field(BandField.RUNS), 1)
+        run_count = self._field(BandField.RUN_COUNT)
+        with code.loop(self._field(BandField.BLOCK_COUNT)) as number:
+            block = code.record(blocks, number, height * words)
+            rows = [code.record(block, row, words) for row in range(height)]
+            x_rows = [self._start_of(0, row) for row in rows]
+            sums = [[code.variable(splat(self.lane, 0)) for _ in self.first_columns] for _ in rows]
+            with code.loop(run_count) as number:
+                run = code.record(runs, number, len(RunField))
+                x_start = code.word(run, RunField.X)
+                w_start = code.offset(self.w, code.word(run, RunField.W))
+                with code.loop(code.word(run, RunField.LENGTH)) as k:
+                    along = code.add(x_start, code.mul(k, x_step))
+                    xs = [code.offset(x_row, along) for x_row in x_rows]
+                    self._fetch_ahead(fetch_step)
+                    self._add_term(xs, code.offset(w_start, code.mul(k, w_step)), sums)
+            for column, slots in zip(self.first_columns, zip(*sums, strict=True), strict=True):
+                self._finish(rows, column, slots)
+        self.faults.report(code.take_pointer())
+        code.finish()
+
+    def _field(self, field: BandField) -> Value:
+        return self.code.word(self.record, field)
+
+    def _start_of(self, number: int, row: Value) -> Value:
+        """In x, out or an extra."""
+        return self.code.offset(self.starts[number], self.code.word(row, number))
+
+    def _note_overflow(self, lanes: Value) -> None:
+        self.faults.note(Fault.FLOAT16_OVERFLOW, lanes, self.mask)
+
+    def _fetch_ahead(self, step: Value) -> None:
+        code = self.code
+        for _ in self.first_columns:
+            code.prefetch(line := code.read(POINTER, self.fetched))
+            code.write(code.offset(line, step), self.fetched)
+
+    def _add_term(self, xs: Sequence[Value], w_row: Value, sums: Sequence[Sequence[Value]]) -> None:
+        code = self.code
+        weights = [self._weights(w_row, column) for column in self.first_columns]
+        for x, slots in zip(xs, sums, strict=True):
+            value = code.broadcast(code.read(self.lane, x))
+            for weight, slot in zip(weights, slots, strict=True):
+                total = code.read(vector(self.lane), slot)
+                code.write(self._multiply_add(value, weight, total), slot)
+
+    def _weights(self, row: Value, column: int) -> Value:
+        """A vector of a panel's row, with floats of 16 bits widened."""
+        code, dtype = self.code, self.band.dtype
+        start = code.offset(row, I64(column * lane_bytes(dtype)))
+        if dtype in WIDENINGS:
+            return WIDENINGS[dtype](code, code.read(vector(I16), start))
+        return code.read(vector(self.lane), start)
+
+    def _multiply_add(self, x: Value, w: Value, total: Value) -> Value:
+        if self.band.dtype == INT16:
+            return _add_pairs(self.code, x, w, total)
+        if self.band.dtype == INT8:
+            return _add_fours(self.code, x, w, total)
+        return self.code.intrinsic("fmuladd", x, w, total)
+
+    def _finish(self, rows: Sequence[Value], column: int, slots: Sequence[Value]) -> None:
+        """One vector of each row."""
+        self.mask = sequence(I1, (column + lane < self.band.columns for lane in range(LANES)))
+        out, *extras = self.operands
+
+        def place(operand: Operand, row: Value) -> Value:
+            start = self._start_of(1 + self.operands.index(operand), row)
+            return operand.moved(start, VECTOR_AXIS, I64(column))
+
+        def load(extra: Operand, row: Value) -> Value:
+            return extra.load(place(extra, row), self.mask)
+
+        shared = {own: load(own, rows[0]) for own in extras if ROW_AXIS in own.access.still}
+        for row, slot in zip(rows, slots, strict=True):
+            total = self.code.read(vector(self.lane), slot)
+            values = [shared.get(extra) or load(extra, row) for extra in extras]
+            result = self.math.evaluate(self.band.finish.epilogue, [total, *values, *self.literals])
+            out.store(result, place(out, row), self.mask)
+
+
+def _add_pairs(code: Code, x: Value, w: Value, total: Value) -> Value:
+    """LLVM knows this pattern: it is one instruction with VNNI, and two with AVX2."""
+    x, w = (code.sext(code.bitcast(pairs, vector(I16, 2 * LANES)), I32) for pairs in (x, w))
+    products = code.mul(x, w)
+    even, odd = (code.shuffle(products, range(first, 2 * LANES, 2)) for first in (0, 1))
+    return code.add(total, code.add(even, odd))
+
+
+def _add_fours(code: Code, x: Value, w: Value, total: Value) -> Value:
+    """VNNI's instruction, which LLVM neither finds in a pattern nor splits."""
+    lanes = processor().byte_product_lanes
+    name = f"x86.avx512.vpdpbusd.{lanes * I32.width}"
+    parts = []
+    for first in range(0, LANES, lanes):
+        operands = (code.shuffle(own, range(first, first + lanes)) for own in (total, x, w))
+        parts.append(code.call_llvm(vector(I32, lanes), name, *operands))
+    return code.shuffle_vector(parts[0], parts[-1], sequence(I32, range(LANES)))
