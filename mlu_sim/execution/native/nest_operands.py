@@ -74,6 +74,11 @@ class Operand:
         if along_vector == "same":
             code.write(code.first_lane(raw), pointer)
             return
+        if along_vector == "strided" and mask is EVERY_LANE:
+            for lane in range(LANES):  # a scatter would take each address out of a vector
+                code.write(code.extract_element(raw, I32(lane)), pointer)
+                pointer = code.offset(pointer, self._strides[VECTOR_AXIS])
+            return
         if along_vector == "strided":
             pointer = code.offset(pointer, self.lane_offsets())
         verb = "scatter" if is_vector(pointer) else "store"

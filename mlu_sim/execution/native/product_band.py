@@ -25,15 +25,15 @@ from mlu_sim.execution.native.code import (
     Routine,
     Value,
     sequence,
-    splat,
     vector,
 )
 from mlu_sim.execution.native.faults import Fault, Faults
 from mlu_sim.execution.native.nest_operands import EVERY_LANE, VECTOR_AXIS, LaneAccess, Operand
 from mlu_sim.execution.native.processor import processor
-from mlu_sim.execution.native.product import BandField, HeadField, RunField, lane_bytes
+from mlu_sim.execution.native.product import LANE_BYTES, BandField, HeadField, RunField, lane_bytes
 from mlu_sim.execution.native.small_floats import WIDENINGS
 from mlu_sim.formula import Formula
+from mlu_sim.isa.index import round_up
 
 ROW_AXIS = 0
 # What a lane holds, by the type of w. Integers that are neighbours along k share one.
@@ -55,6 +55,7 @@ class BandRoutine:
     height: int  # of a block
     columns: int
     finish: Finish
+    x_is_dense: bool  # along a run. The rows then share one index.
 
     def define(self, module: ir.Module, name: str) -> None:
         _Writer(self, Routine(module, name, *[POINTER] * 6, I64)).write()
@@ -74,12 +75,13 @@ class _Writer:
         starts = [x, *(own.moved(own.start, VECTOR_AXIS, column) for own in self.operands)]
         self.starts = [code.offset(start, code.word(batch, n)) for n, start in enumerate(starts)]
         self.fetched = code.variable(code.offset(ahead, self._field(BandField.FETCH_START)))
-        self.first_columns = range(0, band.columns, LANES)  # of its vectors
+        self.vectors = _vectors_of(band)
 
     def write(self) -> None:
         code, height, words = self.code, self.band.height, len(self.starts)
         steps = HeadField.X_STEP, HeadField.W_STEP, HeadField.FETCH_STEP
         x_step, w_step, fetch_step = (code.word(self.table, field) for field in steps)
+        x_step = I64(LANE_BYTES) if self.band.x_is_dense else x_step
         blocks = code.record(self.table, self._field(BandField.ROWS), 1)
         runs = code.record(self.table, self._field(BandField.RUNS), 1)
         run_count = self._field(BandField.RUN_COUNT)
@@ -87,7 +89,8 @@ class _Writer:
             block = code.record(blocks, number, height * words)
             rows = [code.record(block, row, words) for row in range(height)]
             x_rows = [self._start_of(0, row) for row in rows]
-            sums = [[code.variable(splat(self.lane, 0)) for _ in self.first_columns] for _ in rows]
+            zeros = [vector(self.lane, len(own))(None) for own in self.vectors]
+            sums = [list(map(code.variable, zeros)) for _ in rows]
             with code.loop(run_count) as number:
                 run = code.record(runs, number, len(RunField))
                 x_start = code.word(run, RunField.X)
@@ -97,8 +100,8 @@ class _Writer:
                     xs = [code.offset(x_row, along) for x_row in x_rows]
                     self._fetch_ahead(fetch_step)
                     self._add_term(xs, code.offset(w_start, code.mul(k, w_step)), sums)
-            for column, slots in zip(self.first_columns, zip(*sums, strict=True), strict=True):
-                self._finish(rows, column, slots)
+            for columns, slots in zip(self.vectors, zip(*sums, strict=True), strict=True):
+                self._finish(rows, columns, slots)
         self.faults.report(code.take_pointer())
         code.finish()
 
@@ -114,18 +117,21 @@ class _Writer:
 
     def _fetch_ahead(self, step: Value) -> None:
         code = self.code
-        for _ in self.first_columns:
+        for _ in self.vectors:
             code.prefetch(line := code.read(POINTER, self.fetched))
             code.write(code.offset(line, step), self.fetched)
 
     def _add_term(self, xs: Sequence[Value], w_row: Value, sums: Sequence[Sequence[Value]]) -> None:
         code = self.code
-        weights = [self._weights(w_row, column) for column in self.first_columns]
+        weights = [
+            code.shuffle(self._weights(w_row, columns.start), range(len(columns)))
+            for columns in self.vectors
+        ]
         for x, slots in zip(xs, sums, strict=True):
-            value = code.broadcast(code.read(self.lane, x))
+            values = code.broadcast(code.read(self.lane, x))
             for weight, slot in zip(weights, slots, strict=True):
-                total = code.read(vector(self.lane), slot)
-                code.write(self._multiply_add(value, weight, total), slot)
+                value = code.shuffle(values, range(weight.type.count))
+                code.write(self._multiply_add(value, weight, code.read(weight.type, slot)), slot)
 
     def _weights(self, row: Value, column: int) -> Value:
         """A vector of a panel's row, with floats of 16 bits widened."""
@@ -142,31 +148,42 @@ class _Writer:
             return _add_fours(self.code, x, w, total)
         return self.code.intrinsic("fmuladd", x, w, total)
 
-    def _finish(self, rows: Sequence[Value], column: int, slots: Sequence[Value]) -> None:
+    def _finish(self, rows: Sequence[Value], columns: range, slots: Sequence[Value]) -> None:
         """One vector of each row."""
-        self.mask = sequence(I1, (column + lane < self.band.columns for lane in range(LANES)))
+        self.mask = sequence(
+            I1, (columns.start + lane < self.band.columns for lane in range(LANES))
+        )
         out, *extras = self.operands
 
         def place(operand: Operand, row: Value) -> Value:
             start = self._start_of(1 + self.operands.index(operand), row)
-            return operand.moved(start, VECTOR_AXIS, I64(column))
+            return operand.moved(start, VECTOR_AXIS, I64(columns.start))
 
         def load(extra: Operand, row: Value) -> Value:
             return extra.load(place(extra, row), self.mask)
 
         shared = {own: load(own, rows[0]) for own in extras if ROW_AXIS in own.access.still}
         for row, slot in zip(rows, slots, strict=True):
-            total = self.code.read(vector(self.lane), slot)
+            total = self.code.read(vector(self.lane, len(columns)), slot)
+            total = self.code.shuffle(total, (lane % len(columns) for lane in range(LANES)))
             values = [shared.get(extra) or load(extra, row) for extra in extras]
             result = self.math.evaluate(self.band.finish.epilogue, [total, *values, *self.literals])
             out.store(result, place(out, row), self.mask)
 
 
+def _vectors_of(band: BandRoutine) -> list[range]:
+    """The columns of each. A last one is only half as long if that saves a register."""
+    is_split = not processor().has_wide_vectors
+    end = round_up(band.columns, LANES // 2 if is_split else LANES)
+    return [range(first, min(first + LANES, end)) for first in range(0, end, LANES)]
+
+
 def _add_pairs(code: Code, x: Value, w: Value, total: Value) -> Value:
     """LLVM knows this pattern: it is one instruction with VNNI, and two with AVX2."""
-    x, w = (code.sext(code.bitcast(pairs, vector(I16, 2 * LANES)), I32) for pairs in (x, w))
+    halves = 2 * total.type.count
+    x, w = (code.sext(code.bitcast(pairs, vector(I16, halves)), I32) for pairs in (x, w))
     products = code.mul(x, w)
-    even, odd = (code.shuffle(products, range(first, 2 * LANES, 2)) for first in (0, 1))
+    even, odd = (code.shuffle(products, range(first, halves, 2)) for first in (0, 1))
     return code.add(total, code.add(even, odd))
 
 
@@ -175,7 +192,7 @@ def _add_fours(code: Code, x: Value, w: Value, total: Value) -> Value:
     lanes = processor().byte_product_lanes
     name = f"x86.avx512.vpdpbusd.{lanes * I32.width}"
     parts = []
-    for first in range(0, LANES, lanes):
+    for first in range(0, total.type.count, lanes):
         operands = (code.shuffle(own, range(first, first + lanes)) for own in (total, x, w))
         parts.append(code.call_llvm(vector(I32, lanes), name, *operands))
-    return code.shuffle_vector(parts[0], parts[-1], sequence(I32, range(LANES)))
+    return code.shuffle_vector(parts[0], parts[-1], sequence(I32, range(total.type.count)))

@@ -26,7 +26,7 @@ from mlu_sim.isa import Product
 from mlu_sim.isa.index import Ints, ceil_div, greatest, round_up
 from mlu_sim.trace import Site
 
-_ROWS_IN_A_BATCH = 128
+_ROWS_IN_A_BATCH = 256
 _TERMS_TO_AN_ELEMENT = 32  # the host multiplies so many in the time that it moves one
 
 

@@ -10,6 +10,7 @@ from mlu_sim.execution.native.code import LANES, WORD_BYTES
 from mlu_sim.execution.native.jit import address_of
 from mlu_sim.execution.native.product import (
     BLOCK_ROWS,
+    LANE_BYTES,
     BandField,
     HeadField,
     ProductRoutine,
@@ -64,11 +65,12 @@ def product_table(
     # The next panel is fetched evenly: in one burst, the first block would wait for the memory.
     vectors = filters.panel_width // LANES
     fetch_step = ceil_div(filters.panel_bytes, max(sum(terms), 1) * vectors)
+    dtype, is_dense = filters.layout.dtype, steps.x == LANE_BYTES
     records = []
     position = len(HeadField) + len(parts) * len(BandField)
     for number, (blocks, runs) in enumerate(parts):
         count, height, _ = blocks.shape
-        routines = (BandRoutine(filters.layout.dtype, height, n, outlet.finish) for n in widths)
+        routines = (BandRoutine(dtype, height, width, outlet.finish, is_dense) for width in widths)
         routine, last_routine = map(address_of, routines)
         record = {
             BandField.ROUTINE: routine,
