@@ -44,6 +44,8 @@ class Moves:
 
     def rows_for(self, arguments: Mapping[str, int]) -> Array:
         """An offset grows evenly with each parameter, as the verifier has shown."""
+        if not self._lowest:
+            return self._rows
         above = np.array([arguments[name] - low for name, low in self._lowest.items()], np.int64)
         rows = self._rows.copy()
         rows[:, MoveField.OFFSET] += self._steps @ above

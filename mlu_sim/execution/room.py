@@ -43,10 +43,10 @@ class Room:
 
     def take_in(self, arrays: Mapping[str, Array]) -> None:
         """The inputs and outputs of a run, by memory."""
-        numbers = [self._memories.numbers[memory] for memory in arrays]
-        addresses = [array.ctypes.data for array in arrays.values()]
-        for table in (self._shared, *self._tables):
-            table[numbers] = addresses
+        for memory, array in arrays.items():
+            number, address = self._memories.numbers[memory], array.ctypes.data
+            for table in (self._shared, *self._tables):
+                table[number] = address
 
     def addresses(self, threads: int) -> list[Array]:
         """For each thread, where each memory is."""

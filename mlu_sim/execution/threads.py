@@ -1,8 +1,8 @@
 """Takes the host's threads through the phases of a program."""
 
+import ctypes
 import functools
 import os
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,11 +12,9 @@ import numpy as np
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.execution.moves import Moves
-from mlu_sim.execution.native.code import WORD_BYTES
 from mlu_sim.execution.native.dispatcher import (
     CountField,
     CursorField,
-    MoveField,
     PhaseField,
     dispatcher,
 )
@@ -55,8 +53,7 @@ class Itinerary:
             for phase in set(self._phases)
         }
         self._table[:, fields] = np.reshape([entries[own] for own in self._phases], (-1, 4))
-        firsts = np.cumsum(moves.counts) - moves.counts
-        self._table[:, PhaseField.MOVES] = firsts * len(MoveField) * WORD_BYTES
+        self._table[:, PhaseField.FIRST_MOVE] = np.cumsum(moves.counts) - moves.counts
         self._table[:, PhaseField.MOVE_COUNT] = moves.counts
         shared = sum(phase.elements for phase in self._phases if phase.shares > 1)
         widest = max((phase.shares for phase in entries), default=1)
@@ -67,34 +64,41 @@ class Itinerary:
         self, addresses: Sequence[Array], flags: Array, arguments: Mapping[str, int]
     ) -> None:
         """With a thread for each table of the memories' addresses."""
-        moves = self._moves.rows_for(arguments)
-        table = self._table.copy()
-        table[:, PhaseField.MOVES] += moves.ctypes.data
-        counts = np.zeros((len(self._table), len(CountField)), np.int64)
-        abandoned = threading.Event()
-        travel = functools.partial(self._travel, table, counts, flags, abandoned)
+        journey = _Journey(self._table, self._moves.rows_for(arguments), flags)
         futures = []
         try:
             for memories in addresses[1:]:
-                futures.append(_helpers(os.getpid()).submit(travel, memories.ctypes.data))
-            travel(addresses[0].ctypes.data)
+                futures.append(_helpers(os.getpid()).submit(journey.travel, memories.ctypes.data))
+            journey.travel(addresses[0].ctypes.data)
         finally:
-            abandoned.set()
+            journey.is_abandoned = True
             _outlast(futures)
-        if flags.any():
-            last = self._phases[np.flatnonzero(counts[:, CountField.TAKEN])[-1]]
+        if journey.has_failed:
+            last = self._phases[np.flatnonzero(journey.counts[:, CountField.TAKEN])[-1]]
             raise Error(_FAULTS[Fault(int(flags.argmax()))].format(last.layer))
 
-    def _travel(
-        self, table: Array, counts: Array, flags: Array, abandoned: threading.Event, memories: int
-    ) -> None:
-        cursor = np.zeros(len(CursorField), np.int64)
+
+class _Journey:
+    """What the threads of one run share. The caches are cold here, so it calls little of numpy."""
+
+    def __init__(self, table: Array, moves: Array, flags: Array) -> None:
+        self._table, self._moves, self._flags = table, moves, flags
+        self.counts = np.zeros((len(table), len(CountField)), np.int64)
+        self.is_abandoned = False
+
+    @property
+    def has_failed(self) -> bool:
+        return any(self._flags.tobytes())
+
+    def travel(self, memories: int) -> None:
+        cursor = (ctypes.c_int64 * len(CursorField))()
         phases = len(self._table)
-        tables = (table.ctypes.data, counts.ctypes.data, cursor.ctypes.data)
-        while cursor[CursorField.PHASE] < phases and not flags.any() and not abandoned.is_set():
+        arrays = self._table, self._moves, self.counts, self._flags
+        shared = [array.ctypes.data for array in arrays]
+        while cursor[CursorField.PHASE] < phases and not (self.has_failed or self.is_abandoned):
             if cursor[CursorField.IS_WAITING]:
                 time.sleep(_NAP_SECONDS)
-            dispatcher()(*tables, memories, flags.ctypes.data, phases, _ELEMENTS_AT_ONCE)
+            dispatcher()(*shared, ctypes.addressof(cursor), memories, phases, _ELEMENTS_AT_ONCE)
 
 
 @functools.cache
@@ -106,7 +110,8 @@ def _helpers(_process: int) -> ThreadPoolExecutor:
 def _outlast(futures: list[Future[None]]) -> None:
     """Wait for the helpers even through Ctrl-C: they write to memory that the caller frees."""
     try:
-        wait([future for future in futures if not future.cancel()])
+        if started := [future for future in futures if not future.cancel()]:
+            wait(started)
     except KeyboardInterrupt:
         _outlast(futures)
         raise

@@ -62,7 +62,7 @@ class Timing:
     def course(self) -> Course:
         return course_of(self.verified, self.readings)
 
-    @property
+    @cached_property
     def assumes_tables(self) -> bool:
         return not self.readings and any(trace.kernel.table for trace in self.course.traces)
 

@@ -32,7 +32,7 @@ class PhaseField(enum.IntEnum):
     EDGES = 1  # points to where each share starts among the rows, and where the last ends
     ROWS = 2  # points to the addresses of the rows
     COST = 3  # of a call, against the budget
-    MOVES = 4  # points to the moves
+    FIRST_MOVE = 4
     MOVE_COUNT = 5
 
 
@@ -63,14 +63,14 @@ class CursorField(enum.IntEnum):
 @dataclass(frozen=True)
 class _Dispatcher:
     def define(self, module: ir.Module, name: str) -> None:
-        _Writer(Code(module, name, *[POINTER] * 5, I64, I64)).write()
+        _Writer(Code(module, name, *[POINTER] * 6, I64, I64)).write()
 
 
 class _Writer:
     def __init__(self, code: Code) -> None:
         self.code = code
         *pointers, self.phase_count, budget = code.parameters
-        self.phases, self.counts, self.cursor, self.memories, self.flags = pointers
+        self.phases, self.moves, self.counts, self.flags, self.cursor, self.memories = pointers
         self.budget = code.variable(budget)
         self.paused = code.append_basic_block("paused")
 
@@ -105,7 +105,7 @@ class _Writer:
 
     def _move_views(self, phase: Value) -> None:
         code = self.code
-        moves = code.word(phase, PhaseField.MOVES, POINTER)
+        moves = code.record(self.moves, code.word(phase, PhaseField.FIRST_MOVE), len(MoveField))
         with code.loop(code.word(phase, PhaseField.MOVE_COUNT)) as number:
             move = code.record(moves, number, len(MoveField))
             start = code.word(self.memories, code.word(move, MoveField.MEMORY))
@@ -154,8 +154,8 @@ class _Writer:
 
 
 @functools.cache
-def dispatcher() -> Callable[[int, int, int, int, int, int, int], None]:
-    """Takes the phases, their counts, a cursor, the memories, the faults' flags, the number of
-    phases and the budget. Frees the GIL."""
-    words = [*[ctypes.c_void_p] * 5, ctypes.c_int64, ctypes.c_int64]
+def dispatcher() -> Callable[..., None]:
+    """Takes the phases, their moves, their counts, the faults' flags, a cursor, the memories, the
+    number of phases and the budget. Frees the GIL."""
+    words = [*[ctypes.c_void_p] * 6, ctypes.c_int64, ctypes.c_int64]
     return ctypes.CFUNCTYPE(None, *words)(address_of(_Dispatcher()))
