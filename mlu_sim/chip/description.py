@@ -306,6 +306,8 @@ def load_chip(
     overrides: Mapping[str, object] | None = None,
 ) -> Chip:
     """A preset or a chip file, with some of its keys changed."""
+    if not isinstance(overrides, Mapping | None):
+        raise Error(f"overrides is a dict of keys and values, not {overrides!r}.")
     if isinstance(chip, Chip):
         settings = chip.stated_settings()
         source = chip.name

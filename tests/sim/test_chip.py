@@ -35,6 +35,7 @@ def test_a_file_as_people_save_it(tmp_path):
     ("overrides", "message"),
     [
         ({"matrix.row": 8}, "Did you mean 'matrix.rows'"),
+        ("mine.toml", "overrides is a dict"),
         ({"clusters": 0}, "clusters = 0"),
         ({"clusters": True}, "clusters"),
         ({"nram_bytes": -1}, "nram_bytes = -1"),
