@@ -19,7 +19,6 @@ from mlu_bridges.tiling.tile import Tiling, tile
 from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
 from mlu_sim.isa.index import ceil_div
-from mlu_sim.isa.operands import DRAM
 from mlu_sim.isa.program import Kernel
 from mlu_sim.timing.costs import kind_of
 from mlu_sim.timing.isolated import HeadStart, IsolatedTiming, Loading
@@ -27,8 +26,8 @@ from mlu_sim.trace import Trace
 
 _LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long kernels
 _TIMINGS_KEPT = 8
-# Timed over estimated cycles where the estimate is right, since that adds penalties to break ties.
-_AS_ESTIMATED = 0.93, 0.99
+# Timed over estimated cycles. Within these, what another gains on an idle chip is lost in a stream.
+_AS_ESTIMATED = 0.93, 1.1
 _SHORTEST_TRUSTED = 4000  # cycles; in a shorter kernel, the order of a few copies decides
 
 
@@ -132,7 +131,7 @@ class Tiler:
             return 0
 
         def find() -> int:
-            if _bears_out(self._timing(template, 0).cycles, choices[0], self.chip):
+            if _bears_out(self._timing(template, 0).cycles, choices[0], template, self.chip):
                 return 0
             return min(range(len(choices)), key=lambda rank: self._timing(template, rank).cycles)
 
@@ -162,8 +161,10 @@ def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
     return math.prod(tiles) > _LONGEST_TIMED
 
 
-def _bears_out(cycles: int, first: Choice, chip: Chip) -> bool:
+def _bears_out(cycles: int, first: Choice, kernel: ir.Kernel, chip: Chip) -> bool:
     """Whether the estimate is so right about the first that the others need no timing."""
     low, high = _AS_ESTIMATED
-    is_blind = kind_of(chip, DRAM)  # it cannot see the turns between reads and writes
+    written = (tensor.memory for tensor in kernel.tensors if tensor.name in kernel.written)
+    # It cannot see DRAM's turns between reads and writes.
+    is_blind = any(kind_of(chip, memory) for memory in written)
     return not is_blind and cycles >= _SHORTEST_TRUSTED and low <= cycles / first.cycles <= high
