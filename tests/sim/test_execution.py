@@ -269,3 +269,13 @@ def test_the_host_reads_a_convolutions_filter_where_it_lies_and_writes_its_resul
     (trace,) = verify(program_of(net)).traces
     skipped = forward(trace.work).skipped
     assert [type(site.work) for site in trace.work if site not in skipped] == [isa.Conv]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8, np.int64, np.bool_])
+@pytest.mark.parametrize("shape", [(3, 50), (4, 16), (7, 33), (45, 130), (2, 19, 40)])
+def test_transposes_of_any_size_and_type(shape, dtype):
+    x = np.random.default_rng(0).integers(-2, 100, shape).astype(dtype)
+    net = Net()
+    net.Transpose(net.input(x))
+    got = only(Executable(verify(program_of(net))).run(net.feeds))
+    np.testing.assert_array_equal(got, x.T)

@@ -59,6 +59,7 @@ class LoopNest:
     extras: int = 0
     coordinates: int = 0  # of the first input, which is the fill where one of them is outside
     slide: int = 0  # if a block's windows overlap: the taps from one to the next
+    transposes: bool = False  # whether a block's results lie side by side, and its lanes do not
     gathers: bool = False  # whether the second input holds indices for the first
     streamed: tuple[int, ...] = ()  # the operands that have a lookahead
 
@@ -120,11 +121,12 @@ class _Writer:
     def _loop(self, axis: int, block: _Block, abreast: int = 1) -> Iterator[_Block]:
         """A block that would reach past the end computes some results more than once."""
         code, extent = self.code, self.extents[axis]
+        stays_whole = self.nest.slide or self.nest.transposes
         with code.loop(extent, abreast) as first:
-            if self.nest.slide:
+            if stays_whole:
                 first = code.intrinsic("smin", first, code.sub(extent, abreast))
             others = [code.add(first, step) for step in range(1, abreast)]
-            if not self.nest.slide:
+            if not stays_whole:
                 others = [code.intrinsic("smin", index, code.sub(extent, 1)) for index in others]
             yield self._moved(block, axis, first, *others)
 
@@ -195,6 +197,9 @@ class _Writer:
             self._fetch_ahead(block, self.nest.streamed)
         results = self._totals(block) if self.nest.reduction else self._elements(block)
         results = [self._finished(*own) for own in zip(results, block, strict=True)]
+        if self.nest.transposes and self.mask is EVERY_LANE:
+            self.operands[0].store_transposed(results, block[0][0])
+            return
         for result, place in zip(results, block, strict=True):
             self.operands[0].store(result, place[0], self.mask)
 

@@ -1,5 +1,6 @@
 """How a loop nest moves through its operands, and reads and writes their vectors."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from mlu_sim.dtypes import DType
@@ -21,6 +22,7 @@ from mlu_sim.execution.native.code import (
 
 EVERY_LANE = splat(I1, 1)
 VECTOR_AXIS = -1
+TRANSPOSED_AT_ONCE = 4  # rows; processors shuffle fastest within groups of four lanes
 _ALIGNMENT = I32(1)
 
 
@@ -84,6 +86,25 @@ class Operand:
         verb = "scatter" if is_vector(pointer) else "store"
         name = f"masked.{verb}.{mangled(raw.type)}.{mangled(pointer.type)}"
         code.call_llvm(VOID, name, raw, pointer, _ALIGNMENT, mask)
+
+    def store_transposed(self, rows: Sequence[Value], pointer: Value) -> None:
+        """Each lane's values lie side by side."""
+        code = self._code
+        first, second = _interleaved(code, rows[:2], run=1), _interleaved(code, rows[2:], run=1)
+        pairs = zip(first, second, strict=True)
+        mixed = [own for pair in pairs for own in _interleaved(code, pair, run=2)]
+        raw = [self._math.narrow(own, self.access.dtype) for own in mixed]
+        for group in range(0, LANES, TRANSPOSED_AT_ONCE):
+            for own in raw:
+                code.write(code.shuffle(own, range(group, group + TRANSPOSED_AT_ONCE)), pointer)
+                pointer = code.offset(pointer, self._strides[VECTOR_AXIS])
+
+
+def _interleaved(code: Routine, pair: Sequence[Value], run: int) -> list[Value]:
+    """The lower halves of their groups of lanes, and the upper ones, in alternating runs."""
+    lower = (0, LANES, 1, LANES + 1) if run == 1 else (0, 1, LANES, LANES + 1)
+    lanes = [group + own for group in range(0, LANES, TRANSPOSED_AT_ONCE) for own in lower]
+    return [code.shuffle_vector(*pair, sequence(I32, (n + half for n in lanes))) for half in (0, 2)]
 
 
 class Coordinate:

@@ -10,7 +10,7 @@ import numpy as np
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.jit import address_of
 from mlu_sim.execution.native.loop_nest import LoopNest
-from mlu_sim.execution.native.nest_operands import VECTOR_AXIS, LaneAccess
+from mlu_sim.execution.native.nest_operands import TRANSPOSED_AT_ONCE, VECTOR_AXIS, LaneAccess
 from mlu_sim.execution.tables.calls import (
     FLAGS,
     HostLoop,
@@ -27,6 +27,7 @@ from mlu_sim.isa.index import Ints, ceil_div, greatest, least, round_up
 
 _MOST_UNROLLED = 25
 _WINDOWS_ABREAST = 4
+_SHORT = 4  # steps of a formula
 _X, _W = 1, 2  # among the operands of a product
 
 
@@ -86,6 +87,8 @@ def loop_call(
     unrolled = _unrolled(loops, block)
     if slide := _slide(loops, len(operands), unrolled) if block == NO_BLOCK else 0:
         abreast = (*abreast[:-1], _WINDOWS_ABREAST)
+    if transposes := not gather and _transposes(loops, operands, formula):
+        abreast = (*abreast[:-1], TRANSPOSED_AT_ONCE)
     if block != NO_BLOCK:
         ahead = _to_the_next_columns(loops, block, len(inputs))
     axes = [*outer, *loops.reduced, loops.lanes]
@@ -114,6 +117,7 @@ def loop_call(
         extras=len(ending.extras),
         coordinates=len(padding.sizes),
         slide=slide,
+        transposes=transposes,
         gathers=gather is not None,
         streamed=tuple(position + 1 for position in ahead),
     )
@@ -181,6 +185,16 @@ def _slide(loops: _Loops, operands: int, unrolled: Sequence[int | None]) -> int:
     return 0
 
 
+def _transposes(loops: _Loops, operands: Sequence[Strided], formula: Formula) -> bool:
+    """Whether it is little more than a copy, whose result alone is dense along another axis."""
+    if loops.reduced or loops.across_lanes or not loops.outer or len(formula.steps) > _SHORT:
+        return False
+    rows = loops.outer[-1]
+    is_strided = [pace == "strided" for pace in map(pace_of, operands, loops.lanes.strides)]
+    is_across = is_strided[0] and pace_of(operands[0], rows.strides[0]) == "dense"
+    return is_across and not any(is_strided[1:]) and least(rows.extent) >= TRANSPOSED_AT_ONCE
+
+
 def _to_the_next_columns(loops: _Loops, block: Block, inputs: int) -> dict[int, Ints]:
     """While a block of a filter is used, the next is fetched."""
     axis = _shared_along(loops, _X) if loops.across_lanes else loops.lanes
@@ -208,9 +222,11 @@ def pace_of(operand: Strided, stride: int) -> Literal["dense", "same", "strided"
 def _slowness(axis: HostLoop, operands: Sequence[Strided]) -> float:
     """Roughly the time for an element if this is the vector axis."""
     extent = max(greatest(axis.extent), 1)
-    scattered = sum(pace == "strided" for pace in map(pace_of, operands, axis.strides))
+    scatters, *gathers = (pace == "strided" for pace in map(pace_of, operands, axis.strides))
     overhead = LANES * (2 if axis.strides[0] == 0 else 0.5)
-    return float((round_up(extent, LANES) * (1 + 4 * scattered) + overhead) / extent)
+    return float(
+        (round_up(extent, LANES) * (1 + 2 * scatters + 4 * sum(gathers)) + overhead) / extent
+    )
 
 
 def _unrolled(loops: _Loops, block: Block) -> tuple[int | None, ...]:
