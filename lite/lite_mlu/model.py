@@ -61,7 +61,8 @@ class Model:
         options.parallelism.check(options.chip)
         self.original, self.options = network, options
         self.default_shapes = dict(default_shapes or network.example_shapes or {})
-        precision = options.for_bridges(is_decoder=Decoder.of(network) is not None)
+        is_decoder = Decoder.of(network) is not None
+        precision = options.for_bridges(is_decoder=is_decoder)
         precision = replace(precision, has_weights=network.has_weights)
         recipe, wanted = Recipe.of(options, precision), precision.default
         if network.in_floats and wanted and not wanted.has_scales:
@@ -83,6 +84,7 @@ class Model:
             pins=options.pins,
             recipe=recipe,
             expert_skew=options.expert_skew,
+            is_decoder=is_decoder,
         )
         self._planner = Planner(self.network, self.strategy)
         self._examined: set[tuple[Shape, ...]] = set()

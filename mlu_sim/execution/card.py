@@ -54,10 +54,10 @@ class _Prepared(NamedTuple):
 
 
 class Card:
-    def __init__(self, verified: Verified) -> None:
+    def __init__(self, verified: Verified, packs_ahead: bool) -> None:
         self.program = verified.program
         self._verified = verified
-        self._memories = Memories(self._verified)
+        self._memories = Memories(self._verified, packs_ahead)
         self._shaping = sorted(frozenset().union(*verified.shaped_by))
         self._read_unwritten = read_unwritten(verified)
         self._phases: dict[tuple[Trace, int | None], list[Phase]] = {}
@@ -84,7 +84,8 @@ class Card:
         check_issued(verified.issued)
         traces, program = verified.traces, verified.program
         known, self._phases = self._phases, {}
-        filters = [filters_by_turn(trace, program) for trace in traces]
+        packs_ahead = self._memories.packs_ahead
+        filters = [filters_by_turn(trace, program) if packs_ahead else {} for trace in traces]
 
         def itinerary(stops: Iterable[_Stop]) -> Itinerary:
             phases, variables = [], []

@@ -26,13 +26,14 @@ class Ran(NamedTuple):
 
 
 class Executable:
-    def __init__(self, verified: Verified) -> None:
+    def __init__(self, verified: Verified, packs_ahead: bool = True) -> None:
+        """Unless it `packs_ahead`, it keeps no copy of a filter, and each run packs its tiles."""
         self.program = program = verified.program
         if sum(program.memory_sizes.values()) * program.cards > limits.MEMORY_BYTES:
             raise Error(f"A run needs more DRAM than the limit of {limits.MEMORY_BYTES >> 30} GiB.")
         check_issued(verified.issued)
         whole = verified.whole()
-        self._cards = [Card(whole.on_card(number)) for number in range(program.cards)]
+        self._cards = [Card(whole.on_card(number), packs_ahead) for number in range(program.cards)]
 
     @property
     def host_bytes(self) -> int:

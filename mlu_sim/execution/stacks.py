@@ -5,14 +5,23 @@ from dataclasses import replace
 
 from mlu_sim import isa
 from mlu_sim.execution.reductions.from_products import as_reductions
+from mlu_sim.execution.tables.forwarding import forward
+from mlu_sim.isa.operands import Box
 from mlu_sim.isa.program import Loop, Program, Stack, Statement
 from mlu_sim.trace import Trace
 
 
 def filters_by_turn(trace: Trace, program: Program) -> dict[str, Stack]:
-    """The stacks of constants of a kernel that packs a filter. Others move with the turn."""
+    """A kernel's stacks of constants, if it would pack one. Otherwise they move with the turn."""
     stacks = constant_stacks(trace, program)
-    return stacks if stacks and packs_a_filter(trace) else {}
+    if not stacks:
+        return {}
+    sites = as_reductions(trace.work)
+    products = [(site, site.work) for site in sites if isinstance(site.work, isa.Product)]
+    forwarding = forward(sites)
+    filters = (forwarding.source(site, product.w).place for site, product in products)
+    is_packed = any(isinstance(w, Box) and w.view.memory in stacks for w in filters)
+    return stacks if is_packed else {}
 
 
 def packs_a_filter(trace: Trace) -> bool:

@@ -362,3 +362,22 @@ def test_a_point_that_does_not_fit_is_not_on_the_front(tmp_path):
     rows = lite_mlu.sweep(model, {"context": [2048], "batch": [1, 64]}, jobs=1).rows
     assert [(row.figures["fits"], row.pareto) for row in rows] == [(True, True), (False, False)]
     assert rows[1].figures["seconds_per_item"] < rows[0].figures["seconds_per_item"]
+
+
+def test_a_prompt_keeps_no_copy_of_the_weights(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 4}
+    config = {"model_type": "llama", "num_hidden_layers": 3, "vocab_size": 64} | sizes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    shapes = {"embed_tokens": (64, 512), "norm": (512,)}
+    for layer in (f"layers.{number}" for number in range(3)):
+        shapes |= {f"{layer}.self_attn.{role}_proj": (512, 512) for role in "qkvo"}
+        shapes |= {f"{layer}.mlp.{role}_proj": (2048, 512) for role in ("gate", "up")}
+        shapes |= {f"{layer}.mlp.down_proj": (512, 2048)}
+        shapes |= {f"{layer}.{own}_layernorm": (512,) for own in ("input", "post_attention")}
+    weights = {f"model.{name}.weight": floats(*shape) / 20 for name, shape in shapes.items()}
+    weights["lm_head.weight"] = floats(64, 512)
+    safetensors.numpy.save_file(weights, tmp_path / "model.safetensors")
+    model = lite_mlu.load(tmp_path)
+    plans = model.outcome(feeds_for(model, np.arange(24)[None])).plans
+    held = sum(build.host_bytes for plan in plans for build in plan.builds)
+    assert 0 < held < sum(own.nbytes for own in weights.values()) / 4

@@ -77,6 +77,17 @@ def test_many_rows_meet_one_packed_copy_in_the_filters_format(precision, size):
     np.testing.assert_allclose(got, expected, rtol=2**-7, atol=1e-3)
 
 
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_no_copy_is_kept_unless_filters_are_packed_ahead(precision):
+    net = Net()
+    net.MatMul(net.input(floats(40, 960)), floats(960, 130))
+    verified = verify(program_of(net, precision=precision))
+    executable = Executable(verified, packs_ahead=False)
+    assert executable.host_bytes < Executable(verified).host_bytes - 960 * 130
+    expected = only(run_plainly(verified.program, net.feeds))
+    np.testing.assert_allclose(only(executable.run(net.feeds)), expected, rtol=2**-7, atol=1e-3)
+
+
 def depthwise(x, w, **attributes):
     net = Net()
     if x.dtype == np.float32:

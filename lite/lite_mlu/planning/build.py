@@ -72,11 +72,14 @@ class Build:
         assumed = self.timing(arguments)
         return measure(assumed.verified, like=assumed, readings=readings) if readings else assumed
 
-    def run(self, inputs: Mapping[str, Array], arguments: Mapping[str, int] = {}) -> Ran:
+    def run(
+        self, inputs: Mapping[str, Array], arguments: Mapping[str, int], packs_ahead: bool
+    ) -> Ran:
         """The inputs and the outputs are whole, however the cards hold them."""
         with self._lock:
-            executable = self._executable or Executable(self.timing(arguments).verified)
-            self._executable = executable
+            if self._executable is None:
+                self._executable = Executable(self.timing(arguments).verified, packs_ahead)
+            executable = self._executable
         splits = self._splits
         if not splits:
             return executable.run_noting(inputs, arguments=arguments)

@@ -24,7 +24,7 @@ from mlu_bridges.graph.constants import Constant
 from mlu_sim import limits
 from mlu_sim.dtypes import INT64
 from mlu_sim.errors import Error
-from mlu_sim.execution import Readings
+from mlu_sim.execution import Ran, Readings
 
 # A constant, or the label under which a run keeps a value.
 Slot: TypeAlias = Constant | str
@@ -62,11 +62,15 @@ class ChipStep:
     build: Build
     layers: Sequence[str]
     stage: int = 0  # of a pipeline
+    packs_ahead: bool = True  # a prompt's packed weights would lie unused for all its tokens
 
     @property
     def reads(self) -> list[str]:
         graph = self.build.graph
         return [own for label in graph.inputs for own in graph.labels_by_turn(label)]
+
+    def run(self, values: Mapping[str, Any], arguments: Mapping[str, int]) -> Ran:
+        return self.build.run(values, arguments, self.packs_ahead)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +179,7 @@ class Plan:
         for step, expiring in zip(self.steps, self._expiring, strict=True):
             match step:
                 case ChipStep():
-                    outputs, readings[step] = step.build.run(values, self.arguments)
+                    outputs, readings[step] = step.run(values, self.arguments)
                     values |= outputs
                 case LoopStep():
                     values |= step.run(values, taken)

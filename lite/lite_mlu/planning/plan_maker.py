@@ -129,18 +129,18 @@ def _plan(
     steps: list[HostStep | ChipStep | LoopStep] = []
     for part in parts:
         if isinstance(part, Subgraph):
-            steps += _chip_steps(next(stages), maker)
+            steps += _chip_steps(next(stages), strategy, maker)
         else:
             steps.append(host_step(part))
     plan = Plan(steps, slots, _remainder(walk), walk.users_converters, walk.filters, taps, padded)
     return replace(plan, notes=tuple(dict.fromkeys(walk.notes)), subgraphs=graphs)
 
 
-def _chip_steps(stages: Sequence[Stage], maker: Maker) -> Iterator[ChipStep]:
+def _chip_steps(stages: Sequence[Stage], strategy: Strategy, maker: Maker) -> Iterator[ChipStep]:
     build = None
     for number, graph in stages:
         build = maker.build(graph, like=build)
-        yield ChipStep(build, _layers(graph), number)
+        yield ChipStep(build, _layers(graph), number, packs_ahead=not strategy.is_for_prompts)
 
 
 def _layers(graph: Graph) -> list[str]:

@@ -17,7 +17,7 @@ from mlu_sim.execution.products.packing import (
     Packing,
     Piece,
     in_panels,
-    is_constant,
+    is_packed_ahead,
     packed_in_pieces,
 )
 from mlu_sim.execution.products.staging import Copy, stage_for
@@ -66,7 +66,7 @@ def joined_sums(
     filters = [_filter(own, forwarding, memories) for own in chains.links]
     columns = len(chains.last.work.out.shape) - 1
     is_batched = any(greatest(extent) > 1 for w in filters for extent in w.values.shape[:columns])
-    if is_batched or not all(is_constant(w, memories) for w in filters):
+    if is_batched or not all(is_packed_ahead(w, memories) for w in filters):
         return None
     as_bytes = multiplies_as_bytes(filters)
     dtype = INT8 if as_bytes else HOST_TYPES[sum_type]

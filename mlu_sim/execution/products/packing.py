@@ -90,8 +90,9 @@ def with_lanes_along(w: Strided, axis: int) -> Packing:
     return Packing(Strided(WORKSPACE, 0, dtype, w.shape, strides), size, axis, extents[axis], size)
 
 
-def is_constant(w: Factor, memories: Memories) -> bool:
-    return all(operand.memory in memories.constants for operand in w.operands)
+def is_packed_ahead(w: Factor, memories: Memories) -> bool:
+    is_constant = all(operand.memory in memories.constants for operand in w.operands)
+    return is_constant and memories.packs_ahead
 
 
 def _by_panel(w: Factor, packing: Packing) -> Iterator[tuple[list[Strided], Strided]]:

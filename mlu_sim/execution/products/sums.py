@@ -22,7 +22,7 @@ from mlu_sim.execution.products.packing import (
     Factor,
     Packing,
     in_panels,
-    is_constant,
+    is_packed_ahead,
     pack_calls,
     packed_once,
 )
@@ -105,7 +105,7 @@ def sum_calls(
         calls.append(loop_call(rows, x.operands, x.centred)._replace(prepares=True))
     width = panel_width(dtype)
     filters = in_panels(w.values, lines.rank - 1, dtype, width)
-    if is_constant(w, memories):
+    if is_packed_ahead(w, memories):
         filters = packed_once(w, filters, memories)
     else:
         filters = filters.at(WORKSPACE, workspace.take(UINT8, [filters.size]).offset)

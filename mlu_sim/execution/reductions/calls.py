@@ -7,7 +7,12 @@ from mlu_sim import isa
 from mlu_sim.dtypes import BOOL, FLOAT32
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.processor import processor
-from mlu_sim.execution.products.packing import Factor, is_constant, packed_once, with_lanes_along
+from mlu_sim.execution.products.packing import (
+    Factor,
+    is_packed_ahead,
+    packed_once,
+    with_lanes_along,
+)
 from mlu_sim.execution.tables.calls import NativeCall, Strided, is_one
 from mlu_sim.execution.tables.memories import Memories, Workspace
 from mlu_sim.execution.tables.nests import NO_BLOCK, Block, Ending, Padding, loop_call
@@ -74,7 +79,7 @@ def _laid_along(
     w: Strided, axis: int, memories: Memories, workspace: Workspace, calls: list[NativeCall]
 ) -> Strided:
     """A copy. Unless it can be made once, the call that makes it is added."""
-    if is_constant(Factor(w, 0), memories) and w.dtype != BOOL:
+    if is_packed_ahead(Factor(w, 0), memories) and w.dtype != BOOL:
         return packed_once(Factor(w, 0), with_lanes_along(w, axis), memories).layout
     order = [*(own for own in range(len(w.shape)) if own != axis), axis]
     room = workspace.take(w.dtype, tuple(w.shape[own] for own in order))

@@ -56,8 +56,9 @@ class _UsedParts:
 class Memories:
     """The host runs one cluster after another, so LOCAL holds the memories of just one."""
 
-    def __init__(self, verified: Verified) -> None:
+    def __init__(self, verified: Verified, packs_ahead: bool = True) -> None:
         program = verified.program
+        self.packs_ahead = packs_ahead
         self.numbers = {name: FLAGS + 1 + i for i, name in enumerate(program.memory_sizes)}
         self.constants = {
             self.numbers[name]: np.require(get(), requirements="C")

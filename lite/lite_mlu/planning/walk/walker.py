@@ -61,6 +61,7 @@ class Strategy:
     parallelism: Parallelism = field(default=ONE_CARD, kw_only=True)
     pins: Pins = field(default=NO_PINS, kw_only=True)
     expert_skew: float = field(default=0, kw_only=True)
+    is_decoder: bool = field(default=False, kw_only=True)
     recipe: Recipe = field(default_factory=Recipe, kw_only=True)
     # Whether each value that decides a branch or a size gets a plan. If not, the host takes over.
     waits: bool = field(default=True, kw_only=True)
@@ -70,6 +71,11 @@ class Strategy:
     step: tuple[Decoder, Bounds] | None = (
         None  # if the plan is a decoder's, with its cache in place
     )
+
+    @property
+    def is_for_prompts(self) -> bool:
+        """Whether its plans are a decoder's, other than the step for each single token."""
+        return self.is_decoder and not (self.step and self.step[1].new == 1)
 
     @property
     def treats_layers_alike(self) -> bool:
