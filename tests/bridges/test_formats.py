@@ -279,3 +279,18 @@ def test_a_float4_model_runs_on_the_chip():
     left = (x / by_term).astype(E2M1).astype(np.float32) * by_term
     assert_close(only(result.outputs), left @ (codes.astype(np.float32) * scales.repeat(16, 0)))
     assert not result.report.host_ops
+
+
+@pytest.mark.parametrize("sparsity", [None, "2:4"])
+@pytest.mark.parametrize("weights", ["int8", "int4", "mxfp4"])
+def test_weights_that_are_rounded_in_pieces_are_the_same(weights, sparsity, monkeypatch):
+    def result():
+        net = Net()
+        net.MatMul(net.input(floats(3, 200)), floats(200, 37))
+        return only(
+            lite_mlu.load(net.model(), weights=weights, sparsity=sparsity).run(net.feeds).outputs
+        )
+
+    whole = result()
+    monkeypatch.setattr("mlu_bridges.weights.pieces._ELEMENTS_AT_ONCE", 1000)
+    np.testing.assert_array_equal(result(), whole)

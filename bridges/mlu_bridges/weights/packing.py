@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlu_bridges.graph.constants import Constant, Narrow
+from mlu_bridges.weights.pieces import by_rows
 from mlu_sim.dtypes import (
     E2M1,
     FLOAT32,
@@ -99,7 +100,8 @@ def _beside_blocks(parameter: Constant, narrow: Narrow, block: int) -> Constant:
 
 
 def whole_blocks(array: Array, block: int) -> Array:
-    return np.pad(array, [*[(0, 0)] * (array.ndim - 1), (0, -array.shape[-1] % block)])
+    missing = -array.shape[-1] % block
+    return np.pad(array, [*[(0, 0)] * (array.ndim - 1), (0, missing)]) if missing else array
 
 
 def as_it_lies(widened: Packed, narrow: Narrow) -> Packed:
@@ -126,10 +128,11 @@ def _in_blocks(codes: Constant, block: int) -> Constant:
     together = 8 // bits if dtype in SUB_BYTE else 2
     shape = (*outer, ceil_div(length, block), block // together)
 
+    @by_rows
     def pack(array: Array) -> Array:
         if dtype in SUB_BYTE:
             array = array.view(UINT8) if dtype == E2M1 else array.astype(INT8) + _offset(dtype)
-        fields = whole_blocks(array, block).reshape(*shape, together)
+        fields = whole_blocks(array, block).reshape(*array.shape[:-1], *shape[-2:], together)
         return bytes_of(fields, bits) if dtype in SUB_BYTE else fields
 
     stored, width = (UINT8, 1) if dtype in SUB_BYTE else (dtype, together)

@@ -6,6 +6,7 @@ import numpy as np
 
 from mlu_bridges.graph.constants import Constant, Narrow, combined
 from mlu_bridges.weights.packing import whole_blocks
+from mlu_bridges.weights.pieces import by_rows
 from mlu_sim.dtypes import E8M0, FLOAT32, INT32, UINT8, Array, is_float, largest_finite, nearest
 from mlu_sim.errors import Error
 from mlu_sim.formats import MX_HEADROOM, SPARSE_GROUP, SPARSE_KEPT, Format
@@ -21,11 +22,13 @@ def rounded(w: Constant, to: Format, channel_axis: int, per_channel: bool = True
         blocks = Narrow(w, channel_steps(w, to, channel_axis, per_channel))
     assert blocks.scale
 
+    @by_rows
     def encode(values: Array, scales: Array) -> Array:
-        steps = blocks.by_code(scales.astype(FLOAT32))
+        steps = scales.astype(FLOAT32)
         if not np.isfinite(steps).all():
             raise Error(f"Some weights are too large for {to} and its scales, or not finite.")
-        return nearest(values.astype(FLOAT32) / np.where(steps, steps, 1), to.element)
+        steps = blocks.by_code(np.where(steps, steps, 1))
+        return nearest(values.astype(FLOAT32) / steps, to.element)
 
     codes = combined(("codes", to), to.element, w.shape, encode, w, blocks.scale)
     return Narrow(codes, blocks.scale, block_axis=blocks.block_axis, block=blocks.block)
@@ -41,18 +44,20 @@ def channel_steps(w: Constant, to: Format, channel_axis: int, per_channel: bool)
         return np.where(found == 0, np.float32(1), found)
 
     shape = tuple(1 if axis in summed else size for axis, size in enumerate(w.shape))
-    return w.derived(("steps", to, summed), FLOAT32, shape, steps)
+    return w.derived(
+        ("steps", to, summed), FLOAT32, shape, by_rows(steps) if per_channel else steps
+    )
 
 
 def _block_scales(w: Constant, to: Format) -> Constant:
     block, dtype = to.block, to.block_scale
     assert block and dtype
 
+    @by_rows
     def scales(values: Array) -> Array:
-        starts = np.arange(0, values.shape[-1], block)
-        low, high = (
-            f.reduceat(values.astype(FLOAT32), starts, -1) for f in (np.minimum, np.maximum)
-        )
+        blocks = whole_blocks(values.astype(FLOAT32), block).reshape(*values.shape[:-1], -1, block)
+        by_place = np.ascontiguousarray(np.moveaxis(blocks, -1, 0))  # numpy is slow on short rows
+        low, high = by_place.min(0), by_place.max(0)
         if dtype == E8M0:  # OCP's rule keeps only the exponent
             peaks = np.maximum(high, -low) / np.float32(MX_HEADROOM)
             return np.asarray(peaks.view(INT32) >> 23).astype(UINT8).view(E8M0)
@@ -85,7 +90,7 @@ def kept_places(sizes: Array) -> Array:
 
 
 def pruned(w: Constant, axis: int) -> Constant:
-    """With only the two largest of each four along an axis. Narrow weights keep their scales."""
+    """With only the two largest of each four along a later axis. Narrow ones keep their scales."""
 
     def is_kept(values: Array) -> Array:
         sizes = np.fmin(np.abs(np.moveaxis(values, axis, -1).astype(FLOAT32)), np.inf)  # for NaN
@@ -96,9 +101,8 @@ def pruned(w: Constant, axis: int) -> Constant:
     narrow = w.narrow
     if narrow is None or (isinstance(narrow.zero, Constant) and is_float(narrow.zero.dtype)):
         zero = np.zeros((), w.dtype)
-        return w.derived(
-            ("pruned", axis), w.dtype, w.shape, lambda a: np.where(is_kept(a), a, zero)
-        )
+        zeroed = by_rows(lambda values: np.where(is_kept(values), values, zero))
+        return w.derived(("pruned", axis), w.dtype, w.shape, zeroed)
     dtype = narrow.codes.dtype
 
     def prune(values: Array, codes: Array, zeros: Array) -> Array:

@@ -12,6 +12,7 @@ from mlu_bridges.weights.packing import (
     in_blocks,
     whole_blocks,
 )
+from mlu_bridges.weights.pieces import by_rows
 from mlu_bridges.weights.rounding import kept_places
 from mlu_sim.dtypes import FLOAT32, INT2, INT4, UINT2, UINT4, UINT8, Array
 from mlu_sim.formats import SPARSE_GROUP, SPARSE_KEPT, TERMS_IN_A_BYTE_OF_PLACES
@@ -40,16 +41,18 @@ def packed_sparse(w: Constant, narrow: Narrow, is_skipped: bool) -> Packed | Non
         ("places", block),
         UINT8,
         (*outer, groups, SPARSE_KEPT),
-        lambda values: kept_places(whole_blocks(values.astype(FLOAT32) != 0, block)),
+        by_rows(lambda values: kept_places(whole_blocks(values.astype(FLOAT32) != 0, block))),
     )
 
     def kept(ranks: range) -> Packed:
         """The first of each two, the second, or both."""
         dtype = _AS_NIBBLES.get(narrow.codes.dtype, narrow.codes.dtype)
 
+        @by_rows
         def pick(codes: Array, places: Array) -> Array:
-            fours = whole_blocks(codes.astype(dtype), block).reshape(*outer, groups, SPARSE_GROUP)
-            return np.take_along_axis(fours, places[..., ranks], -1).reshape(*outer, -1)
+            rows = codes.shape[:-1]
+            fours = whole_blocks(codes.astype(dtype), block).reshape(*rows, groups, SPARSE_GROUP)
+            return np.take_along_axis(fours, places[..., ranks], -1).reshape(*rows, -1)
 
         shape = (*outer, groups * len(ranks))
         codes = combined(("kept", ranks), dtype, shape, pick, narrow.codes, places)
