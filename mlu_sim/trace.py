@@ -147,8 +147,7 @@ class Scope:
         return self is other or (self.parent is not None and self.parent.within(other))
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     memory: str
     start: int
     end: int
@@ -171,7 +170,7 @@ def covered(regions: Iterable[Region], memory: str, granule: int = 1) -> list[Re
     return stretches
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Site:
     """An instruction where it stands in the program."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +21,7 @@ from mlu_sim.verifier.signatures import broadcast_shape
 _NO_SERVICE = costs.Service(bytes=0, cycles=0)
 
 
-@dataclass(frozen=True)
-class Demand:
+class Demand(NamedTuple):
     busy: Ints  # cycles for which it holds its queue, at least
     latency: int = 0  # cycles from leaving the queue to being finished
     channel: str | None = None  # the shared memory that it needs
@@ -99,8 +98,7 @@ def demand_of_exchange(exchange: isa.Exchange, chip: Chip) -> Demand:
 
 
 def _only_where(is_real: Ints, copy: Demand) -> Demand:
-    return replace(
-        copy,
+    return copy._replace(
         busy=copy.busy * is_real,
         service=costs.Service(*(figure * is_real for figure in copy.service)),
         wanted_bytes=copy.wanted_bytes * is_real,

@@ -1,5 +1,6 @@
 """Chooses a kernel's tiling: a shortlist by estimate, then the fastest in the timing model."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -31,6 +32,7 @@ _AS_ESTIMATED = 0.93, 1.1
 _SHORTEST_TRUSTED = 4000  # cycles; in a shorter kernel, the order of a few copies decides
 
 
+@functools.lru_cache(maxsize=64)
 def scheduled(kernel: ir.Kernel, tiling: Tiling) -> ir.Kernel:
     return pipeline(buffer(tile(kernel, tiling)), tiling.single)
 

@@ -35,6 +35,9 @@ class Tiling:
     grid: Grid
     single: frozenset[Name] = frozenset()  # the tensors that have to do with one bank
 
+    def __hash__(self) -> int:
+        return hash((*self.tile.values(), self.grid))
+
 
 def other(side: Side) -> Side:
     return "columns" if side == "rows" else "rows"
