@@ -113,6 +113,7 @@ WINDOWS = {
     "integers": depthwise(
         integers(np.uint8, 1, 24, 8, 9), integers(np.int8, 24, 1, 3, 3), pads=[1] * 4
     ),
+    "wide": depthwise(floats(1, 3, 6, 9), floats(150, 1, 7, 7), pads=[3] * 4),
     "greatest": pool("MaxPool", kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2]),
     "mean": pool("AveragePool", kernel_shape=[2, 3], pads=[1, 1, 0, 2]),
 }

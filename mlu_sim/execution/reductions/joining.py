@@ -33,7 +33,8 @@ def joined_reduction(
         return None
     site, work, _, instances = chains.last
     if whole := coalesced(operands.all, forwarding.results[site], site.scope, instances[:, 0]):
-        operands = operands.replaced(in_slices(whole))
+        is_depthwise = bool(forwarding.source(site, work.inputs[0]).windows and work.inputs[1:])
+        operands = operands.replaced(in_slices(whole, is_depthwise))
     placed = []
     for call in reduce_calls(work, operands, memories, Workspace(memories)):
         rows, shares = tabulate(call, np.size(operands.out.offset))

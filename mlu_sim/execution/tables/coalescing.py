@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlu_sim.dtypes import Array
+from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.tables.calls import NEXT_MEMORY, Strided, is_one, values_at
 from mlu_sim.execution.tables.forwarding import Standin
 from mlu_sim.isa.index import Ints, ceil_div, greatest, least, round_up
@@ -19,6 +20,7 @@ from mlu_sim.trace import Scope
 
 _TERMS_IN_A_SLICE = 1 << 16
 _MOST_SLICES = 4096
+_TERMS_AT_A_PIXEL = 2400  # a few windows and their filters then stay in the first cache
 _GRANULE = 64  # of a slice, along an axis on which the largest operand is dense or shared
 
 
@@ -69,7 +71,7 @@ def _whole(
     )
 
 
-def in_slices(operands: Sequence[Strided]) -> list[Strided]:
+def in_slices(operands: Sequence[Strided], is_depthwise: bool) -> list[Strided]:
     """With an instance for each slice. They follow the largest operand through its memory."""
     out, largest = operands[0], max(operands, key=_span)
     shapes = (operand.shape for operand in operands)
@@ -85,6 +87,12 @@ def in_slices(operands: Sequence[Strided]) -> list[Strided]:
             lengths[axis] = round_up(length, _GRANULE if is_fine else 1)
             starts[axis] = np.arange(0, out.shape[axis], lengths[axis])
             wanted //= len(starts[axis])
+    for axis in kept if is_depthwise else ():
+        if axis not in starts and largest.step(axis) == largest.dtype.itemsize:
+            channels = out.shape[axis]
+            count = min(terms // math.prod(out.shape) * channels // _TERMS_AT_A_PIXEL + 1, channels)
+            lengths[axis] = round_up(ceil_div(channels, count), LANES)
+            starts[axis] = np.arange(0, channels, lengths[axis])
     grid = np.meshgrid(*starts.values(), indexing="ij")
     sliced = list(operands)
     for axis, firsts in zip(starts, map(np.ravel, grid), strict=True):

@@ -179,7 +179,8 @@ def _slide(loops: _Loops, operands: int, unrolled: Sequence[int | None]) -> int:
     if any(windows.strides[_W:operands]) or least(windows.extent) < _WINDOWS_ABREAST:
         return 0
     sliding = [_X, *range(operands, len(taps.strides))]  # with its coordinates
-    for slide in range(1, unrolled[-1]):
+    has_filter = any(taps.strides[_W:operands])  # without one, a longer step saves too few loads
+    for slide in range(1, unrolled[-1] if has_filter else 2):
         if all(windows.strides[number] == slide * taps.strides[number] for number in sliding):
             return slide
     return 0
