@@ -67,6 +67,14 @@ def test_blocks_of_sums_for_registers_of_either_width(rows, features, monkeypatc
     np.testing.assert_allclose(got, expected, rtol=2**-7)
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_short_sum_of_few_rows_with_a_transposed_result(depth):
+    net = Net()
+    net.Transpose(net.MatMul(net.input(floats(9, depth)), floats(depth, 200)))
+    got, expected = both_ways(verify(program_of(net, precision="bfloat16")), net.feeds)
+    np.testing.assert_allclose(got, expected, rtol=2**-7)
+
+
 @pytest.mark.parametrize(("precision", "size"), [("float32", 4), ("bfloat16", 2)])
 def test_many_rows_meet_one_packed_copy_in_the_filters_format(precision, size):
     net = Net()

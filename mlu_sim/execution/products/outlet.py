@@ -7,7 +7,8 @@ from mlu_sim.execution.native.nest_operands import LaneAccess
 from mlu_sim.execution.native.product_band import ROW_AXIS, Finish
 from mlu_sim.execution.tables.calls import FLAGS, Strided, values_at
 from mlu_sim.execution.tables.literals import bits_of, without_literals
-from mlu_sim.execution.tables.nests import NO_ENDING, Ending, pace_of
+from mlu_sim.execution.tables.loops import pace_of
+from mlu_sim.execution.tables.nests import NO_ENDING, Ending
 from mlu_sim.formula import literal_register
 from mlu_sim.isa.index import Ints
 

@@ -14,8 +14,9 @@ from mlu_sim.execution.products.packing import (
     with_lanes_along,
 )
 from mlu_sim.execution.tables.calls import NativeCall, Strided, is_one
+from mlu_sim.execution.tables.loops import NO_BLOCK, Block
 from mlu_sim.execution.tables.memories import Memories, Workspace
-from mlu_sim.execution.tables.nests import NO_BLOCK, Block, Ending, Padding, loop_call
+from mlu_sim.execution.tables.nests import Ending, Padding, loop_call
 from mlu_sim.formula import IDENTITY
 from mlu_sim.isa.index import greatest
 
