@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from mlu_sim.execution import Executable
+from mlu_sim.execution.native.code import I8, I32, vector
+from mlu_sim.execution.native.processor import Processor
 from mlu_sim.execution.products.joining import joined_phases
 from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.isa.text import assemble
@@ -96,6 +98,26 @@ def test_compiled_layers_are_joined_and_exact(name, chip):
     assert is_joined(verified)
     got = only(Executable(verified).run(net.feeds))
     np.testing.assert_array_equal(got, only(run_plainly(verified.program, net.feeds)))
+
+
+def fours_without_vnni(code, x, w, total):
+    lanes = total.type.count
+    x, w = (code.bitcast(own, vector(I8, 4 * lanes)) for own in (x, w))
+    products = code.mul(code.zext(x, I32), code.sext(w, I32))
+    for first in range(4):
+        total = code.add(total, code.shuffle(products, range(first, 4 * lanes, 4)))
+    return total
+
+
+@pytest.mark.parametrize("chip", [TINY_CHIP | {"dram.kind": "ideal"}, None])
+@pytest.mark.parametrize("name", [name for name in NETS if "zero point" in name or "int" in name])
+def test_sums_of_bytes_are_exact_on_any_processor(name, chip, monkeypatch, tmp_path):
+    monkeypatch.setenv("LITE_MLU_CACHE", str(tmp_path))
+    monkeypatch.setattr("mlu_sim.execution.native.jit._addresses", {})
+    monkeypatch.setattr("mlu_sim.execution.native.jit._generator_digest", lambda: bytes(tmp_path))
+    monkeypatch.setattr("mlu_sim.execution.native.product_band._add_fours", fours_without_vnni)
+    monkeypatch.setattr(Processor, "byte_product_lanes", 8)
+    test_compiled_layers_are_joined_and_exact(name, chip)
 
 
 def tile(memory, offset):
