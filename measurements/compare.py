@@ -76,7 +76,7 @@ def draw(panels: dict[str, list[Pair]]) -> None:
         for (name, own), marker in zip(points.items(), "os^Dv<>P", strict=False):
             plot.loglog(*np.transpose(own), marker, markersize=4, label=name)
         plot.set(title=title, xlabel="measured, ms", ylabel="predicted, ms")
-        plot.legend()
+        plot.legend(loc="upper left", fontsize="small")
     figure.savefig(HERE.parent / "docs" / "cards.png", dpi=100)
 
 
