@@ -1,12 +1,11 @@
 """One subgraph, compiled for the shapes that reach it."""
 
-import contextlib
-import gc
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
+from lite_mlu.planning.garbage import without_collections
 from mlu_bridges.compile import Compiler
 from mlu_bridges.graph import Graph
 from mlu_bridges.outline import Outline
@@ -16,22 +15,9 @@ from mlu_sim.timing import Timing, measure
 from mlu_sim.verifier import verify
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A build makes many small objects and few cycles, so looking for those only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Build:
     """It is timed as soon as it has its arguments. Weights are bound for the first run."""
 
-    @_without_collections()
     def __init__(self, graph: Graph, compiler: Compiler, like: "Build | None" = None) -> None:
         """Kernels that it shares with the build `like` are not verified and timed again."""
         self.source, self.compiler = graph, compiler
@@ -54,13 +40,11 @@ class Build:
     def timing(self, arguments: Mapping[str, int] = {}) -> Timing:
         """Only the kernels that a changed argument shapes are verified and played again."""
         program = self.program.with_arguments(arguments) if arguments else self.program
-        with self._lock:
+        with self._lock, without_collections():
             latest = self._latest
             if latest is None:
                 like = self._like.timing(arguments) if self._like else None
-                with _without_collections():
-                    verified = verify(program, like=like.verified if like else None)
-                    latest = measure(verified, like=like)
+                latest = measure(verify(program, like=like.verified if like else None), like=like)
                 self._like = None
             elif latest.verified.program.parameters != program.parameters:
                 latest = measure(latest.verified.with_arguments(program.arguments), like=latest)

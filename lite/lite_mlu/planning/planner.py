@@ -20,6 +20,7 @@ from lite_mlu.network.decoder import Decoder
 from lite_mlu.network.repetition import blocks_of
 from lite_mlu.planning.bounded.bounds import Bounds, Unbounded
 from lite_mlu.planning.build import Build
+from lite_mlu.planning.garbage import without_collections
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan import Outcome, Plan, Remainder
 from lite_mlu.planning.plan_maker import make_plan
@@ -133,7 +134,8 @@ class Planner:
     def _remembered(self, key: Hashable, make: Callable[[], Plan | None]) -> Plan | None:
         with self._lock:
             if key not in self._plans:
-                self._plans[key] = make()
+                with without_collections():
+                    self._plans[key] = make()
             self._plans.move_to_end(key)
             while len(self._plans) > self._capacity:
                 self._plans.popitem(last=False)
