@@ -1,10 +1,13 @@
 """What keeps many cores and a fast DRAM busy: panels, sums in parts, and the vector unit."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import lite_mlu
+from mlu_bridges.tiling.shortlist import shortlist
 from mlu_sim.chip import load_chip
 from support.graphs import Net, assert_close, floats, integers, only, onnxruntime_outputs
 
@@ -187,3 +190,16 @@ def test_tiles_are_narrower_than_the_array_if_cores_would_be_idle():
         axis for axis in model.estimate({"x": (70, 4397)}).layers[0].tiles if axis.size == 3000
     ]
     assert [axis.tile for axis in columns] == [128]
+
+
+@pytest.mark.parametrize("sizes", [(100, 4096, 1024), (1300, 1000, 5000), (3, 8192, 8192)], ids=str)
+def test_pruning_tiles_changes_no_shortlist(sizes, monkeypatch):
+    net = product(*sizes)
+    (build,) = lite_mlu.load(net.model(), overrides=SERVER).plan().builds
+    chip = load_chip(overrides=SERVER)
+    found = []
+    for least in (0, math.inf):
+        monkeypatch.setattr("mlu_bridges.tiling.shortlist._WORTH_PRUNING", least)
+        monkeypatch.setattr("mlu_bridges.tiling.shortlist._LIKELIEST", 8)
+        found.append([shortlist(launch.kernel, chip) for launch in build.untiled])
+    assert found[0] == found[1] and all(found[0])

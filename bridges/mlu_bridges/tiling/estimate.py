@@ -137,7 +137,7 @@ class Estimate:
             [np.zeros(count), *(tile[own.name] < own.size for own in summed)], 0
         )
         self.sum_is_a_loop = self.sum_is_cut | bool(kernel.stops_by)
-        self.footprint = Footprint(kernel, chip, tile, self.sum_is_cut)
+        self._full_tile = tile
         self.tiles_in_an_item: Ints = 0
         if kernel.listed and (rows := kernel.within):  # full tiles must fit, and usual ones count
             self.tiles_in_an_item = self._tiles_along(rows)
@@ -148,9 +148,13 @@ class Estimate:
         self.step_cycles = sum(cycles[i] for i in summing_stages(kernel) or range(len(cycles)))
         self.result_cycles = sum(cycles) - self.step_cycles  # outside the sum
         self.result_cycles -= self._saved_by_a_short_step()
-        copies = list(map(self._copy, kernel.tensors))
-        self.inputs = [copy for copy in copies if copy.tensor.name not in kernel.written]
-        self.outputs = [copy for copy in copies if copy.tensor.name in kernel.written]
+
+    @property
+    def least_cycles(self) -> Array:
+        """By tile: what no grid can beat, which is the work of a core if all are busy."""
+        results = ceil_div(self.tiles["rows"] * self.tiles["columns"], self.chip.cores)
+        each = self.tiles["sum"] * (self.step_cycles + _CYCLES_PER_STEP) + self.result_cycles
+        return np.asarray(results * each)
 
     def _saved_by_a_short_step(self) -> Ints:
         """A sum that ends at a diagonal has a step of any length, so of half a tile on average."""
@@ -219,25 +223,27 @@ class Estimate:
     def judge(self, grids: Sequence[Grid]) -> Outlook:
         deal = _Deal(grids, self.tiles)
         traffic = _Traffic()
+        footprint = Footprint(self.kernel, self.chip, self._full_tile, self.sum_is_cut)
+        moved = list(map(self._copy, self.kernel.tensors))
+        inputs = [copy for copy in moved if copy.tensor.name not in self.kernel.written]
+        outputs = [copy for copy in moved if copy.tensor.name in self.kernel.written]
         copies = functools.cache(lambda follows: deal.copies(follows, self.sum_is_a_loop))
-        for copy in self.inputs:
+        for copy in inputs:
             self._copy_in(copy, copies(copy.follows), deal, traffic)
         # A store has the whole of the next sum to finish in.
-        single = {
-            copy.tensor.name: self.sum_is_cut & (self.tiles["sum"] > 2) for copy in self.outputs
-        }
-        for copy in self.outputs:
+        single = {copy.tensor.name: self.sum_is_cut & (self.tiles["sum"] > 2) for copy in outputs}
+        for copy in outputs:
             self._copy_out(copy, deal, traffic)
         if self.kernel.listed:  # a run may have more tiles than are assumed
             traffic.banks = dict.fromkeys(traffic.banks, BANKS)
         banks = traffic.banks | {n: np.where(own, 1, traffic.banks[n]) for n, own in single.items()}
-        cramped = ~self.footprint.fits(banks, traffic.shared)
+        cramped = ~footprint.fits(banks, traffic.shared)
         single |= {name: cramped & (stall > 0) for name, stall in traffic.stalls.items()}
         banks |= {name: np.where(single[name], 1, banks[name]) for name in traffic.stalls}
         cycles = self._cycles(deal, traffic, cramped * sum(traffic.stalls.values()))
         along_rows = _column([grid.sharers if grid.fast == "rows" else 1 for grid in grids])
         keeps_to_one_item = self.tiles_in_an_item % along_rows == 0
-        is_possible = self.footprint.fits(banks, traffic.shared) & keeps_to_one_item
+        is_possible = footprint.fits(banks, traffic.shared) & keeps_to_one_item
         return Outlook(np.where(is_possible, cycles, np.inf), single)
 
     def _copy_in(self, copy: _Copy, copies: _Copies, deal: _Deal, traffic: _Traffic) -> None:
