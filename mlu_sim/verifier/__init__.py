@@ -13,12 +13,18 @@ from functools import cached_property
 from mlu_sim import isa
 from mlu_sim.abridging import Budget
 from mlu_sim.errors import Error
-from mlu_sim.isa.operands import View
+from mlu_sim.isa.operands import SRAM, View
 from mlu_sim.isa.program import Kernel, Program, kernels_in
 from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import Site, Trace
 from mlu_sim.verifier.bounds import check_tile_bounds, check_view, in_all_turns, view_reached
-from mlu_sim.verifier.declarations import Extent, Reach, check_arguments, check_declarations
+from mlu_sim.verifier.declarations import (
+    Extent,
+    Reach,
+    capacities,
+    check_arguments,
+    check_declarations,
+)
 from mlu_sim.verifier.exchanges import check_exchanges, check_sends, footprint_of
 from mlu_sim.verifier.forms import form_of, parameters_in
 from mlu_sim.verifier.holds import check_holds, holds_tiles
@@ -65,13 +71,16 @@ class Verified:
     def _forms_for(self, other: "Verified") -> dict[Kernel, Trace]:
         """Those of its own that have passed all that they would have to in the other program."""
         ours, theirs = self.program, other.program
-        is_alike = (ours.chip, ours.cards, self._budget) == (
-            theirs.chip,
-            theirs.cards,
-            other._budget,
-        )
-        is_alike &= ours.arguments == theirs.arguments and ours.gsram_bytes >= theirs.gsram_bytes
-        return dict(zip(self._forms, self.traces, strict=True)) if is_alike else {}
+        if (ours.chip, ours.cards, self._budget) != (theirs.chip, theirs.cards, other._budget):
+            return {}
+        changed = dict(ours.arguments.items() ^ theirs.arguments.items())
+        room = capacities(theirs.chip, theirs.gsram_bytes)[SRAM]
+        wanted = set(other._forms)
+        return {
+            form: trace
+            for form, trace, names in zip(self._forms, self.traces, self.shaped_by, strict=True)
+            if form in wanted and names.isdisjoint(changed) and _end_in_sram(trace) <= room
+        }
 
     @property
     def traces(self) -> tuple[Trace, ...]:
@@ -204,6 +213,11 @@ class Verified:
         if kernel.table:
             return with_table(footprint, kernel.table, trace.sites[0], self.program)
         return footprint
+
+
+def _end_in_sram(trace: Trace) -> int:
+    hulls = (site.scope.hull(tile) for site in trace.work for tile in isa.tiles_of(site.work))
+    return max((hull.end for hull in hulls if hull.memory == SRAM), default=0)
 
 
 @contextlib.contextmanager

@@ -114,3 +114,27 @@ def test_a_run_checks_its_arguments():
     executable = Executable(verify(assemble(BOUNDED, WEIGHTS)))
     with pytest.raises(Error, match="place is 9"):
         executable.run({"x": X}, arguments={"place": 9})
+
+
+def test_a_kernel_is_reused_only_if_the_arguments_that_shape_it_agree():
+    program = assemble(BOUNDED, WEIGHTS)
+    like = measure(verify(program))
+    moved, shorter = (
+        verify(program.with_arguments(arguments), like=like.verified)
+        for arguments in ({"place": 3}, {"rows": 3})
+    )
+    assert moved.traces[0].model is like.verified.traces[0]
+    assert measure(shorter, like=like).ends == PlainClock(written_out(3, 0)).run()
+
+
+def test_a_reused_kernel_has_to_fit_beside_the_other_programs_gsram():
+    text = """\
+input x, "x", float32, [4]
+scratch dram=0, gsram={}
+kernel "k", [], cores=1
+  load sram[4000000]:float32[4] by [1], x[0]:float32[4] by [1] @ [0]
+end
+"""
+    like = verify(assemble(text.format(0)))
+    with pytest.raises(Error, match="Overflow: a tile takes bytes"):
+        verify(assemble(text.format(8_000_000)), like=like)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -9,10 +10,15 @@ from lite_mlu.planning.garbage import without_collections
 from mlu_bridges.compile import Compiler
 from mlu_bridges.graph import Graph
 from mlu_bridges.outline import Outline
-from mlu_sim.dtypes import Array
+from mlu_sim.dtypes import Array, Shape
 from mlu_sim.execution import Executable, Ran, Readings
 from mlu_sim.timing import Timing, measure
 from mlu_sim.verifier import verify
+
+
+def results_of(graph: Graph) -> frozenset[tuple[str, Shape]]:
+    """By layer. Graphs that have many in common are likely to share kernels."""
+    return frozenset((op.layer, graph.nodes[op.out].shape) for op in graph.operators)
 
 
 class Build:
@@ -37,13 +43,17 @@ class Build:
         if not self.program.parameters:
             self.timing()
 
+    @cached_property
+    def results(self) -> frozenset[tuple[str, Shape]]:
+        return results_of(self.source)
+
     def timing(self, arguments: Mapping[str, int] = {}) -> Timing:
         """Only the kernels that a changed argument shapes are verified and played again."""
         program = self.program.with_arguments(arguments) if arguments else self.program
         with self._lock, without_collections():
             latest = self._latest
             if latest is None:
-                like = self._like.timing(arguments) if self._like else None
+                like = self._like._latest if self._like else None
                 latest = measure(verify(program, like=like.verified if like else None), like=like)
                 self._like = None
             elif latest.verified.program.parameters != program.parameters:

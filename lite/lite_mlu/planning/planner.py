@@ -19,7 +19,7 @@ from lite_mlu.network.blocks import Block
 from lite_mlu.network.decoder import Decoder
 from lite_mlu.network.repetition import blocks_of
 from lite_mlu.planning.bounded.bounds import Bounds, Unbounded
-from lite_mlu.planning.build import Build
+from lite_mlu.planning.build import Build, results_of
 from lite_mlu.planning.garbage import without_collections
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan import Outcome, Plan, Remainder
@@ -53,10 +53,16 @@ class Builds:
         with self._lock:
             build = self._known.get(graph)
             if build is None:
-                build = Build(graph, self._compiler, like)
+                build = Build(graph, self._compiler, like or self._nearest(graph))
                 self._known[graph] = build
                 self.count += 1
             return build
+
+    def _nearest(self, graph: Graph) -> Build | None:
+        wanted = results_of(graph)
+        return max(
+            self._known.values(), key=lambda build: len(build.results & wanted), default=None
+        )
 
 
 class Planner:
