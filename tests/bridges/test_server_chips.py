@@ -195,7 +195,7 @@ def test_tiles_are_narrower_than_the_array_if_cores_would_be_idle():
 @pytest.mark.parametrize("sizes", [(100, 4096, 1024), (1300, 1000, 5000), (3, 8192, 8192)], ids=str)
 def test_pruning_tiles_changes_no_shortlist(sizes, monkeypatch):
     net = product(*sizes)
-    (build,) = lite_mlu.load(net.model(), overrides=SERVER).plan().builds
+    (build,) = lite_mlu.load(net.model(), overrides=SERVER).plan({"x": sizes[:2]}).builds
     chip = load_chip(overrides=SERVER)
     found = []
     for least in (0, math.inf):

@@ -130,6 +130,7 @@ def test_a_kernel_is_reused_only_if_the_arguments_that_shape_it_agree():
 def test_a_reused_kernel_has_to_fit_beside_the_other_programs_gsram():
     text = """\
 input x, "x", float32, [4]
+output y, "y", float32, [4]
 scratch dram=0, gsram={}
 kernel "k", [], cores=1
   load sram[4000000]:float32[4] by [1], x[0]:float32[4] by [1] @ [0]
