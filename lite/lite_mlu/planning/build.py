@@ -67,7 +67,10 @@ class Build:
         return measure(assumed.verified, like=assumed, readings=readings) if readings else assumed
 
     def run(
-        self, inputs: Mapping[str, Array], arguments: Mapping[str, int], packs_ahead: bool
+        self,
+        inputs: Mapping[str, Array],
+        arguments: Mapping[str, int] = {},
+        packs_ahead: bool = True,
     ) -> Ran:
         """The inputs and the outputs are whole, however the cards hold them."""
         with self._lock:
