@@ -20,6 +20,7 @@ from mlu_bridges.tiling.tile import Tiling, tile
 from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
 from mlu_sim.isa.index import ceil_div
+from mlu_sim.isa.operands import DRAM
 from mlu_sim.isa.program import Kernel
 from mlu_sim.timing.costs import kind_of
 from mlu_sim.timing.isolated import HeadStart, IsolatedTiming, Loading
@@ -166,7 +167,13 @@ def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
 def _bears_out(cycles: int, first: Choice, kernel: ir.Kernel, chip: Chip) -> bool:
     """Whether the estimate is so right about the first that the others need no timing."""
     low, high = _AS_ESTIMATED
-    written = (tensor.memory for tensor in kernel.tensors if tensor.name in kernel.written)
-    # It cannot see DRAM's turns between reads and writes.
-    is_blind = any(kind_of(chip, memory) for memory in written)
+    is_blind = kind_of(chip, DRAM) and _depends_on_dram(kernel, cycles, chip)
     return not is_blind and cycles >= _SHORTEST_TRUSTED and low <= cycles / first.cycles <= high
+
+
+def _depends_on_dram(kernel: ir.Kernel, cycles: int, chip: Chip) -> bool:
+    """The estimate cannot see the order of its copies, nor the turns between reads and writes."""
+    in_dram = [tensor for tensor in kernel.tensors if tensor.memory == DRAM]
+    moved = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in in_dram)
+    is_written = any(tensor.name in kernel.written for tensor in in_dram)
+    return is_written or moved > chip.dram.streamed_per_cycle * cycles / 2
