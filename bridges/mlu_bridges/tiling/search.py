@@ -28,8 +28,8 @@ from mlu_sim.trace import Trace
 
 _LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long kernels
 _TIMINGS_KEPT = 8
-# Timed over estimated cycles. Within these, what another gains on an idle chip is lost in a stream.
-_AS_ESTIMATED = 0.93, 1.1
+# Timed over estimated cycles where the estimate is right, since that adds penalties to break ties.
+_AS_ESTIMATED = 0.93, 0.99
 _SHORTEST_TRUSTED = 4000  # cycles; in a shorter kernel, the order of a few copies decides
 
 
@@ -134,7 +134,7 @@ class Tiler:
             return 0
 
         def find() -> int:
-            if _bears_out(self._timing(template, 0).cycles, choices[0], template, self.chip):
+            if _bears_out(self._timing(template, 0).cycles, choices[0], self.chip):
                 return 0
             return min(range(len(choices)), key=lambda rank: self._timing(template, rank).cycles)
 
@@ -164,16 +164,8 @@ def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
     return math.prod(tiles) > _LONGEST_TIMED
 
 
-def _bears_out(cycles: int, first: Choice, kernel: ir.Kernel, chip: Chip) -> bool:
+def _bears_out(cycles: int, first: Choice, chip: Chip) -> bool:
     """Whether the estimate is so right about the first that the others need no timing."""
     low, high = _AS_ESTIMATED
-    is_blind = kind_of(chip, DRAM) and _depends_on_dram(kernel, cycles, chip)
+    is_blind = kind_of(chip, DRAM)  # it cannot see the turns between reads and writes
     return not is_blind and cycles >= _SHORTEST_TRUSTED and low <= cycles / first.cycles <= high
-
-
-def _depends_on_dram(kernel: ir.Kernel, cycles: int, chip: Chip) -> bool:
-    """The estimate cannot see the order of its copies, nor the turns between reads and writes."""
-    in_dram = [tensor for tensor in kernel.tensors if tensor.memory == DRAM]
-    moved = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in in_dram)
-    is_written = any(tensor.name in kernel.written for tensor in in_dram)
-    return is_written or moved > chip.dram.streamed_per_cycle * cycles / 2
