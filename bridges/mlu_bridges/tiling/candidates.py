@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,14 +18,24 @@ from mlu_sim.isa.index import Ints, ceil_div, round_up
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import NRAM, SRAM, WRAM
 
-# The extent along each axis, with an entry for each candidate.
-Tiles: TypeAlias = dict[Name, Array]
 CUT_ROLES: tuple[ir.Role, ...] = ("rows", "columns", "sum")
 _CUTS_OF_A_SUM = 4  # the coarsest that fit
 _VECTOR_GRANULE = 16
 _HEIGHTS = (4, 8, 16, 32, 64)
 _LONG_ROW = 64
 _SHORTEST_ROW = 16
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The candidates for a kernel."""
+
+    extents: dict[Name, Array]  # along each axis, with an entry for each
+    count: int
+
+    def where(self, is_kept: Array) -> "Tiles":
+        kept = {name: extents[is_kept] for name, extents in self.extents.items()}
+        return Tiles(kept, int(is_kept.sum()))
 
 
 def granules(kernel: ir.Kernel, chip: Chip) -> dict[Name, int]:
@@ -107,9 +117,10 @@ def _blocks(
 ) -> list[Shape]:
     """Tiles that cut two axes: one that should be thick, and a long one inside it."""
     blocks: list[Shape] = []
+    thick = _thick_axes(kernel)
     for i, axis in enumerate(axes):
         inner = axes[i + 1 :]
-        if axis.name in _thick_axes(kernel) and math.prod(own.size for own in inner) > _LONG_ROW:
+        if axis.name in thick and math.prod(own.size for own in inner) > _LONG_ROW:
             heights = {ceil_div(axis.size, ceil_div(axis.size, most)) for most in _HEIGHTS}
             heights |= {most for most in _HEIGHTS[-2:] if most < axis.size}  # whole granules
             rows = _ladder(inner, grains, chip, fine=False)[1:]
@@ -193,8 +204,8 @@ def rules_for(kernel: ir.Kernel, tile: Mapping[Name, Ints]) -> Iterator[tuple[In
         yield terms <= most, f"A sum of over {most:,} terms could overflow."
 
 
-def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int]:
-    """The tiles that may fit in NRAM and WRAM, and how many. `fine` ones ignore the granules."""
+def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> Tiles:
+    """The tiles that may fit in NRAM and WRAM. `fine` ones ignore the granules."""
     # The candidates form a cube, with a side for each role.
     tile: dict[Name, Ints] = dict(kernel.tile)
     grains, pin = granules(kernel, chip), dict(kernel.pin)
@@ -223,7 +234,7 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> tuple[Tiles, int
         for own in kernel.axes_with("sum"):  # a tile beyond its part would be no cut at all
             fits &= tile[own.name] < 2 * ceil_div(own.size, axis.size)
     fits &= (fits & surely_fits).cumsum(-1) <= _CUTS_OF_A_SUM
-    return {name: np.broadcast_to(tile[name], sides)[fits] for name in tile}, int(fits.sum())
+    return Tiles({name: np.broadcast_to(tile[name], sides) for name in tile}, fits.size).where(fits)
 
 
 def grids_for(kernel: ir.Kernel, chip: Chip) -> list[Grid]:

@@ -124,7 +124,8 @@ class _Traffic:
 class Estimate:
     """A pipeline of three stages: copy in, compute, copy out."""
 
-    def __init__(self, kernel: ir.Kernel, chip: Chip, tile: Tiles, count: int) -> None:
+    def __init__(self, kernel: ir.Kernel, chip: Chip, candidates: Tiles) -> None:
+        tile, count = candidates.extents, candidates.count
         self.kernel, self.chip, self.tile = kernel, chip, tile
         self.tiles = {
             role: math.prod(

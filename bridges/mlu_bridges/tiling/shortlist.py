@@ -1,25 +1,20 @@
 """The few tilings of a kernel that the estimate likes best."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mlu_bridges.kernel import ir
 from mlu_bridges.tiling.candidates import Tiles, fitting_tiles, grids_for
-from mlu_bridges.tiling.estimate import Estimate, Outlook
+from mlu_bridges.tiling.estimate import Estimate
 from mlu_bridges.tiling.tile import Grid, Tiling
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 
-# From the cycles for each grid and size of tiles, some places among them, counted flat.
-Pick: TypeAlias = Callable[[Array], Array]
-# Some of the tiles, and their outlook on the grids.
-Judge: TypeAlias = Callable[[ir.Kernel, Chip, Tiles, Sequence[Grid]], tuple[Tiles, Outlook]]
-
 _FINALISTS = 3
 _CLOSE = 1.08  # the estimate is seldom further off
-_WORTH_PRUNING = 12_000  # pairs of a grid and a size of tiles
+_WORTH_PRUNING = 25_000  # pairs of a grid and a size of tiles
 _LIKELIEST = 64  # sizes of tiles
 
 
@@ -30,7 +25,12 @@ class Choice(NamedTuple):
 
 def shortlist(template: ir.Kernel, chip: Chip) -> list[Choice]:
     """The best first."""
-    return _chosen(template, chip, _finalists, _close_to_the_best)
+    grids = grids_for(template, chip)
+    attempts = (
+        _chosen(template, chip, _promising(template, chip, tiles, grids), grids, _finalists)
+        for tiles in _coarse_then_fine(template, chip)
+    )
+    return next(filter(None, attempts), [])
 
 
 def runners_up(template: ir.Kernel, chip: Chip, count: int) -> list[Choice]:
@@ -41,7 +41,28 @@ def runners_up(template: ir.Kernel, chip: Chip, count: int) -> list[Choice]:
         best = cycles.argmin(0)[sizes] * cycles.shape[1] + sizes
         return np.asarray(best[np.isfinite(cycles.flat[best])])
 
-    return _chosen(template, chip, places, _all)
+    grids = grids_for(template, chip)
+    attempts = (
+        _chosen(template, chip, tiles, grids, places) for tiles in _coarse_then_fine(template, chip)
+    )
+    return next(filter(None, attempts), [])
+
+
+def _coarse_then_fine(kernel: ir.Kernel, chip: Chip) -> Iterator[Tiles]:
+    for fine in (False, True):
+        tiles = fitting_tiles(kernel, chip, fine)
+        if tiles.count:
+            yield tiles
+
+
+def _promising(kernel: ir.Kernel, chip: Chip, tiles: Tiles, grids: Sequence[Grid]) -> Tiles:
+    """Without those whose work alone takes too long for a finalist."""
+    if tiles.count * len(grids) < _WORTH_PRUNING or tiles.count <= _LIKELIEST:
+        return tiles
+    least = Estimate(kernel, chip, tiles).least_cycles
+    likeliest = tiles.where(least <= np.sort(least)[_LIKELIEST])
+    reached = Estimate(kernel, chip, likeliest).judge(grids).cycles.min()
+    return tiles.where(least <= reached * _CLOSE)
 
 
 def _finalists(cycles: Array) -> Array:
@@ -51,53 +72,23 @@ def _finalists(cycles: Array) -> Array:
     return close[firsts[:_FINALISTS]]
 
 
-def _count(tiles: Tiles) -> int:
-    return max(map(len, tiles.values()), default=1)
-
-
-def _all(
-    kernel: ir.Kernel, chip: Chip, tiles: Tiles, grids: Sequence[Grid]
-) -> tuple[Tiles, Outlook]:
-    return tiles, Estimate(kernel, chip, tiles, _count(tiles)).judge(grids)
-
-
-def _close_to_the_best(
-    kernel: ir.Kernel, chip: Chip, tiles: Tiles, grids: Sequence[Grid]
-) -> tuple[Tiles, Outlook]:
-    """Without those whose work alone takes too long for a finalist."""
-    count = _count(tiles)
-    if count * len(grids) < _WORTH_PRUNING or count <= _LIKELIEST:
-        return _all(kernel, chip, tiles, grids)
-    least = Estimate(kernel, chip, tiles, count).least_cycles
-
-    def up_to(cycles: float) -> tuple[Tiles, Outlook]:
-        return _all(
-            kernel, chip, {name: own[least <= cycles] for name, own in tiles.items()}, grids
-        )
-
-    bound = np.sort(least)[_LIKELIEST]
-    likeliest, outlook = up_to(bound)
-    needed = outlook.cycles.min() * _CLOSE
-    return (likeliest, outlook) if needed <= bound else up_to(needed)
-
-
-def _chosen(kernel: ir.Kernel, chip: Chip, pick: Pick, judge: Judge) -> list[Choice]:
-    attempts = (_estimated(kernel, chip, pick, judge, fine) for fine in (False, True))
-    return next(filter(None, attempts), [])
-
-
-def _estimated(kernel: ir.Kernel, chip: Chip, pick: Pick, judge: Judge, fine: bool) -> list[Choice]:
-    tiles, count = fitting_tiles(kernel, chip, fine)
-    if not count:
-        return []
-    grids = grids_for(kernel, chip)
-    tiles, (cycles, single) = judge(kernel, chip, tiles, grids)
+def _chosen(
+    kernel: ir.Kernel,
+    chip: Chip,
+    tiles: Tiles,
+    grids: Sequence[Grid],
+    pick: Callable[[Array], Array],
+) -> list[Choice]:
+    """`pick` gets the cycles by grid and tile, and gives places among them, counted flat."""
+    outlook = Estimate(kernel, chip, tiles).judge(grids)
+    shape = outlook.cycles.shape
+    single = {name: np.broadcast_to(flags, shape) for name, flags in outlook.single.items()}
     choices = []
-    for place in pick(cycles):
-        grid, number = divmod(place, cycles.shape[1])
-        extents = {name: int(column[number]) for name, column in tiles.items()}
-        lean = (n for n, own in single.items() if np.broadcast_to(own, cycles.shape).flat[place])
+    for place in pick(outlook.cycles):
+        grid, number = divmod(place, tiles.count)
+        extents = {name: int(column[number]) for name, column in tiles.extents.items()}
+        lean = frozenset(name for name, flags in single.items() if flags.flat[place])
         choices.append(
-            Choice(Tiling(extents, grids[grid], frozenset(lean)), float(cycles.flat[place]))
+            Choice(Tiling(extents, grids[grid], lean), float(outlook.cycles.flat[place]))
         )
     return choices
