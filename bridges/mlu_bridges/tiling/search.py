@@ -15,6 +15,7 @@ from mlu_bridges.lowering.program import lower
 from mlu_bridges.tiling.cache import TilingCache
 from mlu_bridges.tiling.misfits import why_not_pinned
 from mlu_bridges.tiling.shortlist import Choice, runners_up, shortlist
+from mlu_bridges.tiling.skeleton import SHORTEST_TRUSTED, has_room_for_all, skeleton_of
 from mlu_bridges.tiling.stage_costs import macs_of
 from mlu_bridges.tiling.tile import Tiling, tile
 from mlu_sim.chip import Chip
@@ -30,7 +31,6 @@ _LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long ker
 _TIMINGS_KEPT = 8
 # Timed over estimated cycles where the estimate is right, since that adds penalties to break ties.
 _AS_ESTIMATED = 0.93, 0.99
-_SHORTEST_TRUSTED = 4000  # cycles; in a shorter kernel, the order of a few copies decides
 
 
 @functools.lru_cache(maxsize=64)
@@ -45,6 +45,7 @@ class Tiler:
         self.chip = chip
         self.cache = TilingCache(chip)
         self._timings: dict[tuple[ir.Kernel, int], IsolatedTiming] = {}
+        self._skeleton_of = functools.lru_cache(256)(functools.partial(skeleton_of, chip=chip))
 
     def tiled(self, launch: Launch) -> Launch:
         """With loops, buffers and banks."""
@@ -74,7 +75,7 @@ class Tiler:
 
     def rivals(self, kernel: ir.Kernel, count: int) -> list[tuple[Choice, int | None]]:
         """The best few sizes of tiles, whatever is pinned, with their cycles if they are timed."""
-        template = template_of(kernel)
+        template = self._searched(kernel)
         choices = [
             *self._shortlist(template),
             *runners_up(replace(template, pin=()), self.chip, count),
@@ -87,18 +88,18 @@ class Tiler:
 
     def best_choice(self, kernel: ir.Kernel) -> Choice | None:
         """None if not even single elements fit."""
-        template = template_of(kernel)
+        template = self._searched(kernel)
         choices = self._shortlist(template)
         return choices[self._best_rank(template)] if choices else None
 
     def estimated_cycles(self, kernel: ir.Kernel) -> float:
         """With the best tiling, wherever its tensors are said to lie."""
-        choices = self._shortlist(template_of(collapse(kernel)))
+        choices = self._shortlist(self._searched(collapse(kernel)))
         return min((choice.cycles for choice in choices), default=math.inf)
 
     def timed_cycles(self, kernel: ir.Kernel) -> float:
         """The same, but played on an idle chip if it is short enough."""
-        template = template_of(collapse(kernel))
+        template = self._searched(collapse(kernel))
 
         def find() -> float:
             choice = self.best_choice(template)
@@ -112,7 +113,7 @@ class Tiler:
 
     def head_start(self, kernel: ir.Kernel) -> HeadStart:
         """With its best tiling. A kernel that is too long to time is said to load throughout."""
-        template = template_of(kernel)
+        template = self._searched(kernel)
 
         def find() -> HeadStart:
             rank = self._best_rank(template)
@@ -123,6 +124,19 @@ class Tiler:
             return HeadStart(cycles, cycles, early=Loading(0, 0), late=Loading(cycles, cycles))
 
         return self.cache.get("head start", template, find)
+
+    def _searched(self, kernel: ir.Kernel) -> ir.Kernel:
+        """Its skeleton, unless the tiles of that leave no room for the rest."""
+        template = template_of(kernel)
+        skeleton = self._skeleton_of(template)
+
+        def has_room() -> bool:
+            tilings = (choice.tiling for choice in self._shortlist(skeleton))
+            return all(has_room_for_all(template, tiling, self.chip) for tiling in tilings)
+
+        lacks_tensors = len(skeleton.tensors) < len(template.tensors)
+        is_too_tight = lacks_tensors and not self.cache.get("room", template, has_room)
+        return template if is_too_tight else skeleton
 
     def _shortlist(self, template: ir.Kernel) -> list[Choice]:
         return self.cache.get("shortlist", template, lambda: shortlist(template, self.chip))
@@ -168,4 +182,4 @@ def _bears_out(cycles: int, first: Choice, chip: Chip) -> bool:
     """Whether the estimate is so right about the first that the others need no timing."""
     low, high = _AS_ESTIMATED
     is_blind = kind_of(chip, DRAM)  # it cannot see the turns between reads and writes
-    return not is_blind and cycles >= _SHORTEST_TRUSTED and low <= cycles / first.cycles <= high
+    return not is_blind and cycles >= SHORTEST_TRUSTED and low <= cycles / first.cycles <= high

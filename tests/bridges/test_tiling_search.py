@@ -1,0 +1,55 @@
+"""What the search for a tiling may leave out."""
+
+import numpy as np
+import pytest
+
+import lite_mlu
+from mlu_bridges.tiling.skeleton import skeleton_of
+from mlu_sim.chip import load_chip
+from support.graphs import Net, assert_close, floats, only, onnxruntime_outputs
+
+
+def layer(rows, columns, depth, residual=False, activation=None):
+    net = Net()
+    x = net.input(floats(rows, depth))
+    y = net.Gemm(x, floats(depth, columns), floats(columns))
+    if residual:
+        y = net.Add(y, net.input(floats(rows, columns)))
+    if activation:
+        getattr(net, activation)(y)
+    return net
+
+
+def skeleton(net):
+    shapes = {name: x.shape for name, x in net.feeds.items()}
+    (build,) = lite_mlu.load(net.model()).plan(shapes).builds
+    (launch,) = (launch for launch in build.untiled if launch.kernel.products)
+    return skeleton_of(launch.kernel, load_chip())
+
+
+def test_long_products_that_differ_in_small_things_have_one_skeleton():
+    plain = skeleton(layer(512, 1024, 4096))
+    assert len(plain.tensors) == 3
+    assert plain == skeleton(layer(512, 1024, 4096, residual=True, activation="Relu"))
+
+
+@pytest.mark.parametrize(
+    ("net", "tensors"),
+    [
+        (layer(4096, 512, 64, residual=True), 4),
+        (layer(16, 64, 64), 4),
+        (layer(512, 1024, 4096, activation="Tanh"), 4),
+    ],
+    ids=["a large residual", "a short product", "an epilogue on the vector unit"],
+)
+def test_a_skeleton_keeps_what_may_decide_the_tiling(net, tensors):
+    assert len(skeleton(net).tensors) == tensors
+
+
+@pytest.mark.parametrize("nram_bytes", np.geomspace(2000, 60_000, 12).astype(int).tolist())
+def test_what_a_skeleton_lacks_still_fits(nram_bytes):
+    net = layer(96, 80, 2048, residual=True)
+    chip = {"clusters": 1, "cores_per_cluster": 2, "nram_bytes": nram_bytes}
+    result = lite_mlu.load(net.model(), overrides=chip).run(net.feeds)
+    assert not result.report.host_ops
+    assert_close(only(result.outputs), *onnxruntime_outputs(net.model(), net.feeds))
