@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lite_mlu
+from mlu_bridges.tiling.search import Tiler
 from mlu_bridges.tiling.skeleton import skeleton_of
 from mlu_sim.chip import load_chip
 from support.graphs import Net, assert_close, floats, only, onnxruntime_outputs
@@ -20,11 +21,15 @@ def layer(rows, columns, depth, residual=False, activation=None):
     return net
 
 
-def skeleton(net):
+def kernel_of(net, chip=None):
     shapes = {name: x.shape for name, x in net.feeds.items()}
-    (build,) = lite_mlu.load(net.model()).plan(shapes).builds
+    (build,) = lite_mlu.load(net.model(), overrides=chip).plan(shapes).builds
     (launch,) = (launch for launch in build.untiled if launch.kernel.products)
-    return skeleton_of(launch.kernel, load_chip())
+    return launch.kernel
+
+
+def skeleton(net):
+    return skeleton_of(kernel_of(net), load_chip())
 
 
 def test_long_products_that_differ_in_small_things_have_one_skeleton():
@@ -53,3 +58,12 @@ def test_what_a_skeleton_lacks_still_fits(nram_bytes):
     result = lite_mlu.load(net.model(), overrides=chip).run(net.feeds)
     assert not result.report.host_ops
     assert_close(only(result.outputs), *onnxruntime_outputs(net.model(), net.feeds))
+
+
+@pytest.mark.parametrize("chip", [{}, {"clusters": 7, "dram.kind": "hbm2"}], ids=["mlu370", "hbm"])
+@pytest.mark.parametrize("sizes", [(33, 4096, 1024), (700, 1024, 512), (3136, 128, 256)], ids=str)
+def test_the_finalists_that_are_not_timed_would_not_have_won(sizes, chip):
+    kernel, tiler = kernel_of(layer(*sizes), chip), Tiler(load_chip(overrides=chip))
+    timed = [cycles for _, cycles in tiler.rivals(kernel, count=0)]
+    assert len(timed) > 1
+    assert tiler.timed_cycles(kernel) <= 1.01 * min(timed)

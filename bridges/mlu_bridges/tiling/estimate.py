@@ -98,6 +98,8 @@ class Outlook(NamedTuple):
 
     cycles: Array  # infinite where the tiles do not fit
     single: Mapping[Name, Array]  # whether a tensor has to do with one bank
+    compute: Array  # the cycles of the busiest core's arithmetic
+    dram: Ints  # the cycles for which DRAM is busy
 
 
 @dataclass
@@ -154,8 +156,12 @@ class Estimate:
     def least_cycles(self) -> Array:
         """By tile: what no grid can beat, which is the work of a core if all are busy."""
         results = ceil_div(self.tiles["rows"] * self.tiles["columns"], self.chip.cores)
-        each = self.tiles["sum"] * (self.step_cycles + _CYCLES_PER_STEP) + self.result_cycles
+        each = self._cycles_of_a_result + self.tiles["sum"] * _CYCLES_PER_STEP
         return np.asarray(results * each)
+
+    @property
+    def _cycles_of_a_result(self) -> Ints:
+        return self.tiles["sum"] * self.step_cycles + self.result_cycles
 
     def _saved_by_a_short_step(self) -> Ints:
         """A sum that ends at a diagonal has a step of any length, so of half a tile on average."""
@@ -241,11 +247,12 @@ class Estimate:
         cramped = ~footprint.fits(banks, traffic.shared)
         single |= {name: cramped & (stall > 0) for name, stall in traffic.stalls.items()}
         banks |= {name: np.where(single[name], 1, banks[name]) for name in traffic.stalls}
-        cycles = self._cycles(deal, traffic, cramped * sum(traffic.stalls.values()))
+        compute = deal.results.on_one_core * self._cycles_of_a_result
+        cycles = self._cycles(deal, traffic, compute + cramped * sum(traffic.stalls.values()))
         along_rows = _column([grid.sharers if grid.fast == "rows" else 1 for grid in grids])
         keeps_to_one_item = self.tiles_in_an_item % along_rows == 0
         is_possible = footprint.fits(banks, traffic.shared) & keeps_to_one_item
-        return Outlook(np.where(is_possible, cycles, np.inf), single)
+        return Outlook(np.where(is_possible, cycles, np.inf), single, compute, traffic.total[DRAM])
 
     def _copy_in(self, copy: _Copy, copies: _Copies, deal: _Deal, traffic: _Traffic) -> None:
         tensor, follows, port, *_ = copy
@@ -296,14 +303,13 @@ class Estimate:
         last_store = np.maximum(port, deal.busy_cores * channel)
         traffic.tail = traffic.tail + last_store + costs.channel_latency(self.chip, tensor.memory)
 
-    def _cycles(self, deal: _Deal, traffic: _Traffic, stalls: Ints) -> Ints:
+    def _cycles(self, deal: _Deal, traffic: _Traffic, compute: Ints) -> Ints:
         total, first, step = traffic.total, traffic.first, self.step_cycles
         steps = deal.results.on_one_core * self.tiles["sum"]
-        compute = steps * step + deal.results.on_one_core * self.result_cycles
         relay = first["move"] + traffic.latency
         head = _longest(first["load"], first[DRAM], first[GSRAM]) + relay
         cycles = _longest(
-            head + compute + stalls + traffic.bursts + traffic.tail,
+            head + compute + traffic.bursts + traffic.tail,
             _longest(total["load"], total["move"]) + traffic.latency + step + traffic.tail,
             head + step + total["store"],
             _longest(total[DRAM], total[GSRAM]) + relay + step,

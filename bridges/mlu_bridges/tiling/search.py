@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mlu_bridges.kernel import ir
@@ -29,8 +30,8 @@ from mlu_sim.trace import Trace
 
 _LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long kernels
 _TIMINGS_KEPT = 8
-# Timed over estimated cycles where the estimate is right, since that adds penalties to break ties.
-_AS_ESTIMATED = 0.93, 0.99
+_AS_ESTIMATED = 0.99  # of the estimate, which adds penalties to break ties
+_CLEARLY_LESS = 0.98
 
 
 @functools.lru_cache(maxsize=64)
@@ -148,9 +149,10 @@ class Tiler:
             return 0
 
         def find() -> int:
-            if _bears_out(self._timing(template, 0).cycles, choices[0], self.chip):
-                return 0
-            return min(range(len(choices)), key=lambda rank: self._timing(template, rank).cycles)
+            is_trusted = _bears_out(self._timing(template, 0).cycles, choices[0])
+            is_trusted &= not _turns_dram(template, self.chip)
+            ranks = [0, *_savers(choices)] if is_trusted else range(len(choices))
+            return min(ranks, key=lambda rank: self._timing(template, rank).cycles)
 
         return self.cache.get("rank", template, find)
 
@@ -178,8 +180,17 @@ def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
     return math.prod(tiles) > _LONGEST_TIMED
 
 
-def _bears_out(cycles: int, first: Choice, chip: Chip) -> bool:
-    """Whether the estimate is so right about the first that the others need no timing."""
-    low, high = _AS_ESTIMATED
-    is_blind = kind_of(chip, DRAM)  # it cannot see the turns between reads and writes
-    return not is_blind and cycles >= SHORTEST_TRUSTED and low <= cycles / first.cycles <= high
+def _bears_out(timed: int, choice: Choice) -> bool:
+    return SHORTEST_TRUSTED <= timed <= _AS_ESTIMATED * choice.cycles
+
+
+def _turns_dram(kernel: ir.Kernel, chip: Chip) -> bool:
+    """Whether DRAM loses time between its reads and writes, which the estimate cannot see."""
+    stores_there = any(own.memory == DRAM for own in kernel.tensors if own.name in kernel.written)
+    return stores_there and kind_of(chip, DRAM) is not None
+
+
+def _savers(choices: Sequence[Choice]) -> list[int]:
+    """The ranks of those that compute or move less than the first. Others hardly ever beat it."""
+    compute, dram = _CLEARLY_LESS * choices[0].compute, _CLEARLY_LESS * choices[0].dram
+    return [rank for rank, own in enumerate(choices) if own.compute < compute or own.dram < dram]

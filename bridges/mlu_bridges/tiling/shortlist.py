@@ -20,7 +20,9 @@ _LIKELIEST = 64  # sizes of tiles
 
 class Choice(NamedTuple):
     tiling: Tiling
-    cycles: float  # as estimated
+    cycles: float  # as estimated, and so are the next two
+    compute: float  # the cycles of the busiest core's arithmetic
+    dram: float  # the cycles for which DRAM is busy
 
 
 def shortlist(template: ir.Kernel, chip: Chip) -> list[Choice]:
@@ -83,12 +85,12 @@ def _chosen(
     outlook = Estimate(kernel, chip, tiles).judge(grids)
     shape = outlook.cycles.shape
     single = {name: np.broadcast_to(flags, shape) for name, flags in outlook.single.items()}
+    figures = np.broadcast_arrays(outlook.cycles, outlook.compute, outlook.dram)
     choices = []
     for place in pick(outlook.cycles):
         grid, number = divmod(place, tiles.count)
         extents = {name: int(column[number]) for name, column in tiles.extents.items()}
         lean = frozenset(name for name, flags in single.items() if flags.flat[place])
-        choices.append(
-            Choice(Tiling(extents, grids[grid], lean), float(outlook.cycles.flat[place]))
-        )
+        tiling = Tiling(extents, grids[grid], lean)
+        choices.append(Choice(tiling, *(float(figure.flat[place]) for figure in figures)))
     return choices
