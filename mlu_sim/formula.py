@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from mlu_sim.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float
+from mlu_sim.lazy import lazy
 
 
 class Primitive(NamedTuple):
@@ -64,7 +64,7 @@ class Step:
     def __hash__(self) -> int:
         return hash(self._text)
 
-    @cached_property
+    @lazy
     def _text(self) -> str:
         """As text, 1 is not 1.0, and 0.0 is not -0.0."""
         args = [f"@{arg.position}" if isinstance(arg, Ref) else arg for arg in self.args]
@@ -102,7 +102,7 @@ class Formula:
     def passes(self) -> int:
         return sum(PRIMITIVES[step.op].passes for step in self.steps)
 
-    @cached_property
+    @lazy
     def outline(self) -> Formula:
         """With 0.5 for each real literal. It costs the same, and works in the same registers."""
         steps = (

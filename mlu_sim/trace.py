@@ -6,7 +6,6 @@ import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ from mlu_sim.isa import (
 from mlu_sim.isa.index import CORE, Index, Ints, evaluate, greatest, least, round_up, variables_of
 from mlu_sim.isa.operands import Tile
 from mlu_sim.isa.program import Kernel, Let, Loop, Statement, instructions_in
+from mlu_sim.lazy import lazy
 
 # What a step waits for, where that is not the step of a signal.
 NOTHING = -1
@@ -59,7 +59,7 @@ class Scope:
     _hulls: dict[Tile, Region] = field(default_factory=dict)
     _spans: dict[Tile, tuple[Ints, Ints]] = field(default_factory=dict)
 
-    @cached_property
+    @lazy
     def first_steps(self) -> Array:
         """The first step of every iteration, shaped like `active` without the cores."""
         if self.parent is None:
@@ -71,23 +71,23 @@ class Scope:
     def first_step(self) -> int:
         return self.start + (self.parent.first_step if self.parent else 0)
 
-    @cached_property
+    @lazy
     def instances(self) -> tuple[Array, Array]:
         """The first step and the core of each instance."""
         return self.select(self.first_steps), self.select(np.arange(self.active.shape[-1]))
 
-    @cached_property
+    @lazy
     def cells(self) -> Array:
         """Where each instance starts, in an array by step and core that is read as flat."""
         steps, cores = self.instances
         return np.asarray(steps * self.active.shape[-1] + cores)
 
-    @cached_property
+    @lazy
     def is_full(self) -> bool:
         """Whether every core takes every iteration."""
         return bool(self.active.all())
 
-    @cached_property
+    @lazy
     def instance_weights(self) -> Ints:
         return 1 if self.weights is None else self.select(self.weights)
 
@@ -179,7 +179,7 @@ class Site:
     position: int  # its step within an iteration of the scope
     number: int  # among the kernel's instructions, in the order of the text
 
-    @cached_property
+    @lazy
     def steps(self) -> Array:
         return self.scope.first_steps.ravel() + self.position
 
@@ -192,7 +192,7 @@ class Site:
         assert isinstance(self.instruction, Work)
         return self.instruction
 
-    @cached_property
+    @lazy
     def reads(self) -> list[Tile]:
         return tiles_read(self.work)
 
@@ -277,16 +277,16 @@ class Trace:
     def _by_step(self, by_site: Sequence[int]) -> Array:
         return np.array(by_site, np.int64)[self._site_of]
 
-    @cached_property
+    @lazy
     def queues(self) -> Array:
         """The queue of each step, as a position in QUEUES."""
         return self._by_step(self._queues_of_sites)
 
-    @cached_property
+    @lazy
     def _queues_of_sites(self) -> list[int]:
         return [QUEUES.index(queue_of(site.instruction)) for site in self.sites]
 
-    @cached_property
+    @lazy
     def following(self) -> Array:
         """For each step, the next of the same queue, or the length."""
         order = np.argsort(self.queues.astype(np.int8), kind="stable")
@@ -295,7 +295,7 @@ class Trace:
         following[order[goes_on]] = order[goes_on + 1]
         return following
 
-    @cached_property
+    @lazy
     def first_steps(self) -> Array:
         """For each queue, its first step, or the length."""
         firsts = dict(zip(self._queues_of_sites[::-1], self.sites[::-1], strict=True))
@@ -304,7 +304,7 @@ class Trace:
             [firsts[own].first_step if own in firsts else self.length for own in queues]
         )
 
-    @cached_property
+    @lazy
     def awaited(self) -> Array:
         """For each step, the signal's step that it waits for, NOTHING or EARLIER_KERNELS."""
         instructions = [site.instruction for site in self.sites]

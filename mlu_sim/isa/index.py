@@ -5,12 +5,12 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mlu_sim.errors import Error
+from mlu_sim.lazy import lazy
 
 # An integer, or an array of them with one entry for each loop iteration and core.
 Ints: TypeAlias = Any
@@ -75,7 +75,7 @@ class Operation(Expression):
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
+    @lazy
     def _hash(self) -> int:
         """Expressions are the keys of many caches, and are deep."""
         return hash((self.symbol, self.left, self.right))

@@ -6,7 +6,6 @@ import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, Self, TypeAlias, TypedDict
 
 from mlu_bridges.graph.constants import Constant
@@ -16,6 +15,7 @@ from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa import Reduction
 from mlu_sim.isa.index import Expression, Index, variables_of
 from mlu_sim.isa.notation import Name, renamed
+from mlu_sim.lazy import lazy
 
 Layout: TypeAlias = tuple[int, ...]  # the axes in memory, outermost first
 
@@ -77,7 +77,7 @@ class Operator:
         """Its fields by name."""
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
-    @cached_property
+    @lazy
     def reads(self) -> tuple[Name, ...]:
         found: list[Name] = []
         for value in self.settings.values():

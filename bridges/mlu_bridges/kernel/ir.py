@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal, Self, TypeAlias
 
 from mlu_bridges.graph import Parameter
@@ -21,6 +20,7 @@ from mlu_sim.dtypes import DType, Shape
 from mlu_sim.formula import IDENTITY, Formula
 from mlu_sim.isa.index import Index, Ints, ceil_div, variables_of
 from mlu_sim.isa.notation import Name, renamed
+from mlu_sim.lazy import lazy
 
 # Tiles of rows and of columns are dealt to the cores, and those of a sum follow one another on one
 # core. A whole axis is never cut.
@@ -52,7 +52,7 @@ class Axis:
         """Of a full tile."""
         return self.tile or self.size
 
-    @cached_property
+    @lazy
     def tiles(self) -> int:
         return int(ceil_div(self.size, self.extent))
 
@@ -65,7 +65,7 @@ class Operand:
     dtype: DType
     dims: tuple[Dim, ...]
 
-    @cached_property
+    @lazy
     def axes(self) -> frozenset[Name]:
         return frozenset(name for dim in self.dims for name in dim.axes)
 
@@ -300,7 +300,7 @@ class Kernel:
     def __hash__(self) -> int:
         return self._hash
 
-    @cached_property
+    @lazy
     def _hash(self) -> int:
         """Kernels are the keys of the search's caches."""
         return hash((self.declarations, self.body))
@@ -309,19 +309,19 @@ class Kernel:
     def declarations(self) -> tuple[Parameter | Axis | Operand, ...]:
         return (*self.parameters, *self.axes, *self.tensors, *self.buffers)
 
-    @cached_property
+    @lazy
     def axis(self) -> dict[Name, Axis]:
         return {axis.name: axis for axis in self.axes}
 
-    @cached_property
+    @lazy
     def operand(self) -> dict[Name, Tensor | Buffer]:
         return {own.name: own for own in self.tensors} | {own.name: own for own in self.buffers}
 
-    @cached_property
+    @lazy
     def stages(self) -> list[Stage]:
         return [statement for statement in walk(self.body) if isinstance(statement, Stage)]
 
-    @cached_property
+    @lazy
     def products(self) -> list[Product]:
         return [stage for stage in self.stages if isinstance(stage, Product)]
 
@@ -330,7 +330,7 @@ class Kernel:
         """Then it does nothing else, and has no tiles."""
         return isinstance(self.body[0], Exchange)
 
-    @cached_property
+    @lazy
     def factors(self) -> frozenset[Name]:
         """The operands of its products, and what is widened into one."""
         filters = {name for product in self.products for name in product.filter_parts}
@@ -338,22 +338,22 @@ class Kernel:
         rows = (name for own in self.products for name in (own.x, own.x_scales) if name)
         return frozenset(filters.union(rows, *widened))
 
-    @cached_property
+    @lazy
     def written(self) -> frozenset[Name]:
         return frozenset(stage.out for stage in self.stages)
 
-    @cached_property
+    @lazy
     def tile(self) -> dict[Name, int]:
         """The extent of a full tile along each axis."""
         return {axis.name: axis.extent for axis in self.axes}
 
-    @cached_property
+    @lazy
     def stops_by(self) -> set[str]:
         """The axes and parameters that decide where a sum starts and ends."""
         edges = (edge or 0 for axis in self.axes for edge in (axis.start, axis.stop))
         return set().union(*map(variables_of, edges))
 
-    @cached_property
+    @lazy
     def diagonal(self) -> Name | None:
         """The axis along which the sum grows longer and longer, as under a causal mask."""
         ends = (axis.stop or 0 for axis in self.axes if axis.start is None)
@@ -361,11 +361,11 @@ class Kernel:
             (Name(own) for end in ends for own in variables_of(end) if own in self.axis), None
         )
 
-    @cached_property
+    @lazy
     def listed(self) -> Axis | None:
         return next((axis for axis in self.axes if axis.listed), None)
 
-    @cached_property
+    @lazy
     def within(self) -> Axis | None:
         """The axis of the rows of a listed item."""
         dims = (dim for tensor in self.tensors for dim in tensor.dims)
@@ -376,7 +376,7 @@ class Kernel:
         """Whether it does the same work in every run."""
         return not (self.parameters or self.listed)
 
-    @cached_property
+    @lazy
     def cores(self) -> int:
         loops = (loop for loop in walk(self.body) if isinstance(loop, Loop))
         return max((loop.cores * loop.spacing for loop in loops), default=1)
@@ -417,7 +417,7 @@ class Kernel:
         stepped = self.axes_of(*(name for name in operands if name not in self.carried))
         return [name for name in followed if name in stepped or self.axis[name].role != "sum"]
 
-    @cached_property
+    @lazy
     def carried(self) -> frozenset[Name]:
         return frozenset(buffer.name for buffer in self.buffers if buffer.carried)
 
@@ -425,7 +425,7 @@ class Kernel:
         """Whether the operand changes along any of the axes."""
         return not self._long_axes[operand].isdisjoint(axes)
 
-    @cached_property
+    @lazy
     def _long_axes(self) -> dict[Name, frozenset[Name]]:
         """By operand."""
         long = {axis.name for axis in self.axes if axis.size > 1}
