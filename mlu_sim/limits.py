@@ -27,7 +27,7 @@ def check_tensor(name: str, shape: Sequence[int], itemsize: int) -> None:
         raise Error(f"{name} has {len(shape)} axes; the limit is {RANK}.")
     if min(shape, default=0) < 0:
         raise Error(f"{name} has a negative size: {list(shape)}.")
-    size = math.prod(max(extent, 1) for extent in shape) * itemsize
+    size = math.prod(filter(None, shape)) * itemsize
     if size > TENSOR_BYTES:
         raise Error(
             f"{name} is too large: shape {list(shape)} takes {size >> 30:,} GiB, "

@@ -20,11 +20,13 @@ from mlu_sim.isa import (
     Barrier,
     Exchange,
     Instruction,
+    Queue,
     Signal,
     Store,
     Wait,
     Work,
     queue_of,
+    tile_written,
     tiles_read,
 )
 from mlu_sim.isa.index import CORE, Index, Ints, evaluate, greatest, least, round_up, variables_of
@@ -67,7 +69,7 @@ class Scope:
         iterations = np.arange(len(self.active)).reshape(-1, *[1] * (self.active.ndim - 1))
         return np.asarray(self.parent.first_steps + self.start + iterations * self.length)
 
-    @property
+    @lazy
     def first_step(self) -> int:
         return self.start + (self.parent.first_step if self.parent else 0)
 
@@ -75,6 +77,12 @@ class Scope:
     def instances(self) -> tuple[Array, Array]:
         """The first step and the core of each instance."""
         return self.select(self.first_steps), self.select(np.arange(self.active.shape[-1]))
+
+    @lazy
+    def first_instances(self) -> Array:
+        """Of each iteration that any core takes."""
+        cores = self.active.sum(-1).ravel()
+        return np.asarray((cores.cumsum() - cores)[cores > 0])
 
     @lazy
     def cells(self) -> Array:
@@ -170,6 +178,14 @@ def covered(regions: Iterable[Region], memory: str, granule: int = 1) -> list[Re
     return stretches
 
 
+class Use(NamedTuple):
+    """Of a tile, by all instances of one instruction."""
+
+    tile: Tile
+    writes: bool
+    hull: Region
+
+
 @dataclass(eq=False)
 class Site:
     """An instruction where it stands in the program."""
@@ -178,6 +194,7 @@ class Site:
     scope: Scope
     position: int  # its step within an iteration of the scope
     number: int  # among the kernel's instructions, in the order of the text
+    queue: Queue
 
     @lazy
     def steps(self) -> Array:
@@ -187,7 +204,7 @@ class Site:
     def first_step(self) -> int:
         return self.scope.first_step + self.position
 
-    @property
+    @lazy
     def work(self) -> Work:
         assert isinstance(self.instruction, Work)
         return self.instruction
@@ -195,6 +212,20 @@ class Site:
     @lazy
     def reads(self) -> list[Tile]:
         return tiles_read(self.work)
+
+    @lazy
+    def written(self) -> Tile | None:
+        return tile_written(self.work)
+
+    @lazy
+    def tiles(self) -> list[Tile]:
+        return [*self.reads, self.written] if self.written else self.reads
+
+    @lazy
+    def uses(self) -> list[Use]:
+        """In the order of its tiles."""
+        hull, reads = self.scope.hull, len(self.reads)
+        return [Use(tile, number == reads, hull(tile)) for number, tile in enumerate(self.tiles)]
 
 
 class _EventSteps(NamedTuple):
@@ -245,7 +276,7 @@ class Trace:
         twin.kernel = kernel
         twin._model = self.model
         twin.sites = [
-            Site(instructions[site.number], site.scope, site.position, site.number)
+            Site(instructions[site.number], site.scope, site.position, site.number, site.queue)
             for site in self.sites
         ]
         twin.work = _working(twin.sites)
@@ -255,12 +286,15 @@ class Trace:
         """Returns the site of each step in one iteration."""
         stretches: list[Array] = []
         latest: list[int] = []
-        for statement in (_unguarded(own, scope) for own in body):
+        for statement in body:
+            if isinstance(statement, Loop):
+                statement = _unguarded(statement, scope)
             if isinstance(statement, Let):
                 _define(scope.variables, statement.name, evaluate(statement.value, scope.variables))
             elif not isinstance(statement, Loop):
                 latest.append(len(self.sites))
-                self.sites.append(Site(statement, scope, scope.length, self._passed))
+                queue = queue_of(statement)
+                self.sites.append(Site(statement, scope, scope.length, self._passed, queue))
                 self._passed += 1
                 scope.length += 1
             elif inner := _enter(statement, scope, self._kept.get(id(statement))):
@@ -284,7 +318,7 @@ class Trace:
 
     @lazy
     def _queues_of_sites(self) -> list[int]:
-        return [QUEUES.index(queue_of(site.instruction)) for site in self.sites]
+        return [QUEUES.index(site.queue) for site in self.sites]
 
     @lazy
     def following(self) -> Array:
@@ -337,7 +371,7 @@ class Trace:
 
     @property
     def exchanges(self) -> list[tuple[Site, Exchange]]:
-        pairs = ((site, site.instruction) for site in self.sites)
+        pairs = ((site, site.instruction) for site in self.sites if site.queue == "exchange")
         return [(site, exchange) for site, exchange in pairs if isinstance(exchange, Exchange)]
 
     def site_at(self, step: int) -> Site:
@@ -345,14 +379,14 @@ class Trace:
 
     def performed(self, site: Site) -> Array | bool:
         """Which instances do the work. The first core of a cluster stands for its fetch queue."""
-        if queue_of(site.instruction) != "fetch":
+        if site.queue != "fetch":
             return True
         if site.scope not in self._leaders:
             self._leaders[site.scope] = site.scope.instances[1] % self.chip.cores_per_cluster == 0
         return self._leaders[site.scope]
 
 
-def _unguarded(statement: Statement, scope: Scope) -> Statement:
+def _unguarded(statement: Loop, scope: Scope) -> Statement:
     """A loop that only decides whether to store is no loop where it always does."""
     match statement:
         case Loop(variable, count, (Store(box, tile) as store,)):

@@ -12,7 +12,7 @@ from mlu_sim.execution.tables.calls import tabulate
 from mlu_sim.execution.tables.forwarding import Forwarding, forward
 from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.execution.tables.phases import Phase, PlacedCalls
-from mlu_sim.isa import tile_written, tiles_of
+from mlu_sim.isa import tiles_of
 from mlu_sim.isa.index import greatest
 from mlu_sim.isa.operands import SRAM
 from mlu_sim.trace import Site, Trace
@@ -60,6 +60,6 @@ def _elements(site: Site) -> int:
 
 def _cores_in_a_share(trace: Trace, sites: Iterable[Site]) -> int:
     size = trace.chip.cores_per_cluster
-    written = filter(None, (tile_written(site.work) for site in sites))
+    written = filter(None, (site.written for site in sites))
     apart = all(tile.memory != SRAM for tile in written)
     return 1 if apart and trace.kernel.cores < _ENOUGH_SHARES * size else size

@@ -96,7 +96,7 @@ class Prices:
                 usage.dram_cycles += total(demand.service.cycles)
             elif demand.channel:
                 usage.gsram_bytes += total(demand.service.bytes)
-            elif isa.queue_of(site.work) == "compute":
+            elif site.queue == "compute":
                 cores, weights = site.scope.instances[1], site.scope.instance_weights
                 np.add.at(matrix, cores, demand.matrix_cycles * weights)
                 np.add.at(vector, cores, demand.vector_cycles * weights)
@@ -114,8 +114,7 @@ class Prices:
     @cached_property
     def memory_used(self) -> dict[str, int]:
         """The bytes that the kernel's tiles cover in each memory."""
-        written = ((site, isa.tile_written(site.work)) for site in self.trace.work)
-        hulls = [site.scope.hull(out) for site, out in written if out]
+        hulls = [use.hull for site in self.trace.work for use in site.uses if use.writes]
         return {m: sum(r.end - r.start for r in covered(hulls, m)) for m in LOCAL_MEMORIES}
 
 

@@ -178,7 +178,7 @@ class Timing:
                 once = starts[:, steps, cores], ends[:, steps, cores] - latency[steps]
                 span = (np.add.outer(delays, moments).ravel() for moments in once)
                 cores = np.tile(cores, self.launches * len(runs))
-                what = isa.mnemonic_of(site.instruction), isa.queue_of(site.instruction)
+                what = isa.mnemonic_of(site.instruction), site.queue
                 yield Activity(kernel.layer, *what, cores, *span)
 
 

@@ -177,10 +177,11 @@ class Verified:
 
     def _checked(self, trace: Trace) -> Trace:
         expect(trace.length, "It issues no instruction.")
+        room = capacities(trace.chip, self.program.gsram_bytes)
         for site in trace.work:
             with _at(site):
-                check_signature(site.work, site.scope, trace.chip)
-                check_tile_bounds(site, self.program)
+                check_signature(site, trace.chip)
+                check_tile_bounds(site, room, trace.chip)
         check_tile_races(trace)
         check_written(trace)
         return trace
@@ -216,7 +217,7 @@ class Verified:
 
 
 def _end_in_sram(trace: Trace) -> int:
-    hulls = (site.scope.hull(tile) for site in trace.work for tile in isa.tiles_of(site.work))
+    hulls = (use.hull for site in trace.work for use in site.uses)
     return max((hull.end for hull in hulls if hull.memory == SRAM), default=0)
 
 

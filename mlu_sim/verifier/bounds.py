@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlu_sim import isa, limits
+from mlu_sim import isa
+from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
 from mlu_sim.isa.index import Index, Operation, evaluate
 from mlu_sim.isa.operands import SRAM, Box, Tile, View
-from mlu_sim.isa.program import Program
 from mlu_sim.trace import Scope, Site
-from mlu_sim.verifier.declarations import Extent, capacities
+from mlu_sim.verifier.declarations import Extent
 from mlu_sim.verifier.signatures import expect
 
 
@@ -56,15 +56,10 @@ def _is_affine(index: Index) -> bool:
     return not isinstance(index, Operation)
 
 
-def check_tile_bounds(site: Site, program: Program) -> None:
+def check_tile_bounds(site: Site, room: Mapping[str, int], chip: Chip) -> None:
+    """There is so much `room` in each memory."""
     work, scope = site.work, site.scope
-    room = capacities(program.chip, program.gsram_bytes)
-    for tile in isa.tiles_of(work):
-        # In Python's integers first, where a huge stride cannot wrap around.
-        extents = zip(tile.shape, tile.strides, strict=True)
-        reach = sum((scope.greatest(extent) - 1) * stride for extent, stride in extents)
-        expect(reach <= limits.MEMORY_BYTES, f"Overflow: a tile reaches far outside {tile.memory}.")
-        hull = scope.hull(tile)
+    for tile, _, hull in site.uses:
         if hull.start < 0 or hull.end > room[tile.memory]:
             raise Error(
                 f"Overflow: a tile takes bytes {hull.start:,} to {hull.end:,} of {tile.memory}, "
@@ -76,7 +71,7 @@ def check_tile_bounds(site: Site, program: Program) -> None:
         case isa.Gather(tile, box):
             expect(lies_inside(box, tile, scope), "A gather stays inside its view.")
         case isa.Load(tile, box) if tile.memory == SRAM:
-            _check_cluster_agrees(scope, tile, box, program.chip.cores_per_cluster)
+            _check_cluster_agrees(scope, tile, box, chip.cores_per_cluster)
 
 
 def check_view(view: View, writes: bool, memory: Extent) -> None:

@@ -94,8 +94,7 @@ def _check_held(sites: Sequence[Site], program: Program, runs: Sequence[Trace]) 
     uses = np.concatenate([_steps(site)[_is_held(site)] for site in sites])
     for count, trace in enumerate(reversed(runs), 1):
         for site in trace.work:
-            out = isa.tile_written(site.work)
-            if not (out and site.scope.hull(out).overlaps(region)):
+            if not (site.written and site.uses[-1].hull.overlaps(region)):
                 continue
             writes = _steps(site)[~_is_held(site)]
             if count == 1 and (writes > uses.max()).all():

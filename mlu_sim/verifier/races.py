@@ -1,8 +1,8 @@
 """Any two accesses to the same bytes are ordered, unless both only read."""
 
-import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -12,13 +12,13 @@ from mlu_sim import isa
 from mlu_sim.compiled import compiled
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
-from mlu_sim.isa.index import Ints
-from mlu_sim.isa.operands import LOCAL_MEMORIES, Tile, View
+from mlu_sim.isa.operands import LOCAL_MEMORIES, View
 from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import EARLIER_KERNELS, Region, Scope, Site, Trace
 
 _QUEUE_COUNT = len(isa.QUEUES)
 _FAR = 1 << 60
+_NO_ACCESSES = np.empty((0, 4), np.int64)
 
 
 class Access(NamedTuple):
@@ -33,7 +33,7 @@ Footprint: TypeAlias = list[Access]
 
 
 def check_tile_races(trace: Trace) -> None:
-    _check_tiles(trace, _tiles_used(trace), _clocks(trace))
+    _check_tiles(trace)
     for site in trace.work:
         if isinstance(site.work, isa.Store) and not _stores_once(site.work, site.scope):
             memory = site.work.out.view.memory
@@ -44,42 +44,33 @@ def check_tile_races(trace: Trace) -> None:
 def check_shared(trace: Trace, views: Mapping[Site, View]) -> Footprint:
     """Nothing orders the cores within a kernel, so what one stores no other may touch."""
     follows_a_barrier = _clocks(trace)[:, _QUEUE_COUNT]
-    fenced = {site: bool(follows_a_barrier[site.first_step]) for site in trace.work}
-
-    def access(site: Site, region: Region, writes: bool, view: View | None = None) -> Access:
-        return Access(site, region, writes, fenced[site], view)
-
-    shared = [
-        access(site, Region(view.memory, *view.span), isinstance(site.work, isa.Store), view)
-        for site, view in views.items()
-    ]
+    shared, local = [], []
+    for site in trace.work:
+        is_fenced = bool(follows_a_barrier[site.first_step])
+        local += [Access(site, use.hull, use.writes, is_fenced, None) for use in site.uses]
+        if view := views.get(site):
+            stores = isinstance(site.work, isa.Store)
+            shared.append(Access(site, Region(view.memory, *view.span), stores, is_fenced, view))
     for a, b in itertools.combinations(shared, 2):
         if conflict(a, b):
             raise _race(a.site, b.site, a.region.memory, "within a kernel nothing")
-    uses = _tiles_used(trace)
-    return shared + [access(site, site.scope.hull(tile), writes) for site, tile, writes in uses]
+    return shared + local
 
 
 def check_overlap(earlier: Footprint, later: Footprint) -> None:
     """What a kernel does ahead of its barriers happens while the one before still runs."""
+    by_memory = defaultdict(list)
+    for other in earlier:
+        by_memory[other.region.memory].append(other)
     for access in (access for access in later if not access.fenced):
-        for other in earlier:
+        for other in by_memory[access.region.memory]:
             if conflict(access, other) and not _in_one_queue(access, other):
                 raise _race(other.site, access.site, access.region.memory, "no barrier")
 
 
 def _in_one_queue(a: Access, b: Access) -> bool:
     """A core's queue keeps its order from kernel to kernel. Tiles are not shared with others."""
-    return a.view is None and isa.queue_of(a.site.instruction) == isa.queue_of(b.site.instruction)
-
-
-def _tiles_used(trace: Trace) -> list[tuple[Site, Tile, bool]]:
-    uses = []
-    for site in trace.work:
-        uses += [(site, tile, False) for tile in site.reads]
-        if written := isa.tile_written(site.work):
-            uses.append((site, written, True))
-    return uses
+    return a.view is None and a.site.queue == b.site.queue
 
 
 def conflict(a: Access, b: Access) -> bool:
@@ -111,8 +102,7 @@ def _columns(view: View, row: int) -> tuple[int, int]:
 
 def _race(first: Site, second: Site, memory: str, lacking: str) -> Error:
     lines = (
-        f"\n  {isa.queue_of(site.instruction)} queue: {spell_instruction(site.instruction)}"
-        for site in (first, second)
+        f"\n  {site.queue} queue: {spell_instruction(site.instruction)}" for site in (first, second)
     )
     return Error(f"Race on {memory}: {lacking} orders these two instructions.{''.join(lines)}")
 
@@ -143,21 +133,12 @@ def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def _check_tiles(trace: Trace, uses: Sequence[tuple[Site, Tile, bool]], clocks: Array) -> None:
-    table = np.empty((sum(len(site.steps) for site, _, _ in uses), 4), np.int64)
-    extremes = functools.cache(_extremes)
-    filled = 0
-    for site, tile, writes in uses:
-        if writes:
-            _check_result(site, tile)
-        rows = table[filled : filled + len(site.steps)]
-        rows[:, 0] = site.steps
-        rows[:, 1], rows[:, 2] = extremes(tile, site.scope)
-        rows[:, 3] = writes
-        filled += len(rows)
-    table = table[table[:, 1] < table[:, 2]]
+def _check_tiles(trace: Trace) -> None:
+    for site in (site for site in trace.work if site.written):
+        _check_result(site)
+    table = np.concatenate([_NO_ACCESSES, *map(_accesses, trace.work)])
     table = table[np.argsort(table[:, 0], kind="stable")]
-    row, other = _first_race(table, trace.queues, clocks, np.empty(len(table), np.int64))
+    row, other = _first_race(table, trace.queues, _clocks(trace), np.empty(len(table), np.int64))
     if row < 0:
         return
     site = trace.site_at(table[row, 0])
@@ -165,33 +146,33 @@ def _check_tiles(trace: Trace, uses: Sequence[tuple[Site, Tile, bool]], clocks: 
     raise _race(trace.site_at(other), site, memory, "no wait")
 
 
-def _check_result(site: Site, out: Tile) -> None:
+def _check_result(site: Site) -> None:
     """An instruction may work in place, but its result must not otherwise overlap an operand."""
-    scope, work = site.scope, site.work
-    clean = distinct_elements(list(map(scope.greatest, out.shape)), out.strides)
-    for tile in site.reads:
-        if tile != out and scope.hull(tile).overlaps(scope.hull(out)):
-            (a, b), (c, d) = scope.span(tile), scope.span(out)
+    scope = site.scope
+    *operands, out = site.uses
+    clean = distinct_elements(list(map(scope.greatest, out.tile.shape)), out.tile.strides)
+    for operand in operands:
+        if operand.hull.overlaps(out.hull) and operand.tile != out.tile:
+            (a, b), (c, d) = scope.span(operand.tile), scope.span(out.tile)
             clean &= not np.any((a < d) & (c < b))
     if not clean:
-        raise Error(f"The result overlaps itself or an operand: {spell_instruction(work)}")
+        raise Error(f"The result overlaps itself or an operand: {spell_instruction(site.work)}")
 
 
-def _extremes(tile: Tile, scope: Scope) -> tuple[Ints, Ints]:
-    """For each iteration, where the tile starts and ends on any core."""
-    # Memories lie far apart on one line, so that one comparison covers both.
-    base = LOCAL_MEMORIES.index(tile.memory) << 40
-    start, end = scope.span(tile)
-    return -_over_cores(-base - start, scope), _over_cores(base + end, scope)
-
-
-def _over_cores(values: Ints, scope: Scope) -> Ints:
-    """The greatest value among the cores, for each iteration."""
-    if isinstance(values, int) and scope.is_full:
-        return values
-    grid = np.full(scope.active.shape, -_FAR, np.int64)
-    grid[scope.active] = values
-    return grid.max(-1).ravel()
+def _accesses(site: Site) -> Array:
+    """For each tile and iteration: (step, start, end, writes), over all cores."""
+    scope = site.scope
+    firsts = scope.first_instances
+    rows = np.empty((len(site.uses), len(firsts), 4), np.int64)
+    rows[..., 0] = scope.instances[0][firsts] + site.position
+    for of_tile, (tile, writes, _) in zip(rows, site.uses, strict=True):
+        start, end = scope.span(tile)
+        start = start if isinstance(start, int) else np.minimum.reduceat(start, firsts)
+        end = end if isinstance(end, int) else np.maximum.reduceat(end, firsts)
+        # Memories lie far apart on one line, so that one comparison covers both.
+        base = LOCAL_MEMORIES.index(tile.memory) << 40
+        of_tile[:, 1], of_tile[:, 2], of_tile[:, 3] = base + start, base + end, writes
+    return rows.reshape(-1, 4)
 
 
 def _clocks(trace: Trace) -> Array:

@@ -1,6 +1,7 @@
 """The operands that each instruction accepts: memories, types and shapes."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from mlu_sim.formats import MX_BLOCK, MXFP4, TERMS_IN_A_BYTE_OF_PLACES, product_
 from mlu_sim.formula import NARROWING, PRIMITIVES, Formula
 from mlu_sim.isa.index import Index, Ints
 from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, WRAM, Box, Tile, window_span
-from mlu_sim.trace import Scope
+from mlu_sim.trace import Scope, Site
 
 
 def expect(holds: object, rule: str) -> None:
@@ -20,18 +21,25 @@ def expect(holds: object, rule: str) -> None:
         raise Error(rule)
 
 
-def check_signature(work: isa.Work, scope: Scope, chip: Chip) -> None:
-    for tile in isa.tiles_of(work):
+def check_signature(site: Site, chip: Chip) -> None:
+    work, scope = site.work, site.scope
+    for tile in site.tiles:
         expect(tile.memory in LOCAL_MEMORIES, "A tile lies in nram, wram or sram.")
         expect(min(tile.strides, default=0) >= 0, "A tile's strides are not negative.")
         expect(min(map(scope.least, tile.shape), default=1) >= 1, "A tile's extents are positive.")
-        limits.check_tensor("A tile", list(map(scope.greatest, tile.shape)), tile.dtype.itemsize)
+        shape = list(map(scope.greatest, tile.shape))
+        limits.check_tensor("A tile", shape, tile.dtype.itemsize)
+        # In Python's integers, where a huge stride cannot wrap around.
+        reach = sum(map(operator.mul, shape, tile.strides)) - sum(tile.strides)
+        if reach > limits.MEMORY_BYTES:
+            raise Error(f"Overflow: a tile reaches far outside {tile.memory}.")
     match work:
         case isa.Load(tile, box, fill):
             _check_copy(tile, box)
-            low, high = value_range(tile.dtype)
-            fits = is_float(tile.dtype) or (low <= fill <= high and fill == int(fill))
-            expect(fits, f"The fill is a value of {tile.dtype}.")
+            if fill and not is_float(tile.dtype):
+                low, high = value_range(tile.dtype)
+                fits = low <= fill <= high and fill == int(fill)
+                expect(fits, f"The fill is a value of {tile.dtype}.")
         case isa.Store(box, tile):
             _check_copy(tile, box)
             _check_memory([tile], NRAM)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim import isa
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.isa.operands import SRAM, Tile, axes_within
@@ -54,7 +53,7 @@ def check_written(trace: Trace) -> None:
             is_plain = any(axes_within(tile, out) is not None for out in before)
             if not (is_plain or any(_fills(out, tile, site.scope) for out in just_before)):
                 doubtful.append((site, tile))
-        if out := isa.tile_written(site.work):
+        if out := site.written:
             writes.append((site, out))
     for site, tile in doubtful:
         region = site.scope.hull(tile)

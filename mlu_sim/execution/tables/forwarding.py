@@ -55,7 +55,7 @@ class Forwarding:
 def forward(sites: Sequence[Site], through_padding: bool = False) -> Forwarding:
     """`through_padding` is for readers that supply any fill themselves."""
     found = Forwarding()
-    writes = {site: site.scope.hull(out) for site in sites if (out := isa.tile_written(site.work))}
+    writes = {site: site.scope.hull(out) for site in sites if (out := site.written)}
     for site in sites:
         for tile in site.reads:
             copy = _latest_copy(site, tile, sites, writes)

@@ -9,7 +9,6 @@ from itertools import accumulate
 
 import numpy as np
 
-from mlu_sim import isa
 from mlu_sim.dtypes import UINT8, Array, DType
 from mlu_sim.execution.tables.calls import FLAGS, LOCAL, NEXT_MEMORY, WORKSPACE, Strided
 from mlu_sim.execution.tables.forwarding import Standin
@@ -69,7 +68,7 @@ class Memories:
         self.moving: dict[tuple[str, Index], int] = {}
         self._cluster_size = program.chip.cores_per_cluster
         sites = (site for trace in verified.traces for site in trace.work)
-        used = {site.scope.hull(tile) for site in sites for tile in isa.tiles_of(site.work)}
+        used = {use.hull for site in sites for use in site.uses}
         has_tables = any(trace.kernel.table for trace in verified.traces)
         if has_tables or any(verified.shaped_by):  # other numbers give other tiles
             room = capacities(program.chip, program.gsram_bytes)
