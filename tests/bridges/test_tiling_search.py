@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import lite_mlu
+from mlu_bridges.kernel.text import parse_kernel
 from mlu_bridges.tiling.search import Tiler
 from mlu_bridges.tiling.skeleton import skeleton_of
 from mlu_sim.chip import load_chip
@@ -49,6 +50,22 @@ def test_long_products_that_differ_in_small_things_have_one_skeleton():
 )
 def test_a_skeleton_keeps_what_may_decide_the_tiling(net, tensors):
     assert len(skeleton(net).tensors) == tensors
+
+
+def test_a_skeleton_keeps_what_an_earlier_stage_writes():
+    kernel = parse_kernel("""
+        axis m, 512, "rows"
+        axis n, 1024, "columns"
+        axis k, 4096, "whole"
+        tensor w, float32, [n, k], [1024, 4096], [4096, 1]
+        tensor x, float32, [m, k], [512, 4096], [4096, 1]
+        tensor bias, float32, [n], [1024], [1]
+        tensor doubled, float32, [n], [1024], [1]
+        tensor y, float32, [m, n], [512, 1024], [1024, 1]
+        map doubled, [bias], {x0 -> s0 = mul(x0, 2)}
+        matmul y, x, w, n, k, epilogue={x0, x1 -> s0 = add(x0, x1)}, extras=[doubled]
+    """)
+    assert skeleton_of(kernel, load_chip()).tensors == kernel.tensors
 
 
 @pytest.mark.parametrize("nram_bytes", np.geomspace(2000, 60_000, 12).astype(int).tolist())

@@ -37,7 +37,7 @@ def _small_extras(template: ir.Kernel, product: ir.Product, chip: Chip) -> set[N
     least = max(work_cycles(template, chip), *copying.values())
     if least < SHORTEST_TRUSTED or not template.is_settled:
         return set()
-    needed = {name for stage in template.stages[:-1] for name in stage.reads}
+    needed = {name for stage in template.stages[:-1] for name in (stage.out, *stage.reads)}
     needed.update(product.operands, filter(None, (tensor.indices for tensor in template.tensors)))
     small = {name for name, cycles in copying.items() if cycles <= _SMALL * least}
     return small.intersection(product.extras) - needed
