@@ -331,12 +331,20 @@ class Kernel:
         return isinstance(self.body[0], Exchange)
 
     @lazy
+    def filter_parts(self) -> frozenset[Name]:
+        return frozenset(name for product in self.products for name in product.filter_parts)
+
+    @lazy
     def factors(self) -> frozenset[Name]:
         """The operands of its products, and what is widened into one."""
-        filters = {name for product in self.products for name in product.filter_parts}
-        widened = (stage.reads for stage in self.stages if stage.out in filters)
+        widened = (stage.reads for stage in self.stages if stage.out in self.filter_parts)
         rows = (name for own in self.products for name in (own.x, own.x_scales) if name)
-        return frozenset(filters.union(rows, *widened))
+        return self.filter_parts.union(rows, *widened)
+
+    @lazy
+    def gathered_from(self) -> frozenset[Name]:
+        """The tensors that have no tiles, since each element is fetched by itself."""
+        return frozenset(stage.source for stage in self.stages if isinstance(stage, Gather))
 
     @lazy
     def written(self) -> frozenset[Name]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from mlu_bridges.kernel import ir
 from mlu_sim.isa.notation import Name
@@ -11,8 +12,8 @@ from mlu_sim.isa.notation import Name
 def buffer(kernel: ir.Kernel) -> ir.Kernel:
     loops = {loop.name: loop for loop in ir.walk(kernel.body) if isinstance(loop, ir.Loop)}
     shared = next((loop.axes for loop in loops.values() if loop.shared), None)
-    routes = {tensor.name: route_of(tensor, kernel, shared) for tensor in kernel.tensors}
-    routes = {name: route for name, route in routes.items() if route}
+    tiled = (tensor for tensor in kernel.tensors if tensor.name not in kernel.gathered_from)
+    routes = {tensor.name: _route_of(tensor, kernel, shared) for tensor in tiled}
     inputs = [name for name in routes if name not in kernel.written]
     outputs = [name for name in routes if name in kernel.written]
     stores = [ir.Copy(name, routes[name][-1].name) for name in outputs]
@@ -29,7 +30,8 @@ def _on_tiles(
 ) -> Iterator[ir.Statement]:
     """Each `pending` input is copied in the innermost loop in which it changes."""
     inner = [loop for loop in ir.walk(body) if isinstance(loop, ir.Loop)]
-    later = [name for name in pending if any(_changes(name, loop, kernel) for loop in inner)]
+    moving = [axis for loop in inner if _moves_on(loop, kernel) for axis in loop.axes]
+    later = [name for name in pending if kernel.follows(name, moving)]
     if inner and _is_one_long_sum(inner[0], kernel):
         # What only the epilogue reads can then wait there until the sum is under way.
         later += [name for name in pending if name not in (*later, *kernel.factors)]
@@ -44,22 +46,29 @@ def _on_tiles(
             yield statement.renamed(lambda name: routes[name][-1].name if name in routes else name)
 
 
-def route_of(
-    tensor: ir.Tensor, kernel: ir.Kernel, shared: Sequence[Name] | None = None
+def _route_of(
+    tensor: ir.Tensor, kernel: ir.Kernel, shared: Sequence[Name] | None
 ) -> list[ir.Buffer]:
     """The buffers that its tiles pass through. A cluster's cores differ along the `shared` axes."""
-    if any(isinstance(s, ir.Gather) and s.source == tensor.name for s in kernel.stages):
-        return []
-    is_filter = any(tensor.name in product.filter_parts for product in kernel.products)
     name, dtype, dims = tensor.name, tensor.dtype, tensor.dims
-    own = ir.Buffer(Name(f"{name}_tile"), dtype, dims, "wram" if is_filter else "nram")
-    if shared is None or tensor.held or tensor.indices or name not in kernel.factors:
-        return [own]
-    # A cluster takes one listed item at a time.
-    differing = [axis for axis in shared if not kernel.axis[axis].listed]
-    if kernel.follows(name, differing) or not kernel.stops_by.isdisjoint(differing):
+    own = ir.Buffer(Name(f"{name}_tile"), dtype, dims, memory_for(tensor, kernel))
+    if shared is None or not is_fetched_once(tensor, kernel, shared):
         return [own]
     return [ir.Buffer(Name(f"{name}_shared"), dtype, dims, "sram"), own]
+
+
+def memory_for(tensor: ir.Tensor, kernel: ir.Kernel) -> Literal["nram", "wram"]:
+    """Where a core keeps its tiles."""
+    return "wram" if tensor.name in kernel.filter_parts else "nram"
+
+
+def is_fetched_once(tensor: ir.Tensor, kernel: ir.Kernel, shared: Sequence[Name]) -> bool:
+    """For all cores of a cluster, if they differ only along the `shared` axes."""
+    if tensor.held or tensor.indices or tensor.name not in kernel.factors:
+        return False
+    # A cluster takes one listed item at a time.
+    differing = [axis for axis in shared if not kernel.axis[axis].listed]
+    return not kernel.follows(tensor.name, differing) and kernel.stops_by.isdisjoint(differing)
 
 
 def _is_one_long_sum(loop: ir.Loop, kernel: ir.Kernel) -> bool:
@@ -70,9 +79,10 @@ def _is_one_long_sum(loop: ir.Loop, kernel: ir.Kernel) -> bool:
     return is_product and is_dealt and has_steps and kernel.turns(loop) == 1
 
 
-def _changes(name: Name, loop: ir.Loop, kernel: ir.Kernel) -> bool:
+def _moves_on(loop: ir.Loop, kernel: ir.Kernel) -> bool:
+    """Whether it may reach other tiles than one fixed one."""
     stops_early = any(kernel.axis[axis].stop is not None for axis in loop.axes)
-    return (kernel.tiles(loop) > 1 or stops_early) and kernel.follows(name, loop.axes)
+    return kernel.tiles(loop) > 1 or stops_early
 
 
 def _with_stores(

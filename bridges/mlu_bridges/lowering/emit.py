@@ -55,6 +55,7 @@ class _Emitter:
         self.layout = layout
         full = self.kernel.tile
         self._strides = {own.name: dense_strides(own.extents(full)) for own in self.kernel.buffers}
+        self._views = {own.name: _view(own, launch) for own in self.kernel.tensors}
         self.turns: dict[Name, Index] = {}  # how many tiles each buffer has held before
 
     def block(self, body: Sequence[ir.Statement], at: Position) -> Iterator[program.Statement]:
@@ -181,11 +182,8 @@ class _Emitter:
         }
 
     def _box(self, name: Name, at: Position) -> Box:
-        tensor = self.kernel.operand[name]
-        address = self.launch.addresses[name]
-        assert isinstance(tensor, ir.Tensor)
-        view = View(address.memory, address.offset, tensor.dtype, tensor.shape, tensor.strides)
-        return Box(view, tuple(dim.origin(at.starts) for dim in tensor.dims))
+        dims = self.kernel.operand[name].dims
+        return Box(self._views[name], tuple([dim.origin(at.starts) for dim in dims]))
 
     def _tile(self, name: Name, at: Position) -> Tile:
         """With the buffer's own axes."""
@@ -219,6 +217,11 @@ class _Emitter:
         self, names: Sequence[Name], axes: Sequence[Name | None], at: Position
     ) -> tuple[Tile, ...]:
         return tuple(self._along(name, axes, at) for name in names)
+
+
+def _view(tensor: ir.Tensor, launch: Launch) -> View:
+    memory, offset = launch.addresses[tensor.name]
+    return View(memory, offset, tensor.dtype, tensor.shape, tensor.strides)
 
 
 def _from_panels(tile: Tile, box: Box, tensor: ir.Tensor, kernel: ir.Kernel) -> tuple[Tile, Box]:

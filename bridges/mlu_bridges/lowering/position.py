@@ -56,8 +56,7 @@ class Position:
             lets.append(Let(name + suffix, value))
             return Variable(name + suffix)
 
-        reached = {name: self.starts[name] + extent for name, extent in self.extents.items()}
-        ends = {name: _end(kernel.axis[name], reached) for name in loop.axes}
+        ends = {name: _end(kernel.axis[name], self._reached(kernel)) for name in loop.axes}
         firsts = {name: _first(kernel.axis[name], self.starts) for name in loop.axes}
         count = _count(loop, kernel, {name: ends[name] - firsts[name] for name in ends})
         only_turn = count == 1 or _runs_at_most_once(loop, kernel)
@@ -92,6 +91,11 @@ class Position:
                 inside = _in_an_item(inside, listed, rows, named)
         return Entry(count, lets, inside)
 
+    def _reached(self, kernel: ir.Kernel) -> dict[Name, Index]:
+        """Where the present tile ends, along the axes that decide where a sum does."""
+        deciding = (name for name in self.extents if name in kernel.stops_by)
+        return {name: self.starts[name] + self.extents[name] for name in deciding}
+
 
 def _in_an_item(
     at: Position, listed: ir.Axis, rows: ir.Axis, named: Callable[[str, Index], Index]
@@ -119,7 +123,9 @@ def _all_tiles_of(loop: ir.Loop, kernel: ir.Kernel) -> Index:
 
 
 def _first(axis: ir.Axis, known: Mapping[Name, Index]) -> Index:
-    return maximum(substituted(axis.start or 0, dict(known.items())), 0)
+    if axis.start is None:
+        return 0
+    return maximum(substituted(axis.start, dict(known.items())), 0)
 
 
 def _end(axis: ir.Axis, known: Mapping[Name, Index]) -> Index:

@@ -4,6 +4,7 @@ A buffer that one queue fills for another has two events. Its writer waits for `
 `full`, and its reader does the reverse, so the next tile arrives while the present one is in use.
 """
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -56,8 +57,8 @@ class _Synchronizer:
         """A block brings tiles in, works, and stores."""
         copies = [statement for statement in body if isinstance(statement, ir.Copy)]
         stores = [copy for copy in copies if copy.source in self.stored]
-        fills = [copy for copy in copies if copy not in stores]
-        late = [copy for copy in fills if self._can_wait(copy, body)]
+        fills = [copy for copy in copies if copy.source not in self.stored]
+        late = self._that_can_wait(fills, body)
         first = (copy for copy in fills if copy not in late)
         for copy in sorted(first, key=lambda copy: not self._arrives_early(copy.out)):
             yield from self._fill(copy)
@@ -67,12 +68,12 @@ class _Synchronizer:
                 for copy in late if statement is last_loop else ():
                     yield from self._fill(copy)
                 yield replace(statement, body=tuple(self._block(statement.body)))
-            elif isinstance(statement, ir.Stage) and statement not in copies:
+            elif isinstance(statement, ir.Stage) and not isinstance(statement, ir.Copy):
                 if statement.out in self.stored:
                     yield from self._await_room(statement.out, self.worker)
                 yield statement
         for copy in stores:
-            yield from self._hand_over(copy.source, self.worker, "store")
+            yield from _hand_over(copy.source, self.worker, "store")
             yield copy
             yield from self._release(copy.source, "store")
         for copy in fills:
@@ -85,15 +86,17 @@ class _Synchronizer:
             "move" if buffer in self.onward else "load" if buffer in self.indices else self.worker
         )
 
-    def _can_wait(self, copy: ir.Copy, body: Sequence[ir.Statement]) -> bool:
-        """Whether only the last step of a sum reads it. Sooner, it would hold the filter up."""
+    def _that_can_wait(
+        self, fills: Sequence[ir.Copy], body: Sequence[ir.Statement]
+    ) -> list[ir.Copy]:
+        """Only the last step of a sum reads them. Sooner, they would hold the filter up."""
         work = [statement for statement in body if not isinstance(statement, ir.Copy)]
         if len(work) < 2 or not all(isinstance(statement, ir.Loop) for statement in work):
-            return False
+            return []
         earlier = (own for own in ir.walk(work[:-1]) if isinstance(own, ir.Stage))
-        is_read_earlier = any(copy.out in stage.reads for stage in earlier)
-        is_direct = queue_of(copy, self.kernel) == "load" and copy.out not in self.indices
-        return is_direct and copy.out not in self.early and not is_read_earlier
+        urgent = self.indices.union(self.early, *(stage.reads for stage in earlier))
+        loads = (copy for copy in fills if queue_of(copy, self.kernel) == "load")
+        return [copy for copy in loads if copy.out not in urgent]
 
     def _arrives_early(self, name: Name) -> bool:
         """Whether the buffer at the end of its route does."""
@@ -105,7 +108,7 @@ class _Synchronizer:
             yield from self._fence(queue)
         yield from self._await_room(copy.out, queue)
         yield copy
-        yield from self._hand_over(copy.out, queue, self._reader(copy.out))
+        yield from _hand_over(copy.out, queue, self._reader(copy.out))
         if queue == "move":
             yield from self._release(copy.source, queue)
 
@@ -118,10 +121,11 @@ class _Synchronizer:
         if name in self.refilled:
             yield isa.Wait(writer, f"{name}_free", self._banks(name))
 
-    def _hand_over(self, name: Name, writer: isa.Queue, reader: isa.Queue) -> Iterator[isa.Sync]:
-        yield isa.Signal(writer, f"{name}_full")
-        yield isa.Wait(reader, f"{name}_full")
-
     def _release(self, name: Name, reader: isa.Queue) -> Iterator[isa.Sync]:
         if name in self.refilled:
             yield isa.Signal(reader, f"{name}_free")
+
+
+@functools.lru_cache(maxsize=256)
+def _hand_over(name: Name, writer: isa.Queue, reader: isa.Queue) -> tuple[isa.Signal, isa.Wait]:
+    return isa.Signal(writer, f"{name}_full"), isa.Wait(reader, f"{name}_full")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlu_bridges.kernel import ir
-from mlu_bridges.lowering.buffer import route_of
+from mlu_bridges.lowering.buffer import memory_for
 from mlu_bridges.lowering.layout import alignment, capacity
 from mlu_bridges.lowering.pipeline import BANKS
 from mlu_bridges.tiling.tile import SIDES, Grid, running_sums
@@ -161,16 +161,16 @@ class Footprint:
     def __init__(
         self, kernel: ir.Kernel, chip: Chip, tile: Mapping[Name, Ints], sum_is_cut: Array
     ) -> None:
-        def size(buffer: ir.Buffer) -> Ints:
-            return round_up(buffer.tile_bytes(tile), alignment(chip))
+        def size(operand: ir.Operand) -> Ints:
+            return round_up(operand.tile_bytes(tile), alignment(chip))
 
         self._room: dict[str, Ints] = capacity(chip)
         for buffer in kernel.buffers:
             self._room[buffer.memory] = self._room[buffer.memory] - size(buffer)
         if sums := running_sums(kernel):
             self._room[NRAM] = self._room[NRAM] - sum_is_cut * size(sums)
-        routes = ((tensor.name, route_of(tensor, kernel)) for tensor in kernel.tensors)
-        self._tiles = [(name, own.memory, size(own)) for name, route in routes for own in route]
+        tiled = (tensor for tensor in kernel.tensors if tensor.name not in kernel.gathered_from)
+        self._tiles = [(own.name, memory_for(own, kernel), size(own)) for own in tiled]
 
     def left(self, banks: Mapping[Name, Ints], shared: Mapping[Name, Ints] = {}) -> dict[str, Ints]:
         """With so many banks for each tensor. A `shared` one takes as much of the SRAM."""

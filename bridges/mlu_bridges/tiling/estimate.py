@@ -11,7 +11,7 @@ import numpy as np
 
 from mlu_bridges.graph import TileField
 from mlu_bridges.kernel import ir
-from mlu_bridges.lowering.buffer import route_of
+from mlu_bridges.lowering.buffer import is_fetched_once
 from mlu_bridges.lowering.pipeline import BANKS
 from mlu_bridges.tiling.bands import tiles_visited
 from mlu_bridges.tiling.candidates import CUT_ROLES, Footprint, Tiles
@@ -188,7 +188,7 @@ class Estimate:
         size = tensor.dtype.itemsize
         extents = tensor.stored_extents(tensor.extents(self.tile))
         strides = list(tensor.stored_strides)
-        if tensor.indices or not route_of(tensor, kernel):  # it is gathered from
+        if tensor.indices or tensor.name in kernel.gathered_from:
             strides = [stride or costs.SCATTERED for stride in strides]
         run = costs.run_length(extents, strides, dense_strides(extents))
         inside = list(map(np.minimum, extents, tensor.stored_extents(tensor.shape)))
@@ -287,7 +287,7 @@ class Estimate:
         """Whether a cluster fetches it once for all its cores."""
         kernel = self.kernel
         axes = {side: [axis.name for axis in kernel.axes_with(side)] for side in SIDES}
-        along = {side: len(route_of(tensor, kernel, axes[side])) > 1 for side in SIDES}
+        along = {side: is_fetched_once(tensor, kernel, axes[side]) for side in SIDES}
         return _column([grid.sharers > 1 and along[grid.fast] for grid in grids])
 
     def _copy_out(self, copy: _Copy, deal: _Deal, traffic: _Traffic) -> None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.collapse import collapse
 from mlu_bridges.kernel.launch import Launch
-from mlu_bridges.lowering.buffer import route_of
 from mlu_sim.isa.notation import Name
 
 
@@ -50,7 +49,8 @@ def _sees_rows(read: ir.Tensor, kernel: ir.Kernel, rows: ir.Tensor) -> bool:
     """Whether it is loaded with no padding, and each dim goes from row to row or along one."""
     count, width = rows.shape
     is_listed = any(dim.within for dim in read.dims)
-    if read.indices or not route_of(read, kernel) or (kernel.overhangs(read) and not is_listed):
+    is_gathered = read.indices or read.name in kernel.gathered_from
+    if is_gathered or (kernel.overhangs(read) and not is_listed):
         return False
     reaches = [
         ((size - 1) * step, step) for size, step in zip(read.shape, read.strides, strict=True)
