@@ -58,8 +58,7 @@ class Scope:
     start: int = 0  # the loop's first step within an iteration of the parent
     weights: Array | None = None  # if loops are abridged: for how many instances each stands
     _values: dict[Index, _Values] = field(default_factory=dict)
-    _hulls: dict[Tile, Region] = field(default_factory=dict)
-    _spans: dict[Tile, tuple[Ints, Ints]] = field(default_factory=dict)
+    _spans: dict[Tile, Span] = field(default_factory=dict)
 
     @lazy
     def first_steps(self) -> Array:
@@ -134,22 +133,19 @@ class Scope:
         surely = self.greatest(start) + self.greatest(extent) <= limit
         return surely or greatest(self.value(start) + self.value(extent)) <= limit
 
-    def span(self, tile: Tile) -> tuple[Ints, Ints]:
-        """The tile's first byte and the one after its last, at each instance."""
+    def span(self, tile: Tile) -> Span:
         span = self._spans.get(tile)
         if span is None:
             extents = zip(self.values(tile.shape), tile.strides, strict=True)
-            elements = sum((extent - 1) * stride for extent, stride in extents) + 1
+            elements = sum([(extent - 1) * stride for extent, stride in extents], 1)
             start = self.value(tile.offset)
-            span = self._spans[tile] = start, start + elements * tile.dtype.itemsize
+            end = start + elements * tile.dtype.itemsize
+            hull = Region(tile.memory, self.least(tile.offset), greatest(end))
+            span = self._spans[tile] = Span(start, end, hull)
         return span
 
     def hull(self, tile: Tile) -> Region:
-        hull = self._hulls.get(tile)
-        if hull is None:
-            start, end = self.span(tile)
-            hull = self._hulls[tile] = Region(tile.memory, least(start), greatest(end))
-        return hull
+        return self.span(tile).hull
 
     def within(self, other: Scope) -> bool:
         return self is other or (self.parent is not None and self.parent.within(other))
@@ -178,11 +174,21 @@ def covered(regions: Iterable[Region], memory: str, granule: int = 1) -> list[Re
     return stretches
 
 
+class Span(NamedTuple):
+    """Of a tile."""
+
+    start: Ints  # its first byte at each instance
+    end: Ints  # the one after its last
+    hull: Region  # of all instances
+
+
 class Use(NamedTuple):
     """Of a tile, by all instances of one instruction."""
 
     tile: Tile
     writes: bool
+    start: Ints
+    end: Ints
     hull: Region
 
 
@@ -224,8 +230,8 @@ class Site:
     @lazy
     def uses(self) -> list[Use]:
         """In the order of its tiles."""
-        hull, reads = self.scope.hull, len(self.reads)
-        return [Use(tile, number == reads, hull(tile)) for number, tile in enumerate(self.tiles)]
+        span, reads = self.scope.span, len(self.reads)
+        return [Use(tile, number == reads, *span(tile)) for number, tile in enumerate(self.tiles)]
 
 
 class _EventSteps(NamedTuple):

@@ -12,7 +12,6 @@ from mlu_sim.execution.tables.calls import tabulate
 from mlu_sim.execution.tables.forwarding import Forwarding, forward
 from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.execution.tables.phases import Phase, PlacedCalls
-from mlu_sim.isa import tiles_of
 from mlu_sim.isa.index import greatest
 from mlu_sim.isa.operands import SRAM
 from mlu_sim.trace import Site, Trace
@@ -53,8 +52,7 @@ def _step_by_step(
 
 
 def _elements(site: Site) -> int:
-    spans = ((tile, *site.scope.span(tile)) for tile in tiles_of(site.work))
-    most = sum(greatest(end - start) // tile.dtype.itemsize for tile, start, end in spans)
+    most = sum(greatest(use.end - use.start) // use.tile.dtype.itemsize for use in site.uses)
     return len(site.scope.instances[1]) * most
 
 

@@ -43,8 +43,8 @@ class View:
         """The first byte that it touches, and the one after the last."""
         assert isinstance(self.offset, int)
         reaches = [(n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)]
-        below, above = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
-        size = self.dtype.itemsize
+        below = sum([reach for reach in reaches if reach < 0])
+        above, size = sum(reaches) - below, self.dtype.itemsize
         return self.offset + below * size, self.offset + (above + 1) * size
 
 

@@ -179,9 +179,11 @@ class Verified:
         expect(trace.length, "It issues no instruction.")
         room = capacities(trace.chip, self.program.gsram_bytes)
         for site in trace.work:
-            with _at(site):
+            try:
                 check_signature(site, trace.chip)
                 check_tile_bounds(site, room, trace.chip)
+            except Error as fault:
+                raise _at(site, fault) from None
         check_tile_races(trace)
         check_written(trace)
         return trace
@@ -205,11 +207,13 @@ class Verified:
             return footprint_of(trace, exchanged)
         views = {}
         for site in trace.work:
-            with _at(site):
+            try:
                 if view := view_reached(site.work, ranges):
                     expect(view.memory not in self._remote, "Only a send reaches a remote output.")
                     check_view(view, isinstance(site.work, isa.Store), extent_of(view))
                     views[site] = view
+            except Error as fault:
+                raise _at(site, fault) from None
         footprint = check_shared(trace, views)
         if kernel.table:
             return with_table(footprint, kernel.table, trace.sites[0], self.program)
@@ -229,9 +233,5 @@ def _inside(kernel: Kernel) -> Iterator[None]:
         raise Error(f"In kernel {kernel.layer!r}: {fault}") from None
 
 
-@contextlib.contextmanager
-def _at(site: Site) -> Iterator[None]:
-    try:
-        yield
-    except Error as fault:
-        raise Error(f"{fault} The instruction is: {spell_instruction(site.work)}") from None
+def _at(site: Site, fault: Error) -> Error:
+    return Error(f"{fault} The instruction is: {spell_instruction(site.work)}")

@@ -59,11 +59,11 @@ def _is_affine(index: Index) -> bool:
 def check_tile_bounds(site: Site, room: Mapping[str, int], chip: Chip) -> None:
     """There is so much `room` in each memory."""
     work, scope = site.work, site.scope
-    for tile, _, hull in site.uses:
-        if hull.start < 0 or hull.end > room[tile.memory]:
+    for hull in (use.hull for use in site.uses):
+        if hull.start < 0 or hull.end > room[hull.memory]:
             raise Error(
-                f"Overflow: a tile takes bytes {hull.start:,} to {hull.end:,} of {tile.memory}, "
-                f"which holds {room[tile.memory]:,}."
+                f"Overflow: a tile takes bytes {hull.start:,} to {hull.end:,} of {hull.memory}, "
+                f"which holds {room[hull.memory]:,}."
             )
     match work:
         case isa.Store(box, tile):

@@ -134,7 +134,7 @@ def _slices(site: Site, instances: Array | slice) -> Iterator[_Slice]:
     assert isinstance(load, isa.Load)
     first, *origin = scope.values(load.source.origin)
     count, *extents = scope.values(load.out.shape)
-    start, end = scope.span(load.out)
+    start, end, _ = scope.span(load.out)
     base = start - first * load.out.strides[0] * load.out.dtype.itemsize
     columns = np.broadcast_arrays(scope.instances[1], base, first, count, end, *origin, *extents)
     for core, base, first, count, end, *rest in np.transpose(columns)[instances].tolist():

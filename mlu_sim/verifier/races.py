@@ -18,6 +18,7 @@ from mlu_sim.trace import EARLIER_KERNELS, Region, Scope, Site, Trace
 
 _QUEUE_COUNT = len(isa.QUEUES)
 _FAR = 1 << 60
+_MEMORY_BITS = 40
 _NO_ACCESSES = np.empty((0, 4), np.int64)
 
 
@@ -136,13 +137,16 @@ def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:
 def _check_tiles(trace: Trace) -> None:
     for site in (site for site in trace.work if site.written):
         _check_result(site)
-    table = np.concatenate([_NO_ACCESSES, *map(_accesses, trace.work)])
+    by_scope = defaultdict(list)
+    for site in trace.work:
+        by_scope[site.scope].append(site)
+    table = np.concatenate([_NO_ACCESSES, *itertools.starmap(_accesses, by_scope.items())])
     table = table[np.argsort(table[:, 0], kind="stable")]
     row, other = _first_race(table, trace.queues, _clocks(trace), np.empty(len(table), np.int64))
     if row < 0:
         return
     site = trace.site_at(table[row, 0])
-    memory = LOCAL_MEMORIES[table[row, 1] >> 40]
+    memory = LOCAL_MEMORIES[table[row, 1] >> _MEMORY_BITS]
     raise _race(trace.site_at(other), site, memory, "no wait")
 
 
@@ -153,26 +157,30 @@ def _check_result(site: Site) -> None:
     clean = distinct_elements(list(map(scope.greatest, out.tile.shape)), out.tile.strides)
     for operand in operands:
         if operand.hull.overlaps(out.hull) and operand.tile != out.tile:
-            (a, b), (c, d) = scope.span(operand.tile), scope.span(out.tile)
-            clean &= not np.any((a < d) & (c < b))
+            clean &= not np.any((operand.start < out.end) & (out.start < operand.end))
     if not clean:
         raise Error(f"The result overlaps itself or an operand: {spell_instruction(site.work)}")
 
 
-def _accesses(site: Site) -> Array:
+def _accesses(scope: Scope, sites: Sequence[Site]) -> Array:
     """For each tile and iteration: (step, start, end, writes), over all cores."""
-    scope = site.scope
     firsts = scope.first_instances
-    rows = np.empty((len(site.uses), len(firsts), 4), np.int64)
-    rows[..., 0] = scope.instances[0][firsts] + site.position
-    for of_tile, (tile, writes, _) in zip(rows, site.uses, strict=True):
-        start, end = scope.span(tile)
-        start = start if isinstance(start, int) else np.minimum.reduceat(start, firsts)
-        end = end if isinstance(end, int) else np.maximum.reduceat(end, firsts)
-        # Memories lie far apart on one line, so that one comparison covers both.
-        base = LOCAL_MEMORIES.index(tile.memory) << 40
-        of_tile[:, 1], of_tile[:, 2], of_tile[:, 3] = base + start, base + end, writes
+    uses = [(site.position, use) for site in sites for use in site.uses]
+    hulls = [(position, *_on_one_line(use.hull), use.writes) for position, use in uses]
+    rows = np.array(hulls)[:, None].repeat(len(firsts), 1)
+    rows[..., 0] += scope.instances[0][firsts]
+    for number, (_, use) in enumerate(uses if len(firsts) > 1 else ()):
+        if not isinstance(use.start, int):
+            rows[number, :, 1] += np.minimum.reduceat(use.start, firsts) - use.hull.start
+        if not isinstance(use.end, int):
+            rows[number, :, 2] += np.maximum.reduceat(use.end, firsts) - use.hull.end
     return rows.reshape(-1, 4)
+
+
+def _on_one_line(region: Region) -> tuple[int, int]:
+    """Memories lie far apart on it, so that one comparison covers both."""
+    base = LOCAL_MEMORIES.index(region.memory) << _MEMORY_BITS
+    return base + region.start, base + region.end
 
 
 def _clocks(trace: Trace) -> Array:

@@ -1,12 +1,14 @@
 """Every byte of a tile is written before it is read, on the core that reads it."""
 
 import math
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
+from mlu_sim.isa.index import Index
 from mlu_sim.isa.operands import SRAM, Tile, axes_within
 from mlu_sim.isa.text import spell_instruction
 from mlu_sim.rows import distinct_rows
@@ -45,16 +47,16 @@ class _Bytes:
 def check_written(trace: Trace) -> None:
     """The check for races has shown that the order of the steps is the order in time."""
     writes: list[tuple[Site, Tile]] = []
+    by_place: defaultdict[tuple[str, Index], list[tuple[Site, Tile]]] = defaultdict(list)
     doubtful: list[tuple[Site, Tile]] = []
     for site in trace.work:
         for tile in site.reads:
-            before = (out for writer, out in writes if site.scope.within(writer.scope))
-            just_before = (out for writer, out in writes if writer.scope is site.scope)
-            is_plain = any(axes_within(tile, out) is not None for out in before)
-            if not (is_plain or any(_fills(out, tile, site.scope) for out in just_before)):
+            earlier = reversed(by_place[tile.memory, tile.offset])
+            if not any(_covers(*write, site, tile) for write in earlier):
                 doubtful.append((site, tile))
         if out := site.written:
             writes.append((site, out))
+            by_place[out.memory, out.offset].append((site, out))
     for site, tile in doubtful:
         region = site.scope.hull(tile)
         nearby = [
@@ -65,13 +67,18 @@ def check_written(trace: Trace) -> None:
             raise Error(f"This reads {tile.memory} that nothing wrote: {instruction}")
 
 
+def _covers(writer: Site, out: Tile, reader: Site, tile: Tile) -> bool:
+    """Whether it plainly does. The two tiles start in the same place."""
+    if reader.scope.within(writer.scope) and axes_within(tile, out) is not None:
+        return True
+    return reader.scope is writer.scope and _fills(out, tile, reader.scope)
+
+
 def _fills(out: Tile, tile: Tile, scope: Scope) -> bool:
     """Whether it leaves no gap from the tile's first byte to its last, whatever their axes."""
-    if (out.memory, out.offset) != (tile.memory, tile.offset):
-        return False
-    start, end = scope.span(out)
+    start, end, _ = scope.span(out)
     is_dense = end - start == math.prod(scope.values(out.shape)) * out.dtype.itemsize
-    return bool(np.all(is_dense & (scope.span(tile)[1] <= end)))
+    return bool(np.all(is_dense & (scope.span(tile).end <= end)))
 
 
 def _always_written(trace: Trace, uses: list[tuple[Site, Tile]]) -> bool:
