@@ -1,5 +1,7 @@
 """What the search for a tiling may leave out."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -84,3 +86,12 @@ def test_the_finalists_that_are_not_timed_would_not_have_won(sizes, chip):
     timed = [cycles for _, cycles in tiler.rivals(kernel, count=0)]
     assert len(timed) > 1
     assert tiler.timed_cycles(kernel) <= 1.01 * min(timed)
+
+
+@pytest.mark.parametrize("sizes", [(49, 2048, 512), (20, 2048, 2048), (49, 1024, 2048)], ids=str)
+def test_a_kernel_that_holds_its_filter_gets_the_fastest_finalist(sizes):
+    """Its estimate includes the load that other kernels do for it, so no timing bears that out."""
+    kernel, tiler = kernel_of(layer(*sizes)), Tiler(load_chip())
+    holding = kernel.with_tensors([replace(own, held=own.name == "w") for own in kernel.tensors])
+    first, *others = (cycles for _, cycles in tiler.rivals(holding, count=0))
+    assert tiler.timed_cycles(holding) == min(others) < first

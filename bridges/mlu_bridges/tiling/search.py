@@ -30,7 +30,7 @@ from mlu_sim.trace import Trace
 
 _LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long kernels
 _TIMINGS_KEPT = 8
-_AS_ESTIMATED = 0.99  # of the estimate, which adds penalties to break ties
+_AS_ESTIMATED = 0.8, 0.99  # of the estimate, which adds penalties to break ties
 _CLEARLY_LESS = 0.98
 
 
@@ -181,7 +181,8 @@ def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
 
 
 def _bears_out(timed: int, choice: Choice) -> bool:
-    return SHORTEST_TRUSTED <= timed <= _AS_ESTIMATED * choice.cycles
+    least, most = _AS_ESTIMATED
+    return timed >= SHORTEST_TRUSTED and least <= timed / choice.cycles <= most
 
 
 def _turns_dram(kernel: ir.Kernel, chip: Chip) -> bool:
