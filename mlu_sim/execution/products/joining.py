@@ -6,7 +6,7 @@ address is still that of an instruction, and a kernel of any other form runs ste
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -42,7 +42,8 @@ def joined_phases(sites: Sequence[Site], layer: str, memories: Memories) -> list
     columns = greatest(out.shape[-1])
     batches = _batches(sums, columns)
     if can_leave_through(out, ending):
-        outlet = Outlet(out, ending, _by_chain(batches, lambda number, _: batches[number][0]))
+        numbers, _ = _seats(batches)
+        outlet = Outlet(out, ending, _leaders(batches)[numbers])
         placed = [_products(sums, batches, outlet, out.shape[-1], memories)]
     else:
         placed = _through_the_workspace(sums, batches, out, ending, chains.last.work, memories)
@@ -85,10 +86,15 @@ def _batches(sums: JoinedSums, columns: int) -> list[list[int]]:
     return sorted(batches, key=lambda batch: starts[batch[0]]) if x_is_larger else batches
 
 
-def _by_chain(batches: Sequence[list[int]], value: Callable[[int, int], int]) -> Array:
-    """From the number of its batch, and its place in that."""
-    values = [value(n, place) for n, batch in enumerate(batches) for place in range(len(batch))]
-    return np.array(values)[np.argsort(np.concatenate(batches))]
+def _leaders(batches: Sequence[list[int]]) -> Array:
+    return np.array([batch[0] for batch in batches])
+
+
+def _seats(batches: Sequence[list[int]]) -> tuple[Array, Array]:
+    """For each chain, the number of its batch and its place in that."""
+    seats = [(number, place) for number, own in enumerate(batches) for place in range(len(own))]
+    numbers, places = np.transpose(seats)[:, np.argsort(np.concatenate(batches))]
+    return numbers, places
 
 
 def _products(
@@ -99,7 +105,7 @@ def _products(
     memories: Memories,
 ) -> PlacedCalls:
     rows = sums.rows
-    leaders = np.array([batch[0] for batch in batches])
+    leaders = _leaders(batches)
     tables = BatchTables(sums, outlet, memories)
     widths = np.broadcast_to(columns, len(rows.starts))[leaders].tolist()
     which = np.array(list(map(tables.number_for, batches, widths)))
@@ -125,11 +131,10 @@ def _through_the_workspace(
     *rows, columns = out.shape
     width = round_up(columns, LANES)
     room = [max(map(len, batches)), *map(greatest, (*rows, width))]
-    slots = _by_chain(batches, lambda _, place: place)
+    shares, slots = _seats(batches)
     slotted = Workspace(memories).take(work.sum_type, [room[0], *out.shape], room)
     slotted = slotted.part(0, slots, 1).arranged(range(1, len(room)))
     call = loop_call(out, [slotted, *ending.extras], ending.epilogue)
-    shares = _by_chain(batches, lambda number, _: number)
     return [
         _products(sums, batches, Outlet(slotted), width, memories),
         PlacedCalls(call, tabulate(call, len(slots))[0], shares, 1 + slots),
