@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Mapping
-from functools import cached_property
 
 import numpy as np
 
@@ -10,21 +9,18 @@ from lite_mlu.planning.garbage import without_collections
 from mlu_bridges.compile import Compiler
 from mlu_bridges.graph import Graph
 from mlu_bridges.outline import Outline
-from mlu_sim.dtypes import Array, Shape
+from mlu_sim.dtypes import Array
 from mlu_sim.execution import Executable, Ran, Readings
 from mlu_sim.timing import Timing, measure
 from mlu_sim.verifier import verify
 
 
-def results_of(graph: Graph) -> frozenset[tuple[str, Shape]]:
-    """By layer. Graphs that have many in common are likely to share kernels."""
-    return frozenset((op.layer, graph.nodes[op.out].shape) for op in graph.operators)
-
-
 class Build:
     """It is timed as soon as it has its arguments. Weights are bound for the first run."""
 
-    def __init__(self, graph: Graph, compiler: Compiler, like: "Build | None" = None) -> None:
+    def __init__(
+        self, graph: Graph, compiler: Compiler, like: "Build | None", packs_ahead: bool
+    ) -> None:
         """Kernels that it shares with the build `like` are not verified and timed again."""
         self.source, self.compiler = graph, compiler
         compiled = compiler.compile(graph)
@@ -36,16 +32,12 @@ class Build:
         self.untiled, self.users_passes = compiled.untiled, compiled.users_passes
         self._splits = compiled.splits
         self.outline = Outline(self.graph, self.launches)
-        self._like = like
+        self._like, self._packs_ahead = like, packs_ahead
         self._latest: Timing | None = None
         self._executable: Executable | None = None
         self._lock = threading.RLock()
         if not self.program.parameters:
             self.timing()
-
-    @cached_property
-    def results(self) -> frozenset[tuple[str, Shape]]:
-        return results_of(self.source)
 
     def timing(self, arguments: Mapping[str, int] = {}) -> Timing:
         """Only the kernels that a changed argument shapes are verified and played again."""
@@ -66,16 +58,11 @@ class Build:
         assumed = self.timing(arguments)
         return measure(assumed.verified, like=assumed, readings=readings) if readings else assumed
 
-    def run(
-        self,
-        inputs: Mapping[str, Array],
-        arguments: Mapping[str, int] = {},
-        packs_ahead: bool = True,
-    ) -> Ran:
+    def run(self, inputs: Mapping[str, Array], arguments: Mapping[str, int] = {}) -> Ran:
         """The inputs and the outputs are whole, however the cards hold them."""
         with self._lock:
             if self._executable is None:
-                self._executable = Executable(self.timing(arguments).verified, packs_ahead)
+                self._executable = Executable(self.timing(arguments).verified, self._packs_ahead)
             executable = self._executable
         splits = self._splits
         if not splits:

@@ -62,7 +62,6 @@ class ChipStep:
     build: Build
     layers: Sequence[str]
     stage: int = 0  # of a pipeline
-    packs_ahead: bool = True  # a prompt's packed weights would lie unused for all its tokens
 
     @property
     def reads(self) -> list[str]:
@@ -70,7 +69,7 @@ class ChipStep:
         return [own for label in graph.inputs for own in graph.labels_by_turn(label)]
 
     def run(self, values: Mapping[str, Any], arguments: Mapping[str, int]) -> Ran:
-        return self.build.run(values, arguments, self.packs_ahead)
+        return self.build.run(values, arguments)
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -27,13 +27,13 @@ from mlu_bridges.graph import Graph, live
 from mlu_bridges.graph.constants import Constant
 from mlu_bridges.graph.stacks import NotRepeatable
 from mlu_bridges.passes import simplify
-from mlu_bridges.sharding.stages import Stage, in_stages
+from mlu_bridges.sharding.stages import in_stages
 from mlu_sim.dtypes import STORED
 from mlu_sim.formula import IDENTITY
 
 
 class Maker(Protocol):
-    def build(self, graph: Graph, like: Build | None) -> Build: ...
+    def build(self, graph: Graph) -> Build: ...
 
     def run_for(self, body: Network) -> Callable[[Mapping[str, Any]], Outcome]:
         """What runs the body of a loop."""
@@ -129,18 +129,13 @@ def _plan(
     steps: list[HostStep | ChipStep | LoopStep] = []
     for part in parts:
         if isinstance(part, Subgraph):
-            steps += _chip_steps(next(stages), strategy, maker)
+            steps += (
+                ChipStep(maker.build(graph), _layers(graph), stage) for stage, graph in next(stages)
+            )
         else:
             steps.append(host_step(part))
     plan = Plan(steps, slots, _remainder(walk), walk.users_converters, walk.filters, taps, padded)
     return replace(plan, notes=tuple(dict.fromkeys(walk.notes)), subgraphs=graphs)
-
-
-def _chip_steps(stages: Sequence[Stage], strategy: Strategy, maker: Maker) -> Iterator[ChipStep]:
-    build = None
-    for number, graph in stages:
-        build = maker.build(graph, like=build)
-        yield ChipStep(build, _layers(graph), number, packs_ahead=not strategy.is_for_prompts)
 
 
 def _layers(graph: Graph) -> list[str]:

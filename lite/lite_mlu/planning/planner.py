@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +18,8 @@ from lite_mlu.network.blocks import Block
 from lite_mlu.network.decoder import Decoder
 from lite_mlu.network.repetition import blocks_of
 from lite_mlu.planning.bounded.bounds import Bounds, Unbounded
-from lite_mlu.planning.build import Build, results_of
+from lite_mlu.planning.build import Build
+from lite_mlu.planning.builds import Builds
 from lite_mlu.planning.garbage import without_collections
 from lite_mlu.planning.known import Known
 from lite_mlu.planning.plan import Outcome, Plan, Remainder
@@ -38,31 +38,6 @@ NEEDS_CALIBRATION = (
     "or --scales."
 )
 _HOST_BYTES = 1 << 30  # kept ready for shapes other than the present one
-
-
-class Builds:
-    """Equal graphs share one, for as long as any plan has it."""
-
-    def __init__(self, compiler: Compiler) -> None:
-        self.count = 0
-        self._compiler = compiler
-        self._known: weakref.WeakValueDictionary[Graph, Build] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
-
-    def get(self, graph: Graph, like: Build | None) -> Build:
-        with self._lock:
-            build = self._known.get(graph)
-            if build is None:
-                build = Build(graph, self._compiler, like or self._nearest(graph))
-                self._known[graph] = build
-                self.count += 1
-            return build
-
-    def _nearest(self, graph: Graph) -> Build | None:
-        wanted = results_of(graph)
-        return max(
-            self._known.values(), key=lambda build: len(build.results & wanted), default=None
-        )
 
 
 class Planner:
@@ -159,8 +134,9 @@ class Planner:
             if held > _HOST_BYTES and build not in needed:
                 build.release()
 
-    def build(self, graph: Graph, like: Build | None) -> Build:
-        return self.builds.get(graph, like)
+    def build(self, graph: Graph) -> Build:
+        # A prompt's packed weights would lie unused for all its tokens.
+        return self.builds.get(graph, packs_ahead=not self.strategy.is_for_prompts)
 
 
 def _known(value: Any, as_constant: bool) -> Known:
