@@ -12,6 +12,8 @@ from mlu_bridges.tiling.skeleton import skeleton_of
 from mlu_sim.chip import load_chip
 from support.graphs import Net, assert_close, floats, only, onnxruntime_outputs
 
+IDEAL = {"dram.kind": "ideal"}  # with any other, all finalists that store to DRAM are timed
+
 
 def layer(rows, columns, depth, residual=False, activation=None):
     net = Net()
@@ -79,7 +81,9 @@ def test_what_a_skeleton_lacks_still_fits(nram_bytes):
     assert_close(only(result.outputs), *onnxruntime_outputs(net.model(), net.feeds))
 
 
-@pytest.mark.parametrize("chip", [{}, {"clusters": 7, "dram.kind": "hbm2"}], ids=["mlu370", "hbm"])
+@pytest.mark.parametrize(
+    "chip", [IDEAL, {"clusters": 7, "dram.kind": "hbm2"}], ids=["ideal", "hbm"]
+)
 @pytest.mark.parametrize("sizes", [(33, 4096, 1024), (700, 1024, 512), (3136, 128, 256)], ids=str)
 def test_the_finalists_that_are_not_timed_would_not_have_won(sizes, chip):
     kernel, tiler = kernel_of(layer(*sizes), chip), Tiler(load_chip(overrides=chip))
@@ -91,7 +95,7 @@ def test_the_finalists_that_are_not_timed_would_not_have_won(sizes, chip):
 @pytest.mark.parametrize("sizes", [(49, 2048, 512), (20, 2048, 2048), (49, 1024, 2048)], ids=str)
 def test_a_kernel_that_holds_its_filter_gets_the_fastest_finalist(sizes):
     """Its estimate includes the load that other kernels do for it, so no timing bears that out."""
-    kernel, tiler = kernel_of(layer(*sizes)), Tiler(load_chip())
+    kernel, tiler = kernel_of(layer(*sizes), IDEAL), Tiler(load_chip(overrides=IDEAL))
     holding = kernel.with_tensors([replace(own, held=own.name == "w") for own in kernel.tensors])
     first, *others = (cycles for _, cycles in tiler.rivals(holding, count=0))
     assert tiler.timed_cycles(holding) == min(others) < first
