@@ -14,7 +14,16 @@ from mlu_sim.isa.text import assemble
 from mlu_sim.reference.machine import run_plainly
 from mlu_sim.trace import Region
 from mlu_sim.verifier import verify
-from support.graphs import TINY_CHIP, Net, assert_close, floats, integers, only, program_of
+from support.graphs import (
+    TINY_CHIP,
+    Net,
+    assert_close,
+    floats,
+    integers,
+    only,
+    onnxruntime_outputs,
+    program_of,
+)
 
 SMALL_CORES = {"nram_bytes": 16384, "wram_bytes": 16384, "clusters": 2}
 CHIPS = [TINY_CHIP | {"dram.kind": "ideal"}, SMALL_CORES, None]
@@ -143,6 +152,29 @@ def test_overlapping_windows_in_rows_of_any_length(width, taps, stride, pad, chi
     x, w = floats(2, 3, 8, width), floats(37, 1, taps, taps)
     net = depthwise(x, w, pads=[pad] * 4, strides=[stride] * 2)
     assert_close(*both_ways(verify(program_of(net, overrides=chip)), net.feeds))
+
+
+@pytest.mark.parametrize("features", ["", "+avx512f"])
+@pytest.mark.parametrize(
+    ("shape", "taps", "strides"),
+    [
+        ((1, 300, 2, 9), 3, (1, 1)),
+        ((1, 530, 23, 13), 3, (1, 1)),
+        ((3, 270, 29, 22), 3, (2, 1)),
+        ((5, 100, 17, 11), 5, (3, 2)),
+        ((1, 600, 25, 25), 3, (3, 1)),
+    ],
+    ids=str,
+)
+def test_blocks_and_slices_of_windows_on_either_host(shape, taps, strides, features, monkeypatch):
+    monkeypatch.setattr(
+        "mlu_sim.execution.tables.loops.processor", lambda: Processor("any", features)
+    )
+    batch, channels, *sizes = shape
+    x, w = floats(batch, 3, *sizes), floats(channels, 1, taps, taps)
+    net = depthwise(x, w, pads=[taps // 2] * 4, strides=strides)
+    got = only(Executable(verify(program_of(net))).run(net.feeds))
+    assert_close(got, *onnxruntime_outputs(net.model(), net.feeds))
 
 
 def test_padding_times_an_infinite_depthwise_weight_is_not_a_number():

@@ -7,6 +7,7 @@ the literals; a pointer to the fault flags; and for a gather the count and the s
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -57,8 +58,10 @@ class LoopNest:
     across_lanes: bool = False  # whether the vector axis is reduced too
     epilogue: Formula | None = None  # of the result, the extras, then its literals
     extras: int = 0
-    coordinates: int = 0  # of the first input, which is the fill where one of them is outside
-    slide: int = 0  # if a block's windows overlap: the taps from one to the next
+    # The loops along which each moves. The first input is the fill where one of them is outside.
+    coordinates: tuple[tuple[int, ...], ...] = ()
+    # Where a block's windows overlap, along the last outer loops: the taps from one to the next.
+    slides: tuple[int, ...] = ()
     transposes: bool = False  # whether a block's results lie side by side, and its lanes do not
     gathers: bool = False  # whether the second input holds indices for the first
     streamed: tuple[int, ...] = ()  # the operands that have a lookahead
@@ -76,7 +79,7 @@ class _Writer:
         rank = len(nest.outer_loops) + len(nest.reduced_loops) + 1
         self.extents = code.take(rank)
         self.operands = [Operand(access, rank, code, self.math) for access in nest.operands]
-        self.coordinates = [Coordinate(rank, code) for _ in range(nest.coordinates)]
+        self.coordinates = [Coordinate(moves, rank, code) for moves in nest.coordinates]
         self.blanks = [Blanks(nest.operands[1], code)] if nest.coordinates else []
         self.lookaheads = [Lookahead(rank, code) for _ in nest.streamed]
         self.inputs = range(1, len(nest.operands) - nest.extras)
@@ -121,7 +124,7 @@ class _Writer:
     def _loop(self, axis: int, block: _Block, abreast: int = 1) -> Iterator[_Block]:
         """A block that would reach past the end computes some results more than once."""
         code, extent = self.code, self.extents[axis]
-        stays_whole = self.nest.slide or self.nest.transposes
+        stays_whole = self.nest.slides or self.nest.transposes
         with code.loop(extent, abreast) as first:
             if stays_whole:
                 first = code.intrinsic("smin", first, code.sub(extent, abreast))
@@ -133,14 +136,19 @@ class _Writer:
     def _at_a_tap(self, block: _Block, axis: int, tap: int) -> _Block:
         """Overlapping windows are all reached from the first, so that they share their loads."""
         places = self._moved(block, axis, I64(tap))
-        if not self.nest.slide or axis < len(self.extents) - 2:
+        from_the_end = axis - (len(self.extents) - 1)
+        if -from_the_end > len(self.nest.slides):
             return places
-        taps = (I64(tap + number * self.nest.slide) for number in range(len(block)))
-        slides = [mover in (self.operands[1], *self.coordinates) for mover in self._movers]
-        return [
-            tuple(slid[n] if does else place[n] for n, does in enumerate(slides))
-            for place, slid in zip(places, self._moved(block[:1], axis, *taps), strict=True)
-        ]
+        slide = self.nest.slides[from_the_end]
+        abreast, *inner = self.nest.outer_loops[from_the_end:]
+        apart = math.prod(inner)  # in the block, from one window to the next
+        sliding = [mover in (self.operands[1], *self.coordinates) for mover in self._movers]
+        for number, place in enumerate(places):
+            window = number // apart % abreast
+            first = block[number - window * apart]
+            (slid,) = self._moved([first], axis, I64(tap + window * slide))
+            places[number] = tuple(slid[n] if does else place[n] for n, does in enumerate(sliding))
+        return places
 
     def _each_vector(self, block: _Block, body: Callable[[_Block], None], most: int) -> None:
         code, length = self.code, self.extents[VECTOR_AXIS]

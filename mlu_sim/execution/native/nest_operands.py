@@ -113,12 +113,13 @@ class Coordinate:
     Its arguments are the first position, a step for each axis, and the tensor's size.
     """
 
-    def __init__(self, rank: int, code: Routine) -> None:
-        self._code = code
+    def __init__(self, moves: Sequence[int], rank: int, code: Routine) -> None:
+        """It `moves` only along those loops."""
+        self._code, self._moves = code, moves
         self.start, *self._steps, self._size = code.take(rank + 2)
 
     def moved(self, position: Value, axis: int, index: Value) -> Value:
-        if axis == VECTOR_AXIS:
+        if axis not in self._moves:
             return position
         return self._code.add(position, self._code.mul(index, self._steps[axis]))
 

@@ -13,12 +13,13 @@ from mlu_sim import isa
 from mlu_sim.execution.reductions.calls import Operands, reduce_calls
 from mlu_sim.execution.tables.calls import Strided, is_one, tabulate
 from mlu_sim.execution.tables.chains import Chains, chains_in
-from mlu_sim.execution.tables.coalescing import coalesced, in_slices
+from mlu_sim.execution.tables.coalescing import coalesced
 from mlu_sim.execution.tables.forwarding import Forwarding
 from mlu_sim.execution.tables.memories import Memories, Workspace
 from mlu_sim.execution.tables.nests import Ending
 from mlu_sim.execution.tables.padding import padding_of
 from mlu_sim.execution.tables.phases import PlacedCalls
+from mlu_sim.execution.tables.slicing import in_depthwise_slices, in_slices
 from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import Tile
 from mlu_sim.trace import Site
@@ -33,8 +34,8 @@ def joined_reduction(
         return None
     site, work, _, instances = chains.last
     if whole := coalesced(operands.all, forwarding.results[site], site.scope, instances[:, 0]):
-        is_depthwise = bool(forwarding.source(site, work.inputs[0]).windows and work.inputs[1:])
-        operands = operands.replaced(in_slices(whole, is_depthwise))
+        is_depthwise = forwarding.source(site, work.inputs[0]).windows and work.inputs[1:]
+        operands = operands.replaced((in_depthwise_slices if is_depthwise else in_slices)(whole))
     placed = []
     for call in reduce_calls(work, operands, memories, Workspace(memories)):
         rows, shares = tabulate(call, np.size(operands.out.offset))

@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.nest_operands import TRANSPOSED_AT_ONCE
+from mlu_sim.execution.native.processor import processor
 from mlu_sim.execution.tables.calls import HostLoop, Strided, axes_of, is_one
 from mlu_sim.isa.index import Ints, ceil_div, greatest, least, round_up
 
 _MOST_UNROLLED = 25
-_WINDOWS_ABREAST = 4
 _X, _W = 1, 2  # among the operands of a product
 
 
@@ -38,7 +38,7 @@ class Schedule(NamedTuple):
     outer: list[HostLoop]
     abreast: tuple[int, ...]  # a block's share of each
     unrolled: tuple[int | None, ...]
-    slide: int = 0
+    slides: tuple[int, ...] = ()
     transposes: bool = False
 
 
@@ -65,8 +65,9 @@ def schedule_for(
     plain = Schedule(*_in_blocks(loops, block), _unrolled(loops, block))
     if block != NO_BLOCK:
         return plain
-    if slide := _slide(loops, len(operands), plain.unrolled):
-        return plain._replace(abreast=(*plain.abreast[:-1], _WINDOWS_ABREAST), slide=slide)
+    if slides := _slides(loops, len(operands), plain.unrolled):
+        abreast = (*plain.abreast[: -len(slides)], *windows_abreast()[-len(slides) :])
+        return plain._replace(abreast=abreast, slides=slides)
     if is_short and _transposes(loops, operands):
         return plain._replace(abreast=(*plain.abreast[:-1], TRANSPOSED_AT_ONCE), transposes=True)
     return plain
@@ -90,16 +91,31 @@ def _in_blocks(loops: Loops, block: Block) -> tuple[list[HostLoop], tuple[int, .
     return outer, tuple(abreast)
 
 
-def _slide(loops: Loops, operands: int, unrolled: Sequence[int | None]) -> int:
+def windows_abreast() -> tuple[int, int]:
+    """Rows and columns. Two rows save a third of the loads, if the registers hold them."""
+    return 2 if processor().has_wide_vectors else 1, 4
+
+
+def _slides(loops: Loops, operands: int, unrolled: Sequence[int | None]) -> tuple[int, ...]:
+    """For the last outer loops, as far as windows overlap along them."""
+    slides: list[int] = []
+    inside_out = map(reversed, (loops.outer, loops.reduced, unrolled, windows_abreast()))
+    for windows, taps, count, abreast in zip(*inside_out, strict=False):
+        is_wanted = count and least(windows.extent) >= abreast > 1
+        slide = _slide(windows, taps, operands) if is_wanted else 0
+        if not slide:
+            break
+        slides.insert(0, slide)
+    return tuple(slides)
+
+
+def _slide(windows: HostLoop, taps: HostLoop, operands: int) -> int:
     """By how many taps each window follows the one before, if they overlap and all else stays."""
-    if not (loops.outer and unrolled and unrolled[-1]):
-        return 0
-    windows, taps = loops.outer[-1], loops.reduced[-1]
-    if any(windows.strides[_W:operands]) or least(windows.extent) < _WINDOWS_ABREAST:
+    if any(windows.strides[_W:operands]):
         return 0
     sliding = [_X, *range(operands, len(taps.strides))]  # with its coordinates
     has_filter = any(taps.strides[_W:operands])  # without one, a longer step saves too few loads
-    for slide in range(1, unrolled[-1] if has_filter else 2):
+    for slide in range(1, greatest(taps.extent) if has_filter else 2):
         if all(windows.strides[number] == slide * taps.strides[number] for number in sliding):
             return slide
     return 0

@@ -83,6 +83,9 @@ def loop_call(
         still += (VECTOR_AXIS,) if padding.sizes and position == 1 else ()  # the blanks move
         return LaneAccess(operand.dtype, pace_of(operand, loops.lanes.strides[position]), still)
 
+    def moves_of(position: int) -> tuple[int, ...]:
+        return tuple(number for number, axis in enumerate(axes) if axis.strides[position])
+
     formula, literals = without_literals(formula)
     epilogue, more_literals = without_literals(ending.epilogue)
     literals += more_literals
@@ -97,8 +100,8 @@ def loop_call(
         across_lanes=loops.across_lanes,
         epilogue=None if epilogue == IDENTITY else epilogue,
         extras=len(ending.extras),
-        coordinates=len(padding.sizes),
-        slide=schedule.slide,
+        coordinates=tuple(map(moves_of, range(len(operands), len(loops.lanes.strides)))),
+        slides=schedule.slides,
         transposes=schedule.transposes,
         gathers=gather is not None,
         streamed=tuple(position + 1 for position in ahead),
