@@ -98,7 +98,7 @@ class Formula:
         assert isinstance(values[-1], Term)
         return values[-1]
 
-    @property
+    @lazy
     def passes(self) -> int:
         return sum(PRIMITIVES[step.op].passes for step in self.steps)
 

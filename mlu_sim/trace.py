@@ -23,6 +23,7 @@ from mlu_sim.isa import (
     Queue,
     Signal,
     Store,
+    Sync,
     Wait,
     Work,
     queue_of,
@@ -116,6 +117,12 @@ class Scope:
     def greatest(self, index: Index) -> int:
         return index if isinstance(index, int) else self._evaluated(index).greatest
 
+    def least_of(self, indices: Sequence[Index]) -> list[int]:
+        return [own if isinstance(own, int) else self._evaluated(own).least for own in indices]
+
+    def greatest_of(self, indices: Sequence[Index]) -> list[int]:
+        return [own if isinstance(own, int) else self._evaluated(own).greatest for own in indices]
+
     def _evaluated(self, index: Index) -> _Values:
         values = self._values.get(index)
         if values is None:
@@ -128,6 +135,8 @@ class Scope:
 
     def stays_within(self, start: Index, extent: Index, limit: int) -> bool:
         """Whether a stretch lies in 0..limit at every instance."""
+        if isinstance(start, int) and isinstance(extent, int):
+            return 0 <= start <= limit - extent
         if self.least(start) < 0:
             return False
         surely = self.greatest(start) + self.greatest(extent) <= limit
@@ -202,10 +211,6 @@ class Site:
     number: int  # among the kernel's instructions, in the order of the text
     queue: Queue
 
-    @lazy
-    def steps(self) -> Array:
-        return self.scope.first_steps.ravel() + self.position
-
     @property
     def first_step(self) -> int:
         return self.scope.first_step + self.position
@@ -232,14 +237,6 @@ class Site:
         """In the order of its tiles."""
         span, reads = self.scope.span, len(self.reads)
         return [Use(tile, number == reads, *span(tile)) for number, tile in enumerate(self.tiles)]
-
-
-class _EventSteps(NamedTuple):
-    """The steps of waits or of signals: by event, and then in order."""
-
-    steps: Array
-    events: Array
-    edges: Array  # where each event's start, and the last one's end
 
 
 class Trace:
@@ -307,20 +304,21 @@ class Trace:
                 iteration = self._unfold(statement.body, inner)
                 scope.length += inner.length * len(inner.active)
                 check_issued(scope.length * scope.active.size)
-                stretches += [np.array(latest, np.int32), np.tile(iteration, len(inner.active))]
+                iterations = iteration[None].repeat(len(inner.active), 0).ravel()
+                stretches += [np.array(latest, np.int32), iterations]
                 latest = []
             else:
                 self._passed += len(list(instructions_in(statement.body)))
         check_issued(scope.length * scope.active.size)
         return np.concatenate([*stretches, np.array(latest, np.int32)])
 
-    def _by_step(self, by_site: Sequence[int]) -> Array:
+    def by_step(self, by_site: Sequence[int]) -> Array:
         return np.array(by_site, np.int64)[self._site_of]
 
     @lazy
     def queues(self) -> Array:
         """The queue of each step, as a position in QUEUES."""
-        return self._by_step(self._queues_of_sites)
+        return self.by_step(self._queues_of_sites)
 
     @lazy
     def _queues_of_sites(self) -> list[int]:
@@ -329,10 +327,11 @@ class Trace:
     @lazy
     def following(self) -> Array:
         """For each step, the next of the same queue, or the length."""
-        order = np.argsort(self.queues.astype(np.int8), kind="stable")
-        following = np.full(self.length, self.length)
-        goes_on = np.flatnonzero(self.queues[order[1:]] == self.queues[order[:-1]])
-        following[order[goes_on]] = order[goes_on + 1]
+        order = self.queues.astype(np.int8).argsort(kind="stable")
+        queues = self.queues[order]
+        following = np.empty_like(order)
+        following[order[:-1]] = np.where(queues[:-1] == queues[1:], order[1:], self.length)
+        following[order[-1:]] = self.length
         return following
 
     @lazy
@@ -347,33 +346,32 @@ class Trace:
     @lazy
     def awaited(self) -> Array:
         """For each step, the signal's step that it waits for, NOTHING or EARLIER_KERNELS."""
-        instructions = [site.instruction for site in self.sites]
-        marks = [EARLIER_KERNELS if isinstance(own, Barrier) else NOTHING for own in instructions]
-        awaited = self._by_step(marks)
-        events = list(dict.fromkeys(own.event for own in instructions if isinstance(own, Wait)))
-        waits, signals = (self._by_event(kind, events) for kind in (Wait, Signal))
-        credits = self._by_step(
-            [own.credit if isinstance(own, Wait) else 0 for own in instructions]
-        )
-        turns = np.arange(len(waits.steps)) - waits.edges[waits.events] - credits[waits.steps]
-        steps, wanted = waits.steps[turns >= 0], waits.events[turns >= 0]
-        places = signals.edges[wanted] + turns[turns >= 0]
-        places[places >= signals.edges[wanted + 1]] = -1  # never sent
-        awaited[steps] = np.append(signals.steps, self.length)[places]
-        for event in wanted[awaited[steps] > steps][:1]:
-            raise Error(f"Deadlock: a wait for {events[event]!r} comes before the signal it needs.")
+        events: dict[str, int] = {}
+        marks, credits = [NOTHING] * len(self.sites), [0] * len(self.sites)
+        groups = [0] * len(self.sites)  # an event's waits have an odd one, and its signals the next
+        for number, site in enumerate(self.sites):
+            own = site.instruction
+            if isinstance(own, Signal):
+                groups[number] = 2 * events.setdefault(own.event, len(events)) + 2
+            elif isinstance(own, Wait):
+                groups[number] = 2 * events.setdefault(own.event, len(events)) + 1
+                credits[number] = own.credit
+            elif isinstance(own, Barrier):
+                marks[number] = EARLIER_KERNELS
+        awaited, by_step = self.by_step(marks), self.by_step(groups)
+        steps = by_step.argsort(kind="stable")
+        ordered = by_step[steps]
+        edges = ordered.searchsorted(np.arange(2 * len(events) + 2))
+        (places,) = (ordered & 1).nonzero()
+        waits, group = steps[places], ordered[places]
+        turns = places - edges[group] - self.by_step(credits)[waits]
+        wanted = edges[group + 1] + turns
+        signals = np.where(wanted < edges[group + 2], steps.take(wanted, mode="clip"), self.length)
+        awaited[waits] = signals = np.where(turns < 0, NOTHING, signals)
+        for late in group[signals > waits][:1]:
+            event = list(events)[late // 2]
+            raise Error(f"Deadlock: a wait for {event!r} comes before the signal it needs.")
         return awaited
-
-    def _by_event(self, kind: type[Wait | Signal], events: Sequence[str]) -> _EventSteps:
-        numbers = {event: number for number, event in enumerate(events)}
-        instructions = (site.instruction for site in self.sites)
-        by_step = self._by_step(
-            [numbers.get(own.event, -1) if isinstance(own, kind) else -1 for own in instructions]
-        )
-        steps = np.flatnonzero(by_step >= 0)
-        steps = steps[np.argsort(by_step[steps], kind="stable")]
-        edges = np.searchsorted(by_step[steps], np.arange(len(events) + 1))
-        return _EventSteps(steps, by_step[steps], edges)
 
     @property
     def exchanges(self) -> list[tuple[Site, Exchange]]:
@@ -403,7 +401,8 @@ def _unguarded(statement: Loop, scope: Scope) -> Statement:
 
 
 def _working(sites: Sequence[Site]) -> list[Site]:
-    return [site for site in sites if isinstance(site.instruction, Work)]
+    acting = (site for site in sites if not isinstance(site.instruction, Sync))
+    return [site for site in acting if site.queue != "exchange"]
 
 
 def check_issued(count: int) -> None:

@@ -92,19 +92,21 @@ def spilled_passes(chip: Chip, epilogue: Formula) -> int:
     return epilogue.passes - min(piped, chip.matrix.epilogue_steps)
 
 
-def _long_axes(extents: Sequence[Ints], strides: Sequence[int]) -> list[int]:
-    """The innermost first."""
+def _long_axes(extents: Sequence[Ints], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """Each with the length of its step in front, and the innermost first."""
     long = [axis for axis, own in enumerate(extents) if not (isinstance(own, int) and own == 1)]
-    return sorted(long, key=lambda axis: abs(strides[axis]))
+    return sorted([(abs(strides[axis]), axis) for axis in long])
 
 
 def run_length(extents: Sequence[Ints], strides: Sequence[int], others: Sequence[Ints]) -> Ints:
     """How many elements in a row lie side by side, both with `strides` and with `others`."""
     run: Ints = 1
-    for axis in _long_axes(extents, strides):
-        joins = (abs(strides[axis]) == run) & (abs(others[axis]) == run)
-        if joins is not False:
-            run = run * (1 + joins * (extents[axis] - 1))
+    for step, axis in _long_axes(extents, strides):
+        joins = (step == run) & (abs(others[axis]) == run)
+        if joins is True:
+            run = run * extents[axis]
+        elif joins is not False:
+            run = np.where(joins, run * extents[axis], run)
     return run
 
 
@@ -117,9 +119,11 @@ def _runs(extents: Sequence[Ints], strides: Sequence[int], size: int, gap: int) 
     """The stretches that a box covers in memory, where less than `gap` bytes part none."""
     span: Ints = size
     runs: Ints = 1
-    for axis in _long_axes(extents, strides):
-        step, extent = abs(strides[axis]) * size, extents[axis]
-        joins = (runs == 1) & (step < span + gap)
+    for stride, axis in _long_axes(extents, strides):
+        step, extent = stride * size, extents[axis]
+        joins = step - gap < span
+        if joins is not False:
+            joins &= runs == 1
         if joins is False:  # as plain numbers stay plain, most axes take no arrays
             runs = runs * extent
         elif joins is True:

@@ -14,6 +14,9 @@ from mlu_sim.isa.operands import DRAM, LOCAL_MEMORIES, SCRATCH_MEMORIES
 from mlu_sim.timing.demands import Demand, demand_of, demand_of_exchange, row_place
 from mlu_sim.trace import Site, Trace, covered
 
+_NO_DEMAND = Demand(busy=0)
+_CHANNELS: dict[str | None, int] = {name: number for number, name in enumerate(SCRATCH_MEMORIES)}
+
 
 @dataclass
 class Usage:
@@ -37,8 +40,6 @@ class Prices:
 
     def __init__(self, trace: Trace, chip: Chip) -> None:
         self.trace, self.chip = trace, chip
-        self.channel = np.zeros(trace.length, np.int64)
-        self.latency = np.zeros(trace.length, np.int64)
         costs = np.zeros((3, trace.length, trace.kernel.cores), np.int64)
         self.busy, self.service, self.turn = costs
         self.by_cell = costs.reshape(3, -1)
@@ -53,18 +54,18 @@ class Prices:
             self._demands[site] = demand_of(site.work, site.scope, chip, sharers)
         for site, demand in self._demands.items():
             self._enter(site, demand)
+        demands = [self._demands.get(site, _NO_DEMAND) for site in trace.sites]
+        self.latency = trace.by_step([own.latency for own in demands])
+        self.channel = trace.by_step([_CHANNELS.get(own.channel, 0) for own in demands])
 
     def _enter(self, site: Site, demand: Demand) -> None:
-        chosen = self.trace.performed(site)
-        cells = _chosen(_cells(site), chosen)
-        busy, service, turn = self.by_cell
-        busy[cells] = _chosen(demand.busy, chosen)
-        if demand.latency:
-            self.latency[site.steps] = demand.latency
-        if demand.channel:
-            self.channel[site.steps] = SCRATCH_MEMORIES.index(demand.channel)
-            service[cells] = _chosen(demand.service.cycles, chosen)
-            turn[cells] = _chosen(demand.service.turn_cycles, chosen)
+        chosen, cells = self.trace.performed(site), _cells(site)
+        figures = demand.busy, demand.service.cycles, demand.service.turn_cycles
+        if chosen is not True:
+            cells = cells[chosen]
+        for kind, cycles in enumerate(figures):
+            if isinstance(cycles, np.ndarray) or cycles:
+                self.by_cell[kind][cells] = _chosen(cycles, chosen)
 
     @cached_property
     def is_abridged_and_unfenced(self) -> bool:

@@ -105,7 +105,7 @@ def _joined(arrays: Sequence[Array]) -> Array:
 def _cells(prices: Prices) -> int:
     """Those that the lanes have to pass. A cluster has one fetch queue."""
     trace = prices.trace
-    fetches = int((trace.queues == _FETCH).sum())
+    fetches = np.count_nonzero(trace.queues == _FETCH)
     clusters = ceil_div(trace.kernel.cores, prices.chip.cores_per_cluster)
     return int((trace.length - fetches) * trace.kernel.cores + fetches * clusters)
 
@@ -165,8 +165,9 @@ def _progress(first: Prices, second: Prices, state: State, finish: int) -> Progr
         return np.where(times == UNKNOWN, UNKNOWN, np.maximum(times, floor) + (ORIGIN - finish))
 
     length, cores = first.trace.length, second.trace.kernel.cores
-    lanes = np.stack([state.row - length, *map(moved, (state.free, state.done, state.asked))])
-    channels = np.stack([moved(state.channel_free), state.writing * (state.channel_free > floor)])
+    lanes = moved(np.array([state.row, state.free, state.done, state.asked]))
+    lanes[0] = state.row - length
+    channels = np.array([moved(state.channel_free), state.writing * (state.channel_free > floor)])
     reached = max(int(state.counts[ROWS_REACHED]) - length, 0)
     ends = moved(state.end[first.busy.size :][: reached * cores])
     return Progress(

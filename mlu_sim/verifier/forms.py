@@ -44,9 +44,11 @@ def _blank_block(body: Sequence[Statement]) -> tuple[Statement, ...]:
 
 
 def _blank(statement: Statement) -> Statement:
+    if isinstance(statement, isa.Sync):
+        return statement
     match statement:
         case Loop():
-            return replace(statement, body=_blank_block(statement.body))
+            return Loop(statement.variable, statement.count, _blank_block(statement.body))
         case isa.Load() | isa.Gather():
             return replace(statement, source=_anywhere(statement.source))
         case isa.Store():
@@ -67,7 +69,7 @@ def _anywhere(box: Box) -> Box:
 
 
 def _at_the_start(view: View) -> View:
-    return replace(view, memory=_channel(view.memory), offset=0)
+    return View(_channel(view.memory), 0, view.dtype, view.shape, view.strides)
 
 
 def _channel(memory: str) -> str:

@@ -154,7 +154,7 @@ def _check_result(site: Site) -> None:
     """An instruction may work in place, but its result must not otherwise overlap an operand."""
     scope = site.scope
     *operands, out = site.uses
-    clean = distinct_elements(list(map(scope.greatest, out.tile.shape)), out.tile.strides)
+    clean = distinct_elements(scope.greatest_of(out.tile.shape), out.tile.strides)
     for operand in operands:
         if operand.hull.overlaps(out.hull) and operand.tile != out.tile:
             clean &= not np.any((operand.start < out.end) & (out.start < operand.end))

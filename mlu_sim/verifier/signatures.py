@@ -26,8 +26,8 @@ def check_signature(site: Site, chip: Chip) -> None:
     for tile in site.tiles:
         expect(tile.memory in LOCAL_MEMORIES, "A tile lies in nram, wram or sram.")
         expect(min(tile.strides, default=0) >= 0, "A tile's strides are not negative.")
-        expect(min(map(scope.least, tile.shape), default=1) >= 1, "A tile's extents are positive.")
-        shape = list(map(scope.greatest, tile.shape))
+        expect(min(scope.least_of(tile.shape), default=1) >= 1, "A tile's extents are positive.")
+        shape = scope.greatest_of(tile.shape)
         limits.check_tensor("A tile", shape, tile.dtype.itemsize)
         # In Python's integers, where a huge stride cannot wrap around.
         reach = sum(map(operator.mul, shape, tile.strides)) - sum(tile.strides)

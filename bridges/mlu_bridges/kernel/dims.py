@@ -9,6 +9,7 @@ from mlu_sim.errors import Error
 from mlu_sim.isa.index import Ints, Operation, Variable, entry
 from mlu_sim.isa.notation import Name
 from mlu_sim.isa.operands import window_span
+from mlu_sim.lazy import lazy
 
 PICK = Name("pick")  # among the starts of a tile
 
@@ -29,7 +30,7 @@ class Dim:
     picked: bool = False
     within: Name | None = None
 
-    @property
+    @lazy
     def axes(self) -> tuple[Name, ...]:
         return (self.axis, *filter(None, (self.tap, self.within)))
 

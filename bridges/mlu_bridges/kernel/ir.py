@@ -8,7 +8,7 @@ that they follow, so a stage means the same for any tile.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self, TypeAlias
 
@@ -26,6 +26,7 @@ from mlu_sim.lazy import lazy
 # core. A whole axis is never cut.
 Role: TypeAlias = Literal["rows", "columns", "sum", "whole"]
 Pin: TypeAlias = tuple[tuple[Role, int], ...]  # the size of a tile over all axes with a role
+_NO_AXES = frozenset[Name]()
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Axis:
     in_parts: bool = False  # each position is a tile, and a part of the sum. The first is longest.
     listed: tuple[int, ...] = ()
 
-    @property
+    @lazy
     def extent(self) -> int:
         """Of a full tile."""
         return self.tile or self.size
@@ -67,7 +68,7 @@ class Operand:
 
     @lazy
     def axes(self) -> frozenset[Name]:
-        return frozenset(name for dim in self.dims for name in dim.axes)
+        return _NO_AXES.union(*[dim.axes for dim in self.dims])
 
     def extents(self, tile: Mapping[Name, Ints]) -> list[Ints]:
         return [dim.extent(tile) for dim in self.dims]
@@ -130,7 +131,9 @@ class Stage:
         raise NotImplementedError
 
     def renamed(self, rename: Callable[[Name], Name]) -> Self:
-        return type(self)(**{key: renamed(value, rename) for key, value in vars(self).items()})
+        fields = vars(self)
+        naming = (key for key, value in fields.items() if isinstance(value, (Name, tuple)))
+        return type(self)(**fields | {key: renamed(fields[key], rename) for key in naming})
 
 
 @dataclass(frozen=True)
@@ -283,6 +286,10 @@ class Loop:
     first: int = 0
     stop: int | None = None
 
+    def around(self, body: Iterable[Statement]) -> Loop:
+        name, axes, cores, spacing = self.name, self.axes, self.cores, self.spacing
+        return Loop(name, axes, cores, spacing, self.shared, self.first, self.stop, body=(*body,))
+
 
 # Only `synchronize`, the last pass, adds waits.
 Statement: TypeAlias = Stage | Loop | isa.Sync
@@ -413,8 +420,8 @@ class Kernel:
 
     def axes_of(self, *operands: Name) -> list[Name]:
         """Those that any of the operands follows, in the kernel's order."""
-        followed = frozenset().union(*(self.operand[name].axes for name in operands))
-        return [axis.name for axis in self.axes if axis.name in followed]
+        followed = _NO_AXES.union(*[self.operand[name].axes for name in operands])
+        return list(filter(followed.__contains__, self.axis))
 
     def axes_stepped_by(self, stage: Stage) -> list[Name]:
         """Those that it has to be inside loops over. A carried tile outlasts the steps of a sum."""
@@ -450,7 +457,7 @@ class Kernel:
     def with_in_gsram(self, names: Collection[str]) -> Kernel:
         """Those of its tensors. The others stay where they are."""
         moved = (replace(own, memory="gsram") if own.name in names else own for own in self.tensors)
-        return replace(self, tensors=tuple(moved))
+        return replace(self, tensors=tuple(moved)) if names else self
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> Kernel:
         return replace(self, tensors=tuple(tensors))

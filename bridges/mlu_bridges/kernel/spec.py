@@ -13,10 +13,16 @@ from mlu_sim.isa.notation import Name
 
 
 def fault_in(kernel: ir.Kernel) -> str | None:
-    return next((rule for holds, rule in _clauses(kernel) if not holds), None)
+    inputs = {tensor.name for tensor in kernel.tensors} - kernel.written
+    fault = _first_broken(_declarations(kernel))
+    return fault or _fault_in_block(kernel.body, kernel, frozenset(), inputs)
 
 
-def _clauses(kernel: ir.Kernel) -> Clauses:
+def _first_broken(clauses: Clauses) -> str | None:
+    return next((rule for holds, rule in clauses if not holds), None)
+
+
+def _declarations(kernel: ir.Kernel) -> Clauses:
     for name, count in Counter(item.name for item in kernel.declarations).items():
         yield count == 1, f"{name} must be declared once."
     for parameter in kernel.parameters:
@@ -35,8 +41,6 @@ def _clauses(kernel: ir.Kernel) -> Clauses:
             indices = next((t for t in kernel.tensors[:place] if t.name == tensor.indices), None)
             is_inside = indices and indices.dtype in (INT32, INT64) and indices.axes <= tensor.axes
             yield is_inside, f"{tensor.name} must come after its indices, and follow their axes."
-    inputs = {tensor.name for tensor in kernel.tensors} - kernel.written
-    yield from _block(kernel.body, kernel, frozenset(), inputs)
 
 
 def _axis(axis: ir.Axis, kernel: ir.Kernel) -> Clauses:
@@ -61,25 +65,37 @@ def _axis(axis: ir.Axis, kernel: ir.Kernel) -> Clauses:
         yield kernel.axes_with("sum") == [axis], f"{axis.name} must be the only sum, to stop early."
 
 
-def _block(
+def _fault_in_block(
     body: Sequence[ir.Statement], kernel: ir.Kernel, entered: frozenset[Name], defined: set[Name]
-) -> Clauses:
+) -> str | None:
     for statement in body:
         if isinstance(statement, ir.Loop):
-            yield from _loop(statement, kernel, entered)
-            yield from _block(statement.body, kernel, entered | set(statement.axes), defined)
-            continue
-        yield isinstance(statement, ir.Stage), "A kernel must have no waits."
-        assert isinstance(statement, ir.Stage)
-        for name in statement.reads:
-            yield name in defined, f"{name} must be declared, and written before it is read."
-        yield statement.out in kernel.operand, f"{statement.out} must be declared."
-        for name in kernel.axes_stepped_by(statement):
-            inside = name in entered or kernel.axis[name].tiles == 1
-            yield inside, f"{statement.out} must be computed inside a loop over {name}."
-        for holds, rule in _stage(statement, kernel):
-            yield holds, f"In the stage of {statement.out}: {rule}"
-        defined.add(statement.out)
+            inside = entered.union(statement.axes)
+            fault = _first_broken(_loop(statement, kernel, entered))
+            fault = fault or _fault_in_block(statement.body, kernel, inside, defined)
+        elif isinstance(statement, ir.Stage):
+            fault = _fault_in_stage(statement, kernel, entered, defined)
+            defined.add(statement.out)
+        else:
+            fault = "A kernel must have no waits."
+        if fault:
+            return fault
+    return None
+
+
+def _fault_in_stage(
+    stage: ir.Stage, kernel: ir.Kernel, entered: frozenset[Name], defined: set[Name]
+) -> str | None:
+    for name in stage.reads:
+        if name not in defined:
+            return f"{name} must be declared, and written before it is read."
+    if stage.out not in kernel.operand:
+        return f"{stage.out} must be declared."
+    for name in kernel.axes_stepped_by(stage):
+        if name not in entered and kernel.axis[name].tiles > 1:
+            return f"{stage.out} must be computed inside a loop over {name}."
+    fault = _first_broken(_stage(stage, kernel))
+    return fault and f"In the stage of {stage.out}: {fault}"
 
 
 def _loop(loop: ir.Loop, kernel: ir.Kernel, entered: frozenset[Name]) -> Clauses:
@@ -87,8 +103,9 @@ def _loop(loop: ir.Loop, kernel: ir.Kernel, entered: frozenset[Name]) -> Clauses
     yield fresh, f"The loop {loop.name} must be over axes that no outer one has."
     summed = any(kernel.axis[name].role == "sum" for name in loop.axes)
     yield loop.cores == 1 or not summed, f"The steps of the sum {loop.name} must be on one core."
-    stop = kernel.tiles(loop) if loop.stop is None else loop.stop
-    yield 0 <= loop.first < stop <= kernel.tiles(loop), f"The loop {loop.name} must have tiles."
+    tiles = kernel.tiles(loop)
+    stop = tiles if loop.stop is None else loop.stop
+    yield 0 <= loop.first < stop <= tiles, f"The loop {loop.name} must have tiles."
 
 
 def _stage(stage: ir.Stage, kernel: ir.Kernel) -> Clauses:
@@ -112,7 +129,8 @@ def _stage(stage: ir.Stage, kernel: ir.Kernel) -> Clauses:
             within = (*extras, *filter(None, [partial]))
     if isinstance(stage, ir.Product):
         yield from _product(stage, kernel)
-    yield set(kernel.axes_of(*within)) <= out.axes, "Only a sum may drop an axis."
+    for name in within:
+        yield kernel.operand[name].axes <= out.axes, "Only a sum may drop an axis."
 
 
 def _product(stage: ir.Product, kernel: ir.Kernel) -> Clauses:

@@ -12,7 +12,7 @@ from mlu_sim.isa.notation import Name
 @functools.lru_cache(maxsize=256)
 def template_of(kernel: ir.Kernel) -> ir.Kernel:
     """A kernel that is not tiled yet, without what cannot change its cycles."""
-    tensors = tuple(replace(tensor, fill=0) for tensor in kernel.tensors)
+    tensors = tuple(replace(own, fill=0) if own.fill else own for own in kernel.tensors)
     stages = tuple(_blank(stage, kernel) for stage in kernel.stages)
     return replace(kernel, tensors=tensors, body=stages)
 

@@ -41,7 +41,7 @@ def _on_tiles(
             yield from (ir.Copy(out, source) for source, out in itertools.pairwise(stops))
     for statement in body:
         if isinstance(statement, ir.Loop):
-            yield replace(statement, body=tuple(_on_tiles(statement.body, later, routes, kernel)))
+            yield statement.around(_on_tiles(statement.body, later, routes, kernel))
         elif isinstance(statement, ir.Stage):
             yield statement.renamed(lambda name: routes[name][-1].name if name in routes else name)
 
@@ -91,5 +91,5 @@ def _with_stores(
     """A tile of results is stored once its sum is over."""
     last = body[-1]
     if isinstance(last, ir.Loop) and all(kernel.axis[name].role != "sum" for name in last.axes):
-        return (*body[:-1], replace(last, body=_with_stores(last.body, stores, kernel)))
+        return (*body[:-1], last.around(_with_stores(last.body, stores, kernel)))
     return (*body, *stores)

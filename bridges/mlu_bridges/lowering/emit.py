@@ -11,6 +11,7 @@ from mlu_bridges.kernel.launch import TABLE, Launch
 from mlu_bridges.lowering.layout import Layout
 from mlu_bridges.lowering.position import Position
 from mlu_sim import isa
+from mlu_sim.dtypes import Shape
 from mlu_sim.formula import Formula
 from mlu_sim.isa import program
 from mlu_sim.isa.index import Index
@@ -59,8 +60,9 @@ class _Emitter:
         self.turns: dict[Name, Index] = {}  # how many tiles each buffer has held before
 
     def block(self, body: Sequence[ir.Statement], at: Position) -> Iterator[program.Statement]:
-        for copy in (statement for statement in body if isinstance(statement, ir.Copy)):
-            self.turns |= dict.fromkeys((copy.out, copy.source), at.turn)
+        for statement in body:
+            if isinstance(statement, ir.Copy):
+                self.turns[statement.out] = self.turns[statement.source] = at.turn
         for statement in body:
             if isinstance(statement, ir.Loop):
                 count, lets, inside = at.enter(statement, self.kernel)
@@ -155,9 +157,10 @@ class _Emitter:
         at: Position,
     ) -> _Factors:
         """Each has these axes, and then all its others as one."""
+        outer = {*x_axes, *w_axes}
 
         def tile(name: Name, axes: Sequence[Name | None]) -> Tile:
-            depth = [own for own in self.kernel.axes_of(name) if own not in (*x_axes, *w_axes)]
+            depth = [own for own in self.kernel.axes_of(name) if own not in outer]
             depth = depth or [stage.depth]
             return _joined(self._along(name, [*axes, *depth], at, unfolded=False), len(depth))
 
@@ -188,30 +191,31 @@ class _Emitter:
     def _tile(self, name: Name, at: Position) -> Tile:
         """With the buffer's own axes."""
         buffer = self.kernel.operand[name]
-        region = self.layout[name]
-        assert isinstance(buffer, ir.Buffer)
-        bank_bytes = (region.end - region.start) // buffer.banks
-        offset = region.start + self.turns.get(name, 0) % buffer.banks * bank_bytes
-        strides = self._strides[name]
-        return Tile(buffer.memory, offset, buffer.dtype, tuple(buffer.extents(at.extents)), strides)
+        return self._in_its_bank(name, tuple(buffer.extents(at.extents)), self._strides[name])
 
     def _along(
         self, name: Name, axes: Sequence[Name | None], at: Position, unfolded: bool = True
     ) -> Tile:
         """With these axes, of size 1 where it does not follow one. Unfolded windows overlap."""
-        tile = self._tile(name, at)
-        extents: dict[Name | None, Index] = {}
-        strides: dict[Name | None, int] = {}
-        for dim, extent, stride in zip(
-            self.kernel.operand[name].dims, tile.shape, tile.strides, strict=True
-        ):
-            extents[dim.axis], strides[dim.axis] = extent, stride
+        extents: dict[Name | None, Index] = dict.fromkeys(axes, 1)
+        strides = dict.fromkeys(axes, 0)
+        for dim, stride in zip(self.kernel.operand[name].dims, self._strides[name], strict=True):
             if dim.tap and unfolded:
                 extents |= {axis: at.extents[axis] for axis in dim.axes}
                 strides |= {dim.axis: stride * dim.stride, dim.tap: stride * dim.dilation}
-        shape = tuple(extents.get(axis, 1) for axis in axes)
-        steps = tuple(strides.get(axis, 0) for axis in axes)
-        return Tile(tile.memory, tile.offset, tile.dtype, shape, steps)
+            else:
+                extents[dim.axis], strides[dim.axis] = dim.extent(at.extents), stride
+        shape, steps = [extents[axis] for axis in axes], [strides[axis] for axis in axes]
+        return self._in_its_bank(name, tuple(shape), tuple(steps))
+
+    def _in_its_bank(self, name: Name, shape: tuple[Index, ...], strides: Shape) -> Tile:
+        buffer = self.kernel.operand[name]
+        assert isinstance(buffer, ir.Buffer)
+        memory, start, end = self.layout[name]
+        offset: Index = start
+        if buffer.banks > 1:
+            offset += self.turns.get(name, 0) % buffer.banks * ((end - start) // buffer.banks)
+        return Tile(memory, offset, buffer.dtype, shape, strides)
 
     def _all_along(
         self, names: Sequence[Name], axes: Sequence[Name | None], at: Position

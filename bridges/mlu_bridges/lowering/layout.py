@@ -21,7 +21,8 @@ def alignment(chip: Chip) -> int:
 def capacity(chip: Chip) -> dict[str, int]:
     """The bytes for buffers in each memory. Most of the SRAM is for activations instead."""
     sizes = {NRAM: chip.nram_bytes, WRAM: chip.wram_bytes, SRAM: chip.sram_bytes // 4}
-    return {memory: size - size % alignment(chip) for memory, size in sizes.items()}
+    granule = alignment(chip)
+    return {memory: size - size % granule for memory, size in sizes.items()}
 
 
 def size_of(buffer: ir.Buffer, kernel: ir.Kernel, chip: Chip) -> int:

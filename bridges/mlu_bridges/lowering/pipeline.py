@@ -13,16 +13,16 @@ def pipeline(kernel: ir.Kernel, single: Collection[Name] = ()) -> ir.Kernel:
     """The buffers of the tensors in `single` keep to one bank. A held one has a bank a tile."""
     fills = dict(_fills(kernel.body, kernel, 1))
 
-    def banks(buffer: ir.Buffer) -> int:
+    def with_banks(buffer: ir.Buffer) -> ir.Buffer:
         count = fills.get(buffer.name, 1)
         if count == 1:
-            return 1
+            return buffer
         tensor = kernel.operand[tensor_behind(buffer.name, kernel)]
         if isinstance(tensor, ir.Tensor) and tensor.held:
-            return count
-        return 1 if tensor.name in single else min(count, BANKS)
+            return replace(buffer, banks=count)
+        return buffer if tensor.name in single else replace(buffer, banks=BANKS)
 
-    return replace(kernel, buffers=tuple(replace(own, banks=banks(own)) for own in kernel.buffers))
+    return replace(kernel, buffers=tuple(map(with_banks, kernel.buffers)))
 
 
 def refilled(kernel: ir.Kernel) -> set[Name]:

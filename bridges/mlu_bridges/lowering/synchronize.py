@@ -67,7 +67,7 @@ class _Synchronizer:
             if isinstance(statement, ir.Loop):
                 for copy in late if statement is last_loop else ():
                     yield from self._fill(copy)
-                yield replace(statement, body=tuple(self._block(statement.body)))
+                yield statement.around(self._block(statement.body))
             elif isinstance(statement, ir.Stage) and not isinstance(statement, ir.Copy):
                 if statement.out in self.stored:
                     yield from self._await_room(statement.out, self.worker)

@@ -9,9 +9,9 @@ from mlu_sim.isa.operands import View, dense_strides
 
 def arranged(view: View, axes: Sequence[int | None]) -> View:
     """With its axes in another order. None stands for a new axis."""
-    shape = tuple(1 if axis is None else view.shape[axis] for axis in axes)
-    strides = tuple(0 if axis is None else view.strides[axis] for axis in axes)
-    return replace(view, shape=shape, strides=strides)
+    shape = [1 if axis is None else view.shape[axis] for axis in axes]
+    strides = [0 if axis is None else view.strides[axis] for axis in axes]
+    return View(view.memory, view.offset, view.dtype, tuple(shape), tuple(strides))
 
 
 def ranked(view: View, rank: int) -> View:

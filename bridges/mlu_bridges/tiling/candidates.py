@@ -161,8 +161,10 @@ class Footprint:
     def __init__(
         self, kernel: ir.Kernel, chip: Chip, tile: Mapping[Name, Ints], sum_is_cut: Array
     ) -> None:
+        granule = alignment(chip)
+
         def size(operand: ir.Operand) -> Ints:
-            return round_up(operand.tile_bytes(tile), alignment(chip))
+            return round_up(operand.tile_bytes(tile), granule)
 
         self._room: dict[str, Ints] = capacity(chip)
         for buffer in kernel.buffers:
@@ -210,6 +212,7 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> Tiles:
     tile: dict[Name, Ints] = dict(kernel.tile)
     grains, pin = granules(kernel, chip), dict(kernel.pin)
     sides = []
+    sides_of: dict[Name, int] = {}
     for side, role in enumerate(CUT_ROLES):
         axes = kernel.axes_with(role)
         rungs = _ladder(axes, grains, chip, fine)
@@ -220,13 +223,14 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> Tiles:
         if role in pin:
             rungs = [pinned_extents(axes, pin[role])]
         sides.append(len(rungs))
-        for axis, extents in zip(axes, np.transpose(rungs), strict=True):
-            tile[axis.name] = extents.reshape([-1 if i == side else 1 for i in range(3)])
+        edge = [-1 if other == side else 1 for other in range(len(CUT_ROLES))]
+        for axis, extents in zip(axes, np.array(rungs).T, strict=True):
+            tile[axis.name], sides_of[axis.name] = extents.reshape(edge), side
     whole_sum = tuple(axis.size for axis in kernel.axes_with("sum"))
     sum_is_cut = np.array([rung != whole_sum for rung in rungs])
     footprint, banks = Footprint(kernel, chip, tile, sum_is_cut), fewest_banks(kernel, sum_is_cut)
-    fits = np.broadcast_to(footprint.fits(banks), sides).copy()
-    surely_fits = np.broadcast_to(footprint.fits(dict.fromkeys(banks, BANKS)), sides)
+    fits = np.full(sides, footprint.fits(banks))
+    surely_fits = footprint.fits(dict.fromkeys(banks, BANKS))
     for holds, _ in rules_for(kernel, tile):
         fits &= holds
     for axis in (axis for axis in kernel.axes if axis.in_parts):
@@ -234,7 +238,11 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> Tiles:
         for own in kernel.axes_with("sum"):  # a tile beyond its part would be no cut at all
             fits &= tile[own.name] < 2 * ceil_div(own.size, axis.size)
     fits &= (fits & surely_fits).cumsum(-1) <= _CUTS_OF_A_SUM
-    return Tiles({name: np.broadcast_to(tile[name], sides) for name in tile}, fits.size).where(fits)
+    places = fits.nonzero()
+    count = len(places[0])
+    whole = {name: np.full(count, tile[name]) for name in tile if name not in sides_of}
+    cut = {name: tile[name].take(places[side]) for name, side in sides_of.items()}
+    return Tiles(tile | whole | cut, count)
 
 
 def grids_for(kernel: ir.Kernel, chip: Chip) -> list[Grid]:

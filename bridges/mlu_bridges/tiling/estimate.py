@@ -55,32 +55,30 @@ class _Deal:
     """How many tiles each core gets. Arrays are [grid, tile]."""
 
     def __init__(self, grids: Sequence[Grid], tiles: dict[ir.Role, Ints]) -> None:
-        self.grids = grids
+        *offered, outer, fast, self.cluster = map(_column, zip(*grids, strict=True))
         self.tiles = tiles
+        self.is_inner = {side: outer != side for side in SIDES}
+        self.rows_are_fast = fast == "rows"
         self.cores: dict[Side, Ints] = {
-            side: cores_used(tiles[side], _column([grid.cores_along(side) for grid in grids]))
-            for side in SIDES
+            side: cores_used(tiles[side], most) for side, most in zip(SIDES, offered, strict=True)
         }
         self.turns = {side: ceil_div(tiles[side], cores) for side, cores in self.cores.items()}
         self.busy_cores = self.cores["rows"] * self.cores["columns"]
         self.results = _Count(
             self.turns["rows"] * self.turns["columns"], tiles["rows"] * tiles["columns"]
         )
-        rows_are_fast = _column([grid.fast == "rows" for grid in grids])
-        neighbours = np.where(rows_are_fast, self.cores["rows"], self.cores["columns"])
-        self.sharers = neighbours / ceil_div(neighbours, _column([grid.sharers for grid in grids]))
+        neighbours = np.where(self.rows_are_fast, self.cores["rows"], self.cores["columns"])
+        self.sharers = neighbours / ceil_div(neighbours, self.cluster)
 
     def copies(self, follows: frozenset[ir.Role], sum_is_a_loop: Ints) -> _Copies:
         """Of the tiles of an input."""
-        changes_with_sum = sum_is_a_loop & ("sum" in follows)
-        innermost = changes_with_sum | _column(
-            [other(grid.outer) in follows for grid in self.grids]
-        )
+        innermost = sum_is_a_loop & ("sum" in follows)
         steps = self.tiles["sum"] if "sum" in follows else 1
         # Otherwise it follows one side at most, whose loop is the outer one.
         hoisted = _Count(1, self.busy_cores)
         for side in SIDES:
             if side in follows:
+                innermost = innermost | self.is_inner[side]
                 hoisted = _Count(self.turns[side], self.tiles[side] * self.cores[other(side)])
         return _Copies(
             np.where(innermost, self.results.on_one_core * steps, hoisted.on_one_core),
@@ -118,9 +116,10 @@ class _Traffic:
     # For each factor that stays while other tiles change: the wait if it had only one bank.
     stalls: dict[Name, Ints] = field(default_factory=dict)
 
-    def add(self, resource: str, total: Ints, first: Ints = 0) -> None:
-        self.total[resource] = self.total[resource] + total
-        self.first[resource] = self.first[resource] + first
+    def add(self, resource: str, total: Ints, first: Ints | None = None) -> None:
+        self.total[resource] = self.total[resource] + total if resource in self.total else total
+        if first is not None:
+            self.first[resource] = self.first[resource] + first if resource in self.first else first
 
 
 class Estimate:
@@ -136,9 +135,8 @@ class Estimate:
             for role in CUT_ROLES
         }
         summed = kernel.axes_with("sum")
-        self.sum_is_cut = np.any(
-            [np.zeros(count), *(tile[own.name] < own.size for own in summed)], 0
-        )
+        is_cut = (tile[own.name] < own.size for own in summed)
+        self.sum_is_cut = functools.reduce(np.logical_or, is_cut, np.zeros(count, bool))
         self.sum_is_a_loop = self.sum_is_cut | bool(kernel.stops_by)
         self._full_tile = tile
         self.tiles_in_an_item: Ints = 0
@@ -249,7 +247,7 @@ class Estimate:
         banks |= {name: np.where(single[name], 1, banks[name]) for name in traffic.stalls}
         compute = deal.results.on_one_core * self._cycles_of_a_result
         cycles = self._cycles(deal, traffic, compute + cramped * sum(traffic.stalls.values()))
-        along_rows = _column([grid.sharers if grid.fast == "rows" else 1 for grid in grids])
+        along_rows = np.where(deal.rows_are_fast, deal.cluster, 1)
         keeps_to_one_item = self.tiles_in_an_item % along_rows == 0
         is_possible = footprint.fits(banks, traffic.shared) & keeps_to_one_item
         return Outlook(np.where(is_possible, cycles, np.inf), single, compute, traffic.total[DRAM])
@@ -264,31 +262,32 @@ class Estimate:
         all_at_once = deal.busy_cores * channel
         in_all = copies.in_all * channel
         latency = costs.channel_latency(self.chip, tensor.memory)
-        shared = self._is_shared(tensor, deal.grids)
+        shared = self._is_shared(tensor, deal)
+        moved: Ints = 0
         if shared.any():
             sharers = np.where(shared, deal.sharers, 1)
             all_at_once, in_all = all_at_once / sharers, in_all / sharers
             latency += self.chip.sram.latency * shared
             traffic.shared[tensor.name] = shared
-            traffic.add("move", copies.on_one_core * (shared * port), shared * port)
-            traffic.add("load", copies.on_one_core * (~shared * port), ~shared * port)
-        else:
-            traffic.add("load", copies.on_one_core * port, port)
+            moved = shared * port
+            traffic.add("move", copies.on_one_core * moved, moved)
+        loaded = port - moved
+        traffic.add("load", copies.on_one_core * loaded, loaded)
         traffic.add(tensor.memory, in_all, all_at_once)
         traffic.latency = larger(traffic.latency, latency)
         traffic.banks[tensor.name] = np.minimum(copies.on_one_core, BANKS)
         if "sum" in follows:
             traffic.streamed.add(tensor.memory)
         if tensor.name in self.kernel.factors:
-            refill = latency + np.maximum(port, all_at_once) + shared * port
+            refill = latency + np.maximum(port, all_at_once) + moved
             traffic.stalls[tensor.name] = ~copies.are_innermost * (copies.on_one_core - 1) * refill
 
-    def _is_shared(self, tensor: ir.Tensor, grids: Sequence[Grid]) -> Array:
+    def _is_shared(self, tensor: ir.Tensor, deal: _Deal) -> Array:
         """Whether a cluster fetches it once for all its cores."""
         kernel = self.kernel
-        axes = {side: [axis.name for axis in kernel.axes_with(side)] for side in SIDES}
-        along = {side: is_fetched_once(tensor, kernel, axes[side]) for side in SIDES}
-        return _column([grid.sharers > 1 and along[grid.fast] for grid in grids])
+        by_side = ([axis.name for axis in kernel.axes_with(side)] for side in SIDES)
+        by_rows, by_columns = (is_fetched_once(tensor, kernel, axes) for axes in by_side)
+        return np.where(deal.rows_are_fast, by_rows, by_columns) & (deal.cluster > 1)
 
     def _copy_out(self, copy: _Copy, deal: _Deal, traffic: _Traffic) -> None:
         tensor, _, port, *_ = copy

@@ -58,7 +58,7 @@ def tile(kernel: ir.Kernel, tiling: Tiling) -> ir.Kernel:
     outer, inner = _dealing_loops(kernel, tiling.grid)
     for loop in (inner, outer):
         if loop.cores > 1 or kernel.tiles(loop) > 1:
-            body = (replace(loop, body=body),)
+            body = (loop.around(body),)
     return replace(kernel, body=body)
 
 
@@ -118,7 +118,7 @@ def _with_sum_loop(kernel: ir.Kernel) -> ir.Kernel:
         return replace(kernel, buffers=(*kernel.buffers, sums), body=tuple(body))
     inside = summing_stages(kernel)
     stages = kernel.stages
-    loop = replace(loop, body=tuple(stages[inside.start : inside.stop]))
+    loop = loop.around(stages[inside.start : inside.stop])
     return replace(kernel, body=(*stages[: inside.start], loop, *stages[inside.stop :]))
 
 
