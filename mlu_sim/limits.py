@@ -25,7 +25,7 @@ ISSUED_INSTRUCTIONS = 60_000_000  # of a program that is run or traced, summed o
 def check_tensor(name: str, shape: Sequence[int], itemsize: int) -> None:
     if len(shape) > RANK:
         raise Error(f"{name} has {len(shape)} axes; the limit is {RANK}.")
-    if min(shape, default=0) < 0:
+    if shape and min(shape) < 0:
         raise Error(f"{name} has a negative size: {list(shape)}.")
     size = math.prod(filter(None, shape)) * itemsize
     if size > TENSOR_BYTES:

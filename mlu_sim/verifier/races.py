@@ -17,7 +17,6 @@ from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import EARLIER_KERNELS, Region, Scope, Site, Trace
 
 _QUEUE_COUNT = len(isa.QUEUES)
-_FAR = 1 << 60
 _MEMORY_BITS = 40
 _NO_ACCESSES = np.empty((0, 4), np.int64)
 
@@ -114,15 +113,19 @@ def _stores_once(store: isa.Store, scope: Scope) -> bool:
     count = len(scope.instances[0])
     if not distinct_elements(view.shape, view.strides):
         return False
-    cells = np.zeros(count, np.int64)
+    starts = []
     axes = zip(scope.values(store.out.origin), scope.values(store.source.shape), strict=True)
     for start, extent in axes:
         if not isinstance(start, int):
-            starts, cell = np.unique(start, return_inverse=True)
-            if (start + extent > np.append(starts[1:], _FAR)[cell]).any():
+            lines = np.sort(start)
+            # No box reaches across a line at which another starts.
+            if (lines.searchsorted(start + extent) != lines.searchsorted(start, "right")).any():
                 return False
-            cells = cells * len(starts) + cell
-    return len(np.unique(cells)) == count
+            starts.append(start)
+    if not starts:
+        return count == 1
+    corners = np.array(starts)[:, np.lexsort(starts)]
+    return bool((corners[:, 1:] != corners[:, :-1]).any(0).all())
 
 
 def distinct_elements(shape: Sequence[int], strides: Sequence[int]) -> bool:

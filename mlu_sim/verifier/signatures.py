@@ -24,15 +24,7 @@ def expect(holds: object, rule: str) -> None:
 def check_signature(site: Site, chip: Chip) -> None:
     work, scope = site.work, site.scope
     for tile in site.tiles:
-        expect(tile.memory in LOCAL_MEMORIES, "A tile lies in nram, wram or sram.")
-        expect(min(tile.strides, default=0) >= 0, "A tile's strides are not negative.")
-        expect(min(scope.least_of(tile.shape), default=1) >= 1, "A tile's extents are positive.")
-        shape = scope.greatest_of(tile.shape)
-        limits.check_tensor("A tile", shape, tile.dtype.itemsize)
-        # In Python's integers, where a huge stride cannot wrap around.
-        reach = sum(map(operator.mul, shape, tile.strides)) - sum(tile.strides)
-        if reach > limits.MEMORY_BYTES:
-            raise Error(f"Overflow: a tile reaches far outside {tile.memory}.")
+        _check_tile(tile, scope)
     match work:
         case isa.Load(tile, box, fill):
             _check_copy(tile, box)
@@ -75,6 +67,20 @@ def check_signature(site: Site, chip: Chip) -> None:
         _check_memory([work.out, *partial, *work.extras], NRAM)
         _check_broadcast([*partial, *work.extras], work.out.shape, scope)
         _check_formula(work.epilogue, 1 + len(work.extras))
+
+
+def _check_tile(tile: Tile, scope: Scope) -> None:
+    expect(tile.memory in LOCAL_MEMORIES, "A tile lies in nram, wram or sram.")
+    if not tile.shape:
+        return
+    expect(min(tile.strides) >= 0, "A tile's strides are not negative.")
+    expect(min(scope.least_of(tile.shape)) >= 1, "A tile's extents are positive.")
+    shape = scope.greatest_of(tile.shape)
+    limits.check_tensor("A tile", shape, tile.dtype.itemsize)
+    # In Python's integers, where a huge stride cannot wrap around.
+    reach = sum(map(operator.mul, shape, tile.strides)) - sum(tile.strides)
+    if reach > limits.MEMORY_BYTES:
+        raise Error(f"Overflow: a tile reaches far outside {tile.memory}.")
 
 
 def broadcast_shape(tiles: Sequence[Tile]) -> tuple[Index, ...]:
@@ -143,8 +149,8 @@ def _unpacked(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Tile:
 
 def _check_effort(extents: Sequence[Index], scope: Scope) -> None:
     """Operands that broadcast or overlap can ask for far more work than their bytes suggest."""
-    terms = math.prod(map(scope.greatest, extents))
-    expect(terms <= limits.TERMS, f"An instruction sums at most {limits.TERMS:,} terms.")
+    if math.prod(scope.greatest_of(extents)) > limits.TERMS:
+        raise Error(f"An instruction sums at most {limits.TERMS:,} terms.")
 
 
 def _check_copy(tile: Tile, box: Box) -> None:
@@ -155,11 +161,14 @@ def _check_copy(tile: Tile, box: Box) -> None:
 
 def _check_memory(tiles: Sequence[Tile], *memories: str) -> None:
     for tile in tiles:
-        expect(tile.memory in memories, f"An operand in {tile.memory} belongs in {memories[0]}.")
+        if tile.memory not in memories:
+            raise Error(f"An operand in {tile.memory} belongs in {memories[0]}.")
 
 
 def _check_ranks(tiles: Sequence[Tile], rank: int) -> None:
-    expect(all(len(tile.shape) == rank for tile in tiles), f"Each operand has {rank} axes.")
+    for tile in tiles:
+        if len(tile.shape) != rank:
+            raise Error(f"Each operand has {rank} axes.")
 
 
 def _equal(a: Ints, b: Ints) -> bool:
@@ -169,6 +178,8 @@ def _equal(a: Ints, b: Ints) -> bool:
 
 
 def _check_same(a: Sequence[Index], b: Sequence[Index], scope: Scope) -> None:
+    if tuple(a) == tuple(b):
+        return
     same = len(a) == len(b) and all(map(_equal, scope.values(a), scope.values(b)))
     expect(same, "The operands' shapes do not agree.")
 
@@ -177,21 +188,20 @@ def _check_broadcast(tiles: Sequence[Tile], shape: Sequence[Index], scope: Scope
     _check_ranks(tiles, len(shape))
     for tile in tiles:
         stretched = [full if own == 1 else own for own, full in zip(tile.shape, shape, strict=True)]
-        if tuple(stretched) != shape:
-            _check_same(stretched, shape, scope)
+        _check_same(stretched, shape, scope)
 
 
 def _check_formula(formula: Formula, arity: int) -> None:
-    expect(formula.arity == arity, f"The formula takes {formula.arity} inputs and has {arity}.")
-    expect(
-        len(formula.steps) <= limits.FORMULA_STEPS,
-        f"A formula has at most {limits.FORMULA_STEPS} steps.",
-    )
+    if formula.arity != arity:
+        raise Error(f"The formula takes {formula.arity} inputs and has {arity}.")
+    if len(formula.steps) > limits.FORMULA_STEPS:
+        raise Error(f"A formula has at most {limits.FORMULA_STEPS} steps.")
     for step in formula.steps:
         if step.op not in PRIMITIVES:
             raise Error(f"There is no step {step.op!r}. {suggestion(step.op, PRIMITIVES)}")
         wanted = PRIMITIVES[step.op].arity
-        expect(len(step.args) == wanted, f"{step.op} takes {wanted} arguments.")
+        if len(step.args) != wanted:
+            raise Error(f"{step.op} takes {wanted} arguments.")
         expect(
             (step.dtype is None) != (step.op in NARROWING), "Only cast and saturate name a type."
         )

@@ -57,12 +57,13 @@ class _Emitter:
         full = self.kernel.tile
         self._strides = {own.name: dense_strides(own.extents(full)) for own in self.kernel.buffers}
         self._views = {own.name: _view(own, launch) for own in self.kernel.tensors}
-        self.turns: dict[Name, Index] = {}  # how many tiles each buffer has held before
+        # Of the bank that each buffer is using.
+        self._offsets: dict[Name, Index] = {name: own.start for name, own in layout.items()}
 
     def block(self, body: Sequence[ir.Statement], at: Position) -> Iterator[program.Statement]:
         for statement in body:
             if isinstance(statement, ir.Copy):
-                self.turns[statement.out] = self.turns[statement.source] = at.turn
+                self._take_banks(statement, at.turn)
         for statement in body:
             if isinstance(statement, ir.Loop):
                 count, lets, inside = at.enter(statement, self.kernel)
@@ -76,6 +77,13 @@ class _Emitter:
                 yield program.Loop("unless_empty", at.has_rows, (work,)) if is_guarded else work
             else:
                 yield statement
+
+    def _take_banks(self, copy: ir.Copy, turn: Index) -> None:
+        for name in (copy.out, copy.source):
+            own = self.kernel.operand[name]
+            if isinstance(own, ir.Buffer) and own.banks > 1:
+                _, start, end = self.layout[name]
+                self._offsets[name] = start + turn % own.banks * ((end - start) // own.banks)
 
     def _work(self, stage: ir.Stage, at: Position) -> isa.Work:
         match stage:
@@ -210,12 +218,7 @@ class _Emitter:
 
     def _in_its_bank(self, name: Name, shape: tuple[Index, ...], strides: Shape) -> Tile:
         buffer = self.kernel.operand[name]
-        assert isinstance(buffer, ir.Buffer)
-        memory, start, end = self.layout[name]
-        offset: Index = start
-        if buffer.banks > 1:
-            offset += self.turns.get(name, 0) % buffer.banks * ((end - start) // buffer.banks)
-        return Tile(memory, offset, buffer.dtype, shape, strides)
+        return Tile(buffer.memory, self._offsets[name], buffer.dtype, shape, strides)
 
     def _all_along(
         self, names: Sequence[Name], axes: Sequence[Name | None], at: Position

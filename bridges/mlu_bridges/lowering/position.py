@@ -56,7 +56,8 @@ class Position:
             lets.append(Let(name + suffix, value))
             return Variable(name + suffix)
 
-        ends = {name: _end(kernel.axis[name], self._reached(kernel)) for name in loop.axes}
+        reached = self._reached(kernel)
+        ends = {name: _end(kernel.axis[name], reached) for name in loop.axes}
         firsts = {name: _first(kernel.axis[name], self.starts) for name in loop.axes}
         count = _count(loop, kernel, {name: ends[name] - firsts[name] for name in ends})
         only_turn = count == 1 or _runs_at_most_once(loop, kernel)

@@ -119,13 +119,23 @@ class _Synchronizer:
 
     def _await_room(self, name: Name, writer: isa.Queue) -> Iterator[isa.Sync]:
         if name in self.refilled:
-            yield isa.Wait(writer, f"{name}_free", self._banks(name))
+            yield _wait_for_room(name, writer, self._banks(name))
 
     def _release(self, name: Name, reader: isa.Queue) -> Iterator[isa.Sync]:
         if name in self.refilled:
-            yield isa.Signal(reader, f"{name}_free")
+            yield _give_room(name, reader)
 
 
 @functools.lru_cache(maxsize=256)
 def _hand_over(name: Name, writer: isa.Queue, reader: isa.Queue) -> tuple[isa.Signal, isa.Wait]:
     return isa.Signal(writer, f"{name}_full"), isa.Wait(reader, f"{name}_full")
+
+
+@functools.lru_cache(maxsize=256)
+def _wait_for_room(name: Name, writer: isa.Queue, banks: int) -> isa.Wait:
+    return isa.Wait(writer, f"{name}_free", banks)
+
+
+@functools.lru_cache(maxsize=256)
+def _give_room(name: Name, reader: isa.Queue) -> isa.Signal:
+    return isa.Signal(reader, f"{name}_free")
