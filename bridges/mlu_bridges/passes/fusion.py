@@ -4,6 +4,7 @@ A rule looks at a producer and one consumer, and returns the operator that repla
 or None. Fusion never changes a value: the rounding to the producer's type stays as a step.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -81,21 +82,23 @@ def fuse(graph: Graph) -> Graph:
     turn = {operator.out: i for i, operator in enumerate(graph.operators)}
     done: dict[Name, Operator] = {}
 
+    def edge_between(name: Name, consumer: Operator) -> Edge:
+        # What no turn of a block changes has a use in each.
+        is_as_often = graph.in_blocks.get(name) == graph.in_blocks.get(consumer.out)
+        return Edge(graph, done[name], consumer, is_as_often and users[name] == {consumer.out})
+
     def fuse_once(consumer: Operator) -> Operator | None:
         producers = sorted(done.keys() & consumer.reads, key=turn.__getitem__, reverse=True)
-        for rule in RULES:
-            for name in producers:
-                # What no turn of a block changes has a use in each.
-                is_as_often = graph.in_blocks.get(name) == graph.in_blocks.get(consumer.out)
-                only_use = is_as_often and users[name] == {consumer.out}
-                edge = Edge(graph, done[name], consumer, only_use)
-                if fused := rule(edge):
-                    users[name].discard(consumer.out)
-                    for source in edge.producer.reads:
-                        users[source].add(consumer.out)
-                        if not users[name]:
-                            users[source].discard(name)
-                    return _attributed(fused, edge)
+        edges = [edge_between(name, consumer) for name in producers]
+        for rule, edge in itertools.product(RULES, edges):
+            if fused := rule(edge):
+                name = edge.producer.out
+                users[name].discard(consumer.out)
+                for source in edge.producer.reads:
+                    users[source].add(consumer.out)
+                    if not users[name]:
+                        users[source].discard(name)
+                return _attributed(fused, edge)
         return None
 
     for operator in graph.operators:
