@@ -143,6 +143,17 @@ class Code(_Builder):  # type: ignore[misc]
     def read(self, type_: Type, pointer: Value) -> Value:
         return self.load(pointer, align=1, typ=type_)
 
+    def first_lanes(self, count: Value) -> Value:
+        """A mask of so many, or of all."""
+        most = self.trunc(self.intrinsic("smin", count, I64(LANES)), I32)
+        return self.compare(sequence(I32, range(LANES)), "<", self.broadcast(most))
+
+    def read_lanes(self, element: Type, pointer: Value, mask: Value) -> Value:
+        """With 0 outside the mask. `pointer` may be a vector of them."""
+        type_, verb = vector(element), "gather" if is_vector(pointer) else "load"
+        name = f"masked.{verb}.{mangled(type_)}.{mangled(pointer.type)}"
+        return self.call_llvm(type_, name, pointer, I32(1), mask, splat(element, 0))
+
     def write(self, value: Value, pointer: Value) -> None:
         self.store(value, pointer, align=1)
 

@@ -17,12 +17,10 @@ from llvmlite import ir
 from mlu_sim.dtypes import BOOL, DType, value_range
 from mlu_sim.execution.native.arithmetic import REGISTERS, Arithmetic
 from mlu_sim.execution.native.code import (
-    I32,
     I64,
     LANES,
     Routine,
     Value,
-    sequence,
     splat,
 )
 from mlu_sim.execution.native.faults import Fault, Faults
@@ -162,8 +160,7 @@ class _Writer:
                 body(self._moved(block, VECTOR_AXIS, *indices))
             done = code.add(done, whole)
         with code.if_then(code.compare(done, "<", length)):
-            rest = code.broadcast(code.trunc(code.sub(length, done), I32))
-            self.mask = code.compare(sequence(I32, range(LANES)), "<", rest)
+            self.mask = code.first_lanes(code.sub(length, done))
             body(self._moved(block, VECTOR_AXIS, done))
         self.mask = EVERY_LANE
 

@@ -17,7 +17,6 @@ from mlu_sim.execution.native.code import (
     mangled,
     sequence,
     splat,
-    vector,
 )
 
 EVERY_LANE = splat(I1, 1)
@@ -63,10 +62,7 @@ class Operand:
         if not is_vector(pointer) and along_vector == "same":
             raw = code.broadcast(code.read(element, pointer))
         else:
-            type_ = vector(element)
-            verb = "gather" if is_vector(pointer) else "load"
-            name = f"masked.{verb}.{mangled(type_)}.{mangled(pointer.type)}"
-            raw = code.call_llvm(type_, name, pointer, _ALIGNMENT, mask, splat(element, 0))
+            raw = code.read_lanes(element, pointer, mask)
         return self._math.widen(raw, dtype)
 
     def store(self, value: Value, pointer: Value, mask: Value) -> None:

@@ -40,6 +40,11 @@ class Processor(NamedTuple):
         return 16 if "+avx512vnni" in self.features else 8 if "+avxvnni" in self.features else 0
 
     @property
+    def multiplies_bfloat16(self) -> bool:
+        """In pairs, and twice as fast as float32. Only AMD's are known to gain from that."""
+        return "+avx512bf16" in self.features and self.name.startswith("znver")
+
+    @property
     def can_pause(self) -> bool:
         """Whether it has x86's hint for a loop that waits."""
         return platform.machine() in ("x86_64", "AMD64")

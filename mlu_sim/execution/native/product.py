@@ -22,7 +22,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from mlu_sim.dtypes import FLOAT64, DType, is_float
+from mlu_sim.dtypes import BFLOAT16, FLOAT64, DType, is_float
 from mlu_sim.execution.native.code import LANES, Routine
 from mlu_sim.execution.native.processor import processor
 
@@ -64,6 +64,8 @@ class RunField(enum.IntEnum):
 
 
 def terms_in_a_lane(dtype: DType) -> int:
+    if dtype == BFLOAT16 and processor().multiplies_bfloat16:
+        return 2
     return 1 if is_float(dtype) else max(LANE_BYTES // dtype.itemsize, 1)
 
 

@@ -21,7 +21,7 @@ from mlu_sim.execution.products.packing import (
     packed_in_pieces,
 )
 from mlu_sim.execution.products.staging import Copy, stage_for
-from mlu_sim.execution.products.sums import HOST_TYPES, Contraction
+from mlu_sim.execution.products.sums import Contraction, host_type
 from mlu_sim.execution.tables.calls import WORKSPACE, Strided, values_at
 from mlu_sim.execution.tables.chains import Chains, Links
 from mlu_sim.execution.tables.forwarding import Forwarding
@@ -69,7 +69,8 @@ def joined_sums(
     if is_batched or not all(is_packed_ahead(w, memories) for w in filters):
         return None
     as_bytes = multiplies_as_bytes(filters)
-    dtype = INT8 if as_bytes else HOST_TYPES[sum_type]
+    values = [w.values for w in filters]
+    dtype = INT8 if as_bytes else host_type(sum_type, values, in_pairs=[BFLOAT16, *FLOAT8S])
     stage = stage_for(chains, UINT8 if as_bytes else dtype, forwarding, memories)
     if stage is None:
         return None
@@ -86,8 +87,9 @@ def joined_sums(
 def _narrowest(filters: Sequence[Factor], multiplied_in: DType) -> DType:
     """The type of the packed copy. bfloat16 holds every float8."""
     stored = {BFLOAT16 if w.values.dtype in FLOAT8S else w.values.dtype for w in filters}
-    is_widened = stored == {BFLOAT16} or (stored == {FLOAT16} and processor().converts_float16)
-    return stored.pop() if is_widened else multiplied_in
+    if stored == {BFLOAT16} and terms_in_a_lane(BFLOAT16) == 1:
+        return BFLOAT16
+    return FLOAT16 if stored == {FLOAT16} and processor().converts_float16 else multiplied_in
 
 
 def _lines(links: Links[Product]) -> Contraction:

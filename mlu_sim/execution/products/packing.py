@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.dtypes import Array, DType
+from mlu_sim.dtypes import BFLOAT16, INT32, UINT16, Array, DType
 from mlu_sim.execution.native.code import LANES
 from mlu_sim.execution.native.jit import driver
 from mlu_sim.execution.native.product import lane_bytes, terms_in_a_lane
@@ -27,6 +27,8 @@ from mlu_sim.formula import IDENTITY, Formula, register_of
 from mlu_sim.isa.index import Ints, ceil_div, greatest, round_up
 from mlu_sim.isa.operands import dense_strides
 from mlu_sim.rows import distinct_rows
+
+_SIDE_BY_SIDE = Formula.of(lambda low, high: low + high * (1 << 16), 2)
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ def _by_panel(w: Factor, packing: Packing) -> Iterator[tuple[list[Strided], Stri
 def pack_calls(w: Factor, packing: Packing) -> list[NativeCall]:
     calls = []
     together = terms_in_a_lane(packing.layout.dtype)
+    if together > 1 and w.values.dtype == packing.layout.dtype == BFLOAT16:
+        return [_pair_call(values, packed) for (values,), packed in _by_panel(w, packing)]
     lanes = packing.layout.shape[-1]
     for (operands, packed), place_in_lane in itertools.product(
         _by_panel(w, packing), range(together)
@@ -132,6 +136,15 @@ def pack_calls(w: Factor, packing: Packing) -> list[NativeCall]:
         if np.any(count < lanes):
             calls.append(fill_call(target.part(-1, count, lanes - count), 0))
     return calls
+
+
+def _pair_call(values: Strided, packed: Strided) -> NativeCall:
+    """The bits of an even number of terms, a whole lane at a time."""
+    lanes, count = replace(packed, dtype=INT32), packed.shape[-1]
+    low, high = (values.part(-1, half, count, every=2) for half in range(2))
+    if values.strides[-1] == values.dtype.itemsize:
+        return loop_call(lanes, [replace(low, dtype=INT32)], IDENTITY)
+    return loop_call(lanes, [replace(own, dtype=UINT16) for own in (low, high)], _SIDE_BY_SIDE)
 
 
 class Piece(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlu_sim.dtypes import FLOAT32, UINT8, Array, DType, value_range
+from mlu_sim.dtypes import UINT8, Array, DType, is_float, value_range
 from mlu_sim.execution.products.packing import Factor
 from mlu_sim.execution.tables.calls import STAGE, Strided, is_one, tabulate
 from mlu_sim.execution.tables.chains import Chains, Links
@@ -118,7 +118,7 @@ def stage_for(
         return None
     view = source.view
     is_dense = source.channel is None or view.strides[source.channel] == 1
-    if source.fill is None and view.dtype == dtype == FLOAT32 and is_dense:
+    if source.fill is None and view.dtype == dtype and is_float(dtype) and is_dense:
         standins = ((forwarding.source(own.site, own.work.x), own.site) for own in chains.links)
         return Stage([memories.find(standin, site.scope) for standin, site in standins])
     zero: Factor | int = 0

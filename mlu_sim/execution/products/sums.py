@@ -1,14 +1,25 @@
 """The sums of `matmul` and `conv` as host calls."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from mlu_sim import isa
-from mlu_sim.dtypes import FLOAT32, FLOAT64, INT16, INT32, INT64, UINT8, Array, DType, is_float
+from mlu_sim.dtypes import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    Array,
+    DType,
+    is_float,
+)
 from mlu_sim.execution.native.code import LANES
-from mlu_sim.execution.native.product import panel_width
+from mlu_sim.execution.native.product import panel_width, terms_in_a_lane
 from mlu_sim.execution.products.offset_tables import (
     Band,
     Steps,
@@ -44,8 +55,14 @@ from mlu_sim.rows import distinct_rows
 
 # The host multiplies in the narrowest type that keeps the sums exact. Less its zero point, an
 # 8-bit value fits int16, and float64 holds sums of 2^21 products of 16-bit values.
-HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16, INT64: FLOAT64}
+_HOST_TYPES = {FLOAT32: FLOAT32, INT32: INT16, INT64: FLOAT64}
 _ADDING = Formula.of(Term.__add__, 2)
+
+
+def host_type(sum_type: DType, filters: Iterable[Strided], in_pairs: Collection[DType]) -> DType:
+    """Filters of the types `in_pairs` are multiplied as bfloat16, if that leaves no term over."""
+    has_pairs = (w.dtype in in_pairs and not np.any(w.shape[-1] % 2) for w in filters)
+    return BFLOAT16 if terms_in_a_lane(BFLOAT16) > 1 and all(has_pairs) else _HOST_TYPES[sum_type]
 
 
 class Contraction:
@@ -97,9 +114,10 @@ def sum_calls(
     lines = Contraction(work, shape, w.values.shape)
     w = w.with_operands([lines.w(operand) for operand in w.operands])
     calls = []
-    dtype = HOST_TYPES[work.sum_type]
-    rows = x.values
-    if rows.dtype != dtype or not is_float(rows.dtype):
+    dtype = host_type(work.sum_type, [w.values], in_pairs=[BFLOAT16])
+    together, rows = terms_in_a_lane(dtype), x.values
+    lacks_lanes = together > 1 and rows.step(-1) != dtype.itemsize
+    if rows.dtype != dtype or not is_float(dtype) or lacks_lanes:
         room = [*map(greatest, rows.shape[:-1]), round_up(greatest(rows.shape[-1]), 2)]
         rows = workspace.take(dtype, rows.shape, room)
         calls.append(loop_call(rows, x.operands, x.centred)._replace(prepares=True))
@@ -111,13 +129,13 @@ def sum_calls(
         filters = filters.at(WORKSPACE, workspace.take(UINT8, [filters.size]).offset)
         calls += [call._replace(prepares=True) for call in pack_calls(w, filters)]
     room = [*map(greatest, shape[:-1]), round_up(greatest(shape[-1]), LANES)]
-    sum_type = INT32 if dtype == INT16 else dtype
+    sum_type = FLOAT64 if dtype == FLOAT64 else work.sum_type
     direct = target and _takes_vectors(target, sum_type)
     sums = target if target and direct else workspace.take(sum_type, shape, room)
     outlet = Outlet(sums, Ending(_ADDING, [sums]) if direct and work.partial else NO_ENDING)
     rows = lines.x(rows)
-    if dtype == INT16:
-        rows = rows.part(-1, 0, filters.layout.shape[-1], every=2)
+    if together > 1:
+        rows = rows.part(-1, 0, filters.layout.shape[-1], every=together)
     calls.append(_product_call(rows, filters, lines.out(sums), outlet, memories))
     if dtype == FLOAT64:
         exact = replace(sums, dtype=INT64)
