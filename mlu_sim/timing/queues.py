@@ -17,7 +17,7 @@ _LANES_PER_CORE = len(QUEUES)
 _FETCH = QUEUES.index("fetch")
 _STORE = QUEUES.index("store")
 UNKNOWN = 0  # among times, so that fresh memory need not be filled
-NO_CELL = -1
+NO_LANE = -1
 
 
 # What a cell takes: its queue, its channel, and more if it waits behind a copy the other way.
@@ -46,11 +46,13 @@ class Stream(NamedTuple):
 
 
 class State(NamedTuple):
-    row: Array  # by lane, as are the next four
+    row: Array  # by lane, as are the next six
     free: Array  # when it can start another instruction
     done: Array  # when all that it has started is finished
     asked: Array  # since when it waits for a channel, or UNKNOWN
-    missing: Array  # the cell of the signal that it was last seen to lack, or NO_CELL
+    missing: Array  # the cell of the signal that it last waited for
+    first_waiter: Array  # of those that wait for one of its signals
+    next_lane: Array  # in the list of waiters that it is in, or in that of the lanes that are awake
     pending: Array  # by kernel: cells not passed yet
     finish: Array  # by kernel
     channel_free: Array
@@ -73,8 +75,13 @@ def _cost(stream: Stream, kind: int, cell: int) -> int:
 
 
 @compiled_part
+def _await(state: State, lane: int, sender: int) -> None:
+    state.next_lane[lane], state.first_waiter[sender] = state.first_waiter[sender], lane
+
+
+@compiled_part
 def _ready_time(stream: Stream, state: State, lane: int) -> int:
-    """When the lane's next instruction may start, or UNKNOWN."""
+    """When the lane's next instruction may start. If that is UNKNOWN, it waits for the sender."""
     row = state.row[lane]
     core = lane // _LANES_PER_CORE
     kernel = stream.kernel[row]
@@ -94,6 +101,7 @@ def _ready_time(stream: Stream, state: State, lane: int) -> int:
             sent = state.end[stream.first_cell[awaited] + sender]
             if sent == UNKNOWN:
                 state.missing[lane] = stream.first_cell[awaited] + sender
+                _await(state, lane, sender * _LANES_PER_CORE + stream.queue[awaited])
                 return UNKNOWN
             time = max(time, sent)
     return time
@@ -118,31 +126,39 @@ def _retire(stream: Stream, state: State, lane: int, start: int, released: int) 
 
 
 @compiled_part
-def _advance(stream: Stream, state: State, cluster: int) -> None:
-    """Run a cluster's lanes as far as they go without a channel."""
-    first = cluster * stream.cluster_size * _LANES_PER_CORE
-    moved = True
-    while moved:
-        moved = False
-        for lane in range(first, first + stream.cluster_size * _LANES_PER_CORE):
-            if state.missing[lane] != NO_CELL and state.end[state.missing[lane]] == UNKNOWN:
-                continue
-            state.missing[lane] = NO_CELL
-            core = lane // _LANES_PER_CORE
-            while state.row[lane] < len(stream.kernel) and state.asked[lane] == UNKNOWN:
-                row = state.row[lane]
-                if core >= stream.cores[stream.kernel[row]]:
-                    state.row[lane] = stream.following[row]
-                    continue
-                start = _ready_time(stream, state, lane)
-                if start == UNKNOWN:
-                    break
-                if _cost(stream, SERVICE, stream.first_cell[row] + core):
-                    state.asked[lane] = start
-                    _push(state, lane)
-                else:
-                    _retire(stream, state, lane, start, start)
-                    moved = True
+def _run(stream: Stream, state: State, lane: int) -> None:
+    """Until the lane needs a channel or a signal."""
+    core = lane // _LANES_PER_CORE
+    while state.row[lane] < len(stream.kernel):
+        row = state.row[lane]
+        if core >= stream.cores[stream.kernel[row]]:
+            state.row[lane] = stream.following[row]
+            continue
+        start = _ready_time(stream, state, lane)
+        if start == UNKNOWN:
+            return
+        if _cost(stream, SERVICE, stream.first_cell[row] + core):
+            state.asked[lane] = start
+            _push(state, lane)
+            return
+        _retire(stream, state, lane, start, start)
+
+
+@compiled_part
+def _advance(stream: Stream, state: State, awake: int) -> None:
+    """Run a lane, and then those that its signals wake, and so on."""
+    state.next_lane[awake] = NO_LANE
+    while awake != NO_LANE:
+        lane, awake = awake, state.next_lane[awake]
+        _run(stream, state, lane)
+        waiter, state.first_waiter[lane] = state.first_waiter[lane], NO_LANE
+        while waiter != NO_LANE:
+            following = state.next_lane[waiter]
+            if state.end[state.missing[waiter]] == UNKNOWN:
+                _await(state, waiter, lane)
+            else:
+                state.next_lane[waiter], awake = awake, waiter
+            waiter = following
 
 
 @compiled_part
@@ -181,12 +197,12 @@ def _pop(state: State) -> int:
 
 
 @compiled
-def play(stream: Stream, state: State, clusters: int) -> None:
+def play(stream: Stream, state: State) -> None:
     for lane in range(len(state.asked)):
         if state.asked[lane] != UNKNOWN:
             _push(state, lane)
-    for cluster in range(clusters):
-        _advance(stream, state, cluster)
+        else:
+            _advance(stream, state, lane)
     while state.pending[0] and state.counts[_REQUESTS]:
         lane = _pop(state)
         start = state.asked[lane]
@@ -200,4 +216,4 @@ def play(stream: Stream, state: State, clusters: int) -> None:
         state.channel_free[channel] = max(state.channel_free[channel], start) + service
         state.asked[lane] = UNKNOWN
         _retire(stream, state, lane, start, state.channel_free[channel])
-        _advance(stream, state, core // stream.cluster_size)
+        _advance(stream, state, lane)

@@ -16,7 +16,7 @@ from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import ceil_div
 from mlu_sim.timing.demands import reading_cycles
 from mlu_sim.timing.prices import Prices
-from mlu_sim.timing.queues import NO_CELL, ROWS_REACHED, UNKNOWN, State, Stream, play
+from mlu_sim.timing.queues import NO_LANE, ROWS_REACHED, UNKNOWN, State, Stream, play
 from mlu_sim.timing.skipped import skipped_cycles
 from mlu_sim.trace import NOTHING
 
@@ -59,7 +59,7 @@ def played(
     kernels = [first, second] if second else [first]
     stream = _stream(kernels, progress.barrier_cycles if progress else barrier_cycles)
     state = _state(kernels, progress, with_starts)
-    play(stream, state, first.chip.clusters)
+    play(stream, state)
     assert not state.pending[0], "a verified program cannot deadlock"
     finish = max(int(state.finish[0]), ORIGIN)
     cycles = finish - ORIGIN
@@ -140,17 +140,20 @@ def _state(kernels: Sequence[Prices], progress: Progress | None, with_starts: bo
         row = _first_rows(kernels, passed=0)
         free, done, asked = np.array([[ORIGIN], [ORIGIN], [UNKNOWN]]).repeat(len(row), 1)
         channel_free, writing = np.zeros((2, _CHANNELS), np.int64)
+    missing, first_waiter, next_lane, requests = np.full((4, len(row)), NO_LANE, np.int64)
     return State(
         row=row,
         free=free,
         done=done,
         asked=asked,
-        missing=np.full(len(row), NO_CELL, np.int64),
+        missing=missing,
+        first_waiter=first_waiter,
+        next_lane=next_lane,
         pending=pending,
         finish=finish,
         channel_free=channel_free,
         writing=writing,
-        requests=np.zeros(len(row), np.int64),
+        requests=requests,
         counts=np.zeros(2, np.int64),
         start=np.zeros(len(end) * with_starts, np.int64),
         end=end,
