@@ -46,13 +46,14 @@ class IsolatedTiming:
         trace = prices.trace
         outcome = played(prices, None, None, barrier_cycles=_LONG_PAUSE, with_starts=True)
         waited = _LONG_PAUSE - trace.chip.barrier_cycles
+        priced = prices.priced
         starts, ends = (
-            times.reshape(prices.busy.shape) - ORIGIN - waited
+            times.reshape(prices.shape)[priced] - (ORIGIN + waited)
             for times in (outcome.starts, outcome.ends)
         )
-        dram = prices.service * (prices.channel == SCRATCH_MEMORIES.index(DRAM))[:, None]
-        loads = (trace.queues == isa.QUEUES.index("load"))[:, None] & (prices.busy > 0)
-        released = np.max(ends - prices.latency[:, None], where=loads, initial=0)
+        dram = prices.service * (prices.channel[priced, None] == SCRATCH_MEMORIES.index(DRAM))
+        loads = (trace.queues[priced, None] == isa.QUEUES.index("load")) & (prices.busy > 0)
+        released = np.max(ends - prices.latency[priced, None], where=loads, initial=0)
         early = Loading(int(dram[starts < 0].sum()), int(dram[loads & (starts < 0)].sum()))
         late = Loading(int(dram[starts >= 0].sum()), int(released))
         return HeadStart(outcome.cycles - waited, self.cycles, early, late)

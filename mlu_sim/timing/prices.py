@@ -12,8 +12,10 @@ from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import DRAM, LOCAL_MEMORIES, SCRATCH_MEMORIES
 from mlu_sim.timing.demands import Demand, demand_of, demand_of_exchange, row_place
+from mlu_sim.timing.queues import FREE
 from mlu_sim.trace import Site, Trace, covered
 
+_NO_STEPS = np.zeros(0, np.int64)
 _NO_DEMAND = Demand(busy=0)
 _CHANNELS: dict[str | None, int] = {name: number for number, name in enumerate(SCRATCH_MEMORIES)}
 
@@ -36,36 +38,48 @@ class Usage:
 
 
 class Prices:
-    """Arrays are by step, and then by core."""
+    """A cell is a step on one core. Most steps only wait or signal, and have no costs."""
 
     def __init__(self, trace: Trace, chip: Chip) -> None:
         self.trace, self.chip = trace, chip
-        costs = np.zeros((3, trace.length, trace.kernel.cores), np.int64)
-        self.busy, self.service, self.turn = costs
-        self.by_cell = costs.reshape(3, -1)
-        # By cell of an abridged kernel: how many instances that are left out it stands for.
-        self.left_out = np.zeros_like(self.busy) if trace.is_abridged else None
-        if self.left_out is not None:
-            for site in (site for site in trace.sites if site.scope.weights is not None):
-                self.left_out.put(_cells(site), site.scope.instance_weights - 1)
+        self.shape = trace.length, trace.kernel.cores  # of its cells
+        self.cell_count = trace.length * trace.kernel.cores
         self._demands = {site: demand_of_exchange(own, chip) for site, own in trace.exchanges}
         for site in trace.work:
             sharers = partial(_row_sharers, site, chip)
             self._demands[site] = demand_of(site.work, site.scope, chip, sharers)
-        for site, demand in self._demands.items():
-            self._enter(site, demand)
+        steps = [site.scope.first_steps.ravel() + site.position for site in self._demands]
+        self.priced = np.concatenate([_NO_STEPS, *steps])  # the steps that have costs
+        self.costs = np.zeros((3, len(self.priced), trace.kernel.cores), np.int64)
+        self.busy, self.service, self.turn = self.costs
+        first = 0
+        for site, own in zip(self._demands, steps, strict=True):
+            self._enter(site, self.costs[:, first : first + len(own)].reshape(3, -1))
+            first += len(own)
+        # By step, as are the next two.
+        self.place = np.full(trace.length, FREE)  # among those that have costs
+        self.place[self.priced] = np.arange(len(self.priced))
         demands = [self._demands.get(site, _NO_DEMAND) for site in trace.sites]
         self.latency = trace.by_step([own.latency for own in demands])
         self.channel = trace.by_step([_CHANNELS.get(own.channel, 0) for own in demands])
 
-    def _enter(self, site: Site, demand: Demand) -> None:
-        chosen, cells = self.trace.performed(site), _cells(site)
+    def _enter(self, site: Site, costs: Array) -> None:
+        """Its `costs` are by kind, and then by iteration and core, as its scope has them."""
+        demand, scope = self._demands[site], site.scope
+        present = slice(None) if scope.is_full else scope.active.ravel()
+        chosen = self.trace.performed(site)
         figures = demand.busy, demand.service.cycles, demand.service.turn_cycles
-        if chosen is not True:
-            cells = cells[chosen]
         for kind, cycles in enumerate(figures):
             if isinstance(cycles, np.ndarray) or cycles:
-                self.by_cell[kind][cells] = _chosen(cycles, chosen)
+                costs[kind][present] = cycles * chosen
+
+    @cached_property
+    def left_out(self) -> Array:
+        """By step and core: for how many instances it stands that abridging has left out."""
+        counts = np.zeros(self.shape, np.int64)
+        for site in (site for site in self.trace.sites if site.scope.weights is not None):
+            counts.put(_cells(site), site.scope.instance_weights - 1)
+        return counts
 
     @cached_property
     def is_abridged_and_unfenced(self) -> bool:

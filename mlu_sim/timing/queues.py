@@ -18,6 +18,7 @@ _FETCH = QUEUES.index("fetch")
 _STORE = QUEUES.index("store")
 UNKNOWN = 0  # among times, so that fresh memory need not be filled
 NO_LANE = -1
+FREE = -1  # among the places of costs
 
 
 # What a cell takes: its queue, its channel, and more if it waits behind a copy the other way.
@@ -35,7 +36,8 @@ class Stream(NamedTuple):
     channel: Array
     latency: Array
     first_cell: Array
-    # By BUSY, SERVICE and TURN, and then by cell. They are large, so they are not joined.
+    place: Array  # among its kernel's costs
+    # By BUSY, SERVICE and TURN, by place and by core. They are large, so they are not joined.
     first_costs: Array
     second_costs: Array
     # By kernel.
@@ -67,11 +69,13 @@ _REQUESTS, ROWS_REACHED = range(2)
 
 
 @compiled_part
-def _cost(stream: Stream, kind: int, cell: int) -> int:
-    in_first = stream.first_costs.shape[1]
-    if cell < in_first:
-        return int(stream.first_costs[kind, cell])
-    return int(stream.second_costs[kind, cell - in_first])
+def _cost(stream: Stream, kind: int, row: int, core: int) -> int:
+    place = stream.place[row]
+    if place == FREE:
+        return 0
+    if stream.kernel[row]:
+        return int(stream.second_costs[kind, place, core])
+    return int(stream.first_costs[kind, place, core])
 
 
 @compiled_part
@@ -110,9 +114,10 @@ def _ready_time(stream: Stream, state: State, lane: int) -> int:
 @compiled_part
 def _retire(stream: Stream, state: State, lane: int, start: int, released: int) -> None:
     row = state.row[lane]
-    cell = stream.first_cell[row] + lane // _LANES_PER_CORE
+    core = lane // _LANES_PER_CORE
+    cell = stream.first_cell[row] + core
     kernel = stream.kernel[row]
-    busy = _cost(stream, BUSY, cell)
+    busy = _cost(stream, BUSY, row, core)
     state.free[lane] = max(start + busy, released)
     latency = stream.latency[row] if busy else 0
     state.done[lane] = max(state.done[lane], state.free[lane] + latency)
@@ -137,7 +142,7 @@ def _run(stream: Stream, state: State, lane: int) -> None:
         start = _ready_time(stream, state, lane)
         if start == UNKNOWN:
             return
-        if _cost(stream, SERVICE, stream.first_cell[row] + core):
+        if _cost(stream, SERVICE, row, core):
             state.asked[lane] = start
             _push(state, lane)
             return
@@ -208,10 +213,10 @@ def play(stream: Stream, state: State) -> None:
         start = state.asked[lane]
         row, core = state.row[lane], lane // _LANES_PER_CORE
         channel = stream.channel[row]
-        service = _cost(stream, SERVICE, stream.first_cell[row] + core)
+        service = _cost(stream, SERVICE, row, core)
         writes = stream.queue[row] == _STORE
         if writes != state.writing[channel] and start < state.channel_free[channel]:
-            service += _cost(stream, TURN, stream.first_cell[row] + core)
+            service += _cost(stream, TURN, row, core)
         state.writing[channel] = writes
         state.channel_free[channel] = max(state.channel_free[channel], start) + service
         state.asked[lane] = UNKNOWN

@@ -14,12 +14,11 @@ def skipped_cycles(prices: Prices, ends: Array, origin: int) -> int:
 
     No queue and no channel can do its part of them in less than its own busy time.
     """
-    assert prices.left_out is not None
-    queues, left_out = prices.trace.queues, prices.left_out
+    queues, left_out, priced = prices.trace.queues, prices.left_out, prices.priced
     working = queues == (_COMPUTE if _COMPUTE in queues else _LOAD)
-    times = np.maximum(ends.reshape(left_out.shape)[working], origin)
+    times = np.maximum(ends.reshape(prices.shape)[working], origin)
     by_core = (np.diff(times, axis=0, prepend=origin) * left_out[working]).sum(0)
-    service = np.einsum("sc,sc->s", prices.service, left_out)
-    in_queues = (queues == queue for queue in range(len(isa.QUEUES)))
-    by_queue = (np.einsum("sc,sc->c", prices.busy[own], left_out[own]).max() for own in in_queues)
-    return int(max(by_core.max(), *by_queue, np.bincount(prices.channel, service).max()))
+    busy, service = prices.busy * left_out[priced], prices.service * left_out[priced]
+    by_queue = (busy[queues[priced] == queue].sum(0).max() for queue in range(len(isa.QUEUES)))
+    by_channel = np.bincount(prices.channel[priced], service.sum(1))
+    return int(max(by_core.max(), *by_queue, *by_channel))

@@ -64,7 +64,7 @@ def played(
     finish = max(int(state.finish[0]), ORIGIN)
     cycles = finish - ORIGIN
     if first.trace.is_abridged:
-        cycles += skipped_cycles(first, state.end[: first.busy.size], ORIGIN)
+        cycles += skipped_cycles(first, state.end[: first.cell_count], ORIGIN)
     onward = _progress(first, second, state, finish) if second else None
     return Played(cycles, state.start, state.end, onward)
 
@@ -89,8 +89,9 @@ def _stream(kernels: Sequence[Prices], barrier_cycles: int) -> Stream:
         channel=_joined([prices.channel for prices in kernels]),
         latency=_joined([prices.latency for prices in kernels]),
         first_cell=widths.cumsum() - widths,
-        first_costs=kernels[0].by_cell,
-        second_costs=kernels[-1].by_cell,
+        place=_joined([prices.place for prices in kernels]),
+        first_costs=kernels[0].costs,
+        second_costs=kernels[-1].costs,
         cores=cores,
         earliest=np.array([0, ORIGIN]),
         opening=ORIGIN + barrier_cycles + reading_cycles(first.kernel.table, kernels[0].chip),
@@ -128,7 +129,7 @@ def _state(kernels: Sequence[Prices], progress: Progress | None, with_starts: bo
     length = kernels[0].trace.length
     pending = np.array(list(map(_cells, kernels)))
     finish = np.zeros(2, np.int64)
-    end = np.zeros(sum(prices.busy.size for prices in kernels), np.int64)
+    end = np.zeros(sum(prices.cell_count for prices in kernels), np.int64)
     if progress:
         row, free, done, asked = progress.lanes.copy()
         row = np.where(row < length, row, _first_rows(kernels, passed=1))
@@ -172,7 +173,7 @@ def _progress(first: Prices, second: Prices, state: State, finish: int) -> Progr
     lanes[0] = state.row - length
     channels = np.array([moved(state.channel_free), state.writing * (state.channel_free > floor)])
     reached = max(int(state.counts[ROWS_REACHED]) - length, 0)
-    ends = moved(state.end[first.busy.size :][: reached * cores])
+    ends = moved(state.end[first.cell_count :][: reached * cores])
     return Progress(
         lanes,
         channels,
@@ -238,8 +239,8 @@ def cell_times(runs: Sequence[Prices]) -> Iterator[tuple[Array, Array]]:
         outcome = played(kernel, following, progress, with_starts=True)
         times = np.stack([outcome.starts, outcome.ends])
         times = np.where(outcome.starts == UNKNOWN, UNKNOWN, times + (elapsed - ORIGIN))
-        own, onward = np.split(times, [kernel.busy.size], 1)
+        own, onward = np.split(times, [kernel.cell_count], 1)
         starts, ends = np.maximum(own, early) if early.size else own
-        yield starts.reshape(kernel.busy.shape), ends.reshape(kernel.busy.shape)
+        yield starts.reshape(kernel.shape), ends.reshape(kernel.shape)
         progress, early = outcome.progress, onward
         elapsed += outcome.cycles
