@@ -11,6 +11,7 @@ from mlu_sim.chip import load_chip
 
 HERE = Path(__file__).parent
 FILES = "products", "attention_steps", "attention_prompts", "experts", "all_reduce", "nccl"
+PARTLY_FITTED = "products", "attention_steps", "all_reduce", "serving"
 
 
 def _sizes(row: Measurement) -> dict[str, object]:
@@ -26,7 +27,7 @@ def kind_of(row: Measurement, fitted: list[Measurement]) -> str:
 
 def compare(card: str, name: str) -> None:
     bench, chip, subset = Bench(), load_chip(card), HERE / "models" / f"{name}.csv"
-    fitted = read_measurements(subset, card) if subset.exists() else []
+    fitted = read_measurements(subset, card) if name in PARTLY_FITTED else []
     ratios = defaultdict(list)
     for row in read_measurements(HERE / "servers" / f"{name}.csv", card):
         ratios[kind_of(row, fitted)].append(bench.trial(row, chip).at({}).seconds / row.seconds)

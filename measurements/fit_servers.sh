@@ -6,7 +6,7 @@ presets=../mlu_sim/chip/presets
 mkdir -p models
 
 # Every second row of an A100 is fitted and every third of an H100, in which all sizes occur.
-# compare.py predicts the others.
+# compare_servers.py predicts the others.
 for name in products attention_steps all_reduce serving; do
     awk -F, 'NR == 1 || ($1 == "A100" ? NR % 2 == 0 : NR % 3 == 2)' servers/$name.csv |
         grep -Ev ',(fp8|int)' > models/$name.csv
