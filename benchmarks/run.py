@@ -40,9 +40,9 @@ def session(path: Path, threads: int) -> Any:
     return onnxruntime.InferenceSession(path, options)
 
 
-def run_row(path: Path, feeds: dict[str, Array], threads: int) -> list[str]:
+def run_row(path: Path, feeds: dict[str, Array], threads: int, precision: str) -> list[str]:
     os.environ["LITE_MLU_THREADS"] = str(threads)
-    model = lite_mlu.load(path)
+    model = lite_mlu.load(path, precision=precision)
     peer = session(path, threads)
     ours, theirs = race(lambda: model.run(feeds), lambda: peer.run(None, feeds), rounds=50)
     del os.environ["LITE_MLU_THREADS"]
@@ -55,9 +55,11 @@ def runs(folder: Path) -> Table:
     yield "Model", "1 thread", "onnxruntime", "Ratio", f"{cores} threads", "onnxruntime", "Ratio"
     fed = {name: networks.feeds_for(name) for name in networks.NAMES}
     fed |= {own.parent.name: dict(np.load(own)) for own in sorted(folder.glob("*/feeds.npz"))}
-    for name, feeds in fed.items():
+    works = [(name, "model") for name in fed] + [("resnet50", "bfloat16"), ("minilm", "bfloat16")]
+    for name, precision in works:
         path = networks.path_of(name, folder)
-        yield name, *run_row(path, feeds, 1), *run_row(path, feeds, cores)
+        one, every = (run_row(path, fed[name], threads, precision) for threads in (1, cores))
+        yield name if precision == "model" else f"{name} in {precision}", *one, *every
 
 
 @contextlib.contextmanager
