@@ -51,6 +51,8 @@ def _without(kernel: ir.Kernel, dropped: Name, into: Name | None = None) -> ir.K
         sizes[into] *= kernel.axis[dropped].size
 
     def narrowed(operand: Operand) -> Operand:
+        if dropped not in operand.axes:
+            return operand
         kept = [i for i, dim in enumerate(operand.dims) if dim.axis != dropped]
         dims = tuple(operand.dims[i] for i in kept)
         if isinstance(operand, ir.Buffer):
@@ -59,9 +61,10 @@ def _without(kernel: ir.Kernel, dropped: Name, into: Name | None = None) -> ir.K
         strides = tuple(operand.strides[i] for i in kept)
         return replace(operand, dims=dims, shape=shape, strides=strides)
 
+    axes = (kernel.axis[name] for name in sizes)
     return replace(
         kernel,
-        axes=tuple(replace(kernel.axis[name], size=size) for name, size in sizes.items()),
+        axes=tuple(replace(own, size=sizes[into]) if own.name == into else own for own in axes),
         tensors=tuple(narrowed(tensor) for tensor in kernel.tensors),
         buffers=tuple(narrowed(buffer) for buffer in kernel.buffers),
     )

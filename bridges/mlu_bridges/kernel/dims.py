@@ -34,6 +34,11 @@ class Dim:
     def axes(self) -> tuple[Name, ...]:
         return (self.axis, *filter(None, (self.tap, self.within)))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its position is that of its axis."""
+        return self.stride == 1 and not (self.tap or self.start or self.picked or self.within)
+
     def extent(self, tile: Mapping[Name, Ints]) -> Ints:
         """How many positions a tile covers."""
         if self.tap is None:

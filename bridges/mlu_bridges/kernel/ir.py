@@ -407,7 +407,7 @@ class Kernel:
     def overhangs(self, tensor: Tensor) -> bool:
         """Whether it has windows or padding."""
         sizes = zip(tensor.dims, tensor.shape, strict=True)
-        return any(dim != Dim(dim.axis) or size != self.axis[dim.axis].size for dim, size in sizes)
+        return any(not dim.is_plain or size != self.axis[dim.axis].size for dim, size in sizes)
 
     def buffer_after(self, tensor: Name) -> Name:
         """That into which its tiles are copied."""

@@ -68,7 +68,7 @@ def in_parts(launch: Launch, placement: Placement, chip: Chip) -> list[Launch] |
     """A kernel of partial sums and one that adds them, if the results leave cores idle."""
     kernel = launch.kernel
     stage, summed = kernel.stages[-1], [axis for axis in kernel.axes_with("sum") if axis.size > 1]
-    has_windows = any(dim != Dim(dim.axis) for tensor in kernel.tensors for dim in tensor.dims)
+    has_windows = not all(dim.is_plain for tensor in kernel.tensors for dim in tensor.dims)
     if has_windows or len(summed) != 1 or (isinstance(stage, ir.Product) and stage.most_terms):
         return None
     count = _parts(kernel, summed[0], chip)
