@@ -56,8 +56,8 @@ def convolution(x, w):
     return net
 
 
-def assert_as_the_reference(net, packs_ahead=True, precision="bfloat16", chip=None):
-    program = program_of(net, precision=precision, overrides=chip)
+def assert_as_the_reference(net, packs_ahead=True, chip=None):
+    program = program_of(net, precision="bfloat16", overrides=chip)
     got = only(Executable(verify(program), packs_ahead).run(net.feeds))
     np.testing.assert_array_equal(got, only(run_plainly(program, net.feeds)))
     return got
