@@ -12,7 +12,7 @@ from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import DRAM, LOCAL_MEMORIES, SCRATCH_MEMORIES
 from mlu_sim.timing.demands import Demand, demand_of, demand_of_exchange, row_place
-from mlu_sim.timing.queues import FREE
+from mlu_sim.timing.queues import BUSY, FREE, SERVICE
 from mlu_sim.trace import Site, Trace, covered
 
 _NO_STEPS = np.zeros(0, np.int64)
@@ -51,7 +51,7 @@ class Prices:
         steps = [site.scope.first_steps.ravel() + site.position for site in self._demands]
         self.priced = np.concatenate([_NO_STEPS, *steps])  # the steps that have costs
         self.costs = np.zeros((3, len(self.priced), trace.kernel.cores), np.int64)
-        self.busy, self.service, self.turn = self.costs
+        self.busy, self.service = self.costs[BUSY], self.costs[SERVICE]
         first = 0
         for site, own in zip(self._demands, steps, strict=True):
             self._enter(site, self.costs[:, first : first + len(own)].reshape(3, -1))

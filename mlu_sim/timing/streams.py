@@ -169,8 +169,7 @@ def _progress(first: Prices, second: Prices, state: State, finish: int) -> Progr
         return np.where(times == UNKNOWN, UNKNOWN, np.maximum(times, floor) + (ORIGIN - finish))
 
     length, cores = first.trace.length, second.trace.kernel.cores
-    lanes = moved(np.array([state.row, state.free, state.done, state.asked]))
-    lanes[0] = state.row - length
+    lanes = np.array([state.row - length, *moved(np.array([state.free, state.done, state.asked]))])
     channels = np.array([moved(state.channel_free), state.writing * (state.channel_free > floor)])
     reached = max(int(state.counts[ROWS_REACHED]) - length, 0)
     ends = moved(state.end[first.cell_count :][: reached * cores])

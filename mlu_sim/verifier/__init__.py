@@ -15,8 +15,7 @@ from mlu_sim.abridging import Budget
 from mlu_sim.errors import Error
 from mlu_sim.isa.operands import SRAM, View
 from mlu_sim.isa.program import Kernel, Program, kernels_in
-from mlu_sim.isa.text import spell_instruction
-from mlu_sim.trace import Site, Trace
+from mlu_sim.trace import Trace
 from mlu_sim.verifier.bounds import check_tile_bounds, check_view, in_all_turns, view_reached
 from mlu_sim.verifier.declarations import (
     Extent,
@@ -30,7 +29,7 @@ from mlu_sim.verifier.forms import form_of, parameters_in
 from mlu_sim.verifier.holds import check_holds, holds_tiles
 from mlu_sim.verifier.order import order_of
 from mlu_sim.verifier.races import Footprint, check_overlap, check_shared, check_tile_races
-from mlu_sim.verifier.signatures import check_signature, expect
+from mlu_sim.verifier.signatures import check_signature, expect, with_instruction
 from mlu_sim.verifier.tables import with_table
 from mlu_sim.verifier.written import check_written
 
@@ -183,7 +182,7 @@ class Verified:
                 check_signature(site, trace.chip)
                 check_tile_bounds(site, room, trace.chip)
             except Error as fault:
-                raise _at(site, fault) from None
+                raise with_instruction(fault, site.work) from None
         check_tile_races(trace)
         check_written(trace)
         return trace
@@ -213,7 +212,7 @@ class Verified:
                     check_view(view, isinstance(site.work, isa.Store), extent_of(view))
                     views[site] = view
             except Error as fault:
-                raise _at(site, fault) from None
+                raise with_instruction(fault, site.work) from None
         footprint = check_shared(trace, views)
         if kernel.table:
             return with_table(footprint, kernel.table, trace.sites[0], self.program)
@@ -231,7 +230,3 @@ def _inside(kernel: Kernel) -> Iterator[None]:
         yield
     except Error as fault:
         raise Error(f"In kernel {kernel.layer!r}: {fault}") from None
-
-
-def _at(site: Site, fault: Error) -> Error:
-    return Error(f"{fault} The instruction is: {spell_instruction(site.work)}")

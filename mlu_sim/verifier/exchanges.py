@@ -11,7 +11,7 @@ from mlu_sim.isa.program import Kernel, Program, instructions_in, kernels_in
 from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import Region, Trace
 from mlu_sim.verifier.races import Access, Footprint, conflict, distinct_elements
-from mlu_sim.verifier.signatures import expect
+from mlu_sim.verifier.signatures import expect, with_instruction
 
 _BARRIER = isa.Barrier("exchange")
 
@@ -51,7 +51,7 @@ def check_exchanges(kernel: Kernel, cards: int) -> None:
         try:
             _check_operands(exchange, cards)
         except Error as fault:
-            raise Error(f"{fault} The instruction is: {spell_instruction(exchange)}") from None
+            raise with_instruction(fault, exchange) from None
 
 
 def _check_operands(exchange: isa.Exchange, cards: int) -> None:

@@ -12,10 +12,9 @@ from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
 from mlu_sim.isa.operands import SRAM
 from mlu_sim.isa.program import Program
-from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import Region, Site, Trace
 from mlu_sim.verifier.order import Order
-from mlu_sim.verifier.signatures import expect
+from mlu_sim.verifier.signatures import expect, with_instruction
 
 
 class _Column(NamedTuple):
@@ -62,7 +61,7 @@ def check_holds(program: Program, traces: Sequence[Trace], order: Order, number:
             try:
                 needed = _check_held(sites, program, [traces[n] for n in history])
             except Error as fault:
-                raise Error(f"{fault} The instruction is: {spell_instruction(load)}") from None
+                raise with_instruction(fault, load) from None
             passed = history[-needed:].tolist()
             involved.update(passed)
     return involved

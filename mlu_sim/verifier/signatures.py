@@ -13,12 +13,17 @@ from mlu_sim.formats import MX_BLOCK, MXFP4, TERMS_IN_A_BYTE_OF_PLACES, product_
 from mlu_sim.formula import NARROWING, PRIMITIVES, Formula
 from mlu_sim.isa.index import Index, Ints
 from mlu_sim.isa.operands import LOCAL_MEMORIES, NRAM, WRAM, Box, Tile, window_span
+from mlu_sim.isa.text import spell_instruction
 from mlu_sim.trace import Scope, Site
 
 
 def expect(holds: object, rule: str) -> None:
     if not holds:
         raise Error(rule)
+
+
+def with_instruction(fault: Error, instruction: isa.Instruction) -> Error:
+    return Error(f"{fault} The instruction is: {spell_instruction(instruction)}")
 
 
 def check_signature(site: Site, chip: Chip) -> None:

@@ -9,9 +9,8 @@ from mlu_sim.execution.native.code import FLOAT, splat
 from mlu_sim.execution.native.processor import Processor
 from mlu_sim.reference.machine import run_plainly
 from mlu_sim.verifier import verify
-from support.graphs import Net, floats, only, program_of
+from support.graphs import SMALL_CORES, Net, only, program_of, whole
 
-SMALL_CORES = {"nram_bytes": 16384, "wram_bytes": 16384, "clusters": 2}
 STRIPS_OF_FILTERS = {"dram.kind": "hbm2"}
 
 
@@ -37,11 +36,6 @@ def host(request):
             patch.setattr(Processor, "multiplies_bfloat16", True)
             patch.setattr(Processor, "has_wide_vectors", True)
         yield
-
-
-def whole(*shape):
-    """Their sums are exact in any order."""
-    return (floats(*shape) * 2).round()
 
 
 def product(x, w, is_fed=False):

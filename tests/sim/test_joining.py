@@ -11,12 +11,7 @@ from mlu_sim.execution.tables.memories import Memories
 from mlu_sim.isa.text import assemble
 from mlu_sim.reference.machine import run_plainly
 from mlu_sim.verifier import verify
-from support.graphs import TINY_CHIP, Net, floats, integers, only, program_of
-
-
-def whole(*shape):
-    """Their sums are exact in any order."""
-    return (floats(*shape) * 3).round()
+from support.graphs import TINY_CHIP, Net, integers, only, program_of, whole
 
 
 def is_joined(verified):

@@ -15,6 +15,7 @@ from mlu_sim.reference.machine import run_plainly
 from mlu_sim.trace import Region
 from mlu_sim.verifier import verify
 from support.graphs import (
+    SMALL_CORES,
     TINY_CHIP,
     Net,
     assert_close,
@@ -25,7 +26,6 @@ from support.graphs import (
     program_of,
 )
 
-SMALL_CORES = {"nram_bytes": 16384, "wram_bytes": 16384, "clusters": 2}
 CHIPS = [TINY_CHIP | {"dram.kind": "ideal"}, SMALL_CORES, None]
 
 

@@ -12,6 +12,7 @@ import lite_mlu
 
 ROOT = Path(__file__).parents[2]
 MODELS = ROOT / "models"
+SMALL_CORES = {"nram_bytes": 16384, "wram_bytes": 16384, "clusters": 2}
 # So small that every operator of a test is cut into many tiles, on an awkward number of cores.
 TINY_CHIP = {
     "clusters": 3,
@@ -26,6 +27,11 @@ TINY_CHIP = {
 
 def floats(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def whole(*shape):
+    """Floats whose sums are exact in any order."""
+    return (floats(*shape) * 3).round()
 
 
 def integers(dtype, *shape, seed=0):

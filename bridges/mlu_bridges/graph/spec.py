@@ -30,11 +30,14 @@ def fault_in(graph: Graph) -> str | None:
         if operator.out in known:
             return f"{operator.out} is written twice."
         known.add(operator.out)
-        for holds, rule in _clauses(operator, graph):
-            if not holds:
-                return f"In the {type(operator).__name__.lower()} of {operator.out}: {rule}"
+        if rule := first_broken(_clauses(operator, graph)):
+            return f"In the {type(operator).__name__.lower()} of {operator.out}: {rule}"
     missing = [name for name in graph.outputs.values() if name not in known]
     return f"Nothing computes the output {missing[0]}." if missing else None
+
+
+def first_broken(clauses: Clauses) -> str | None:
+    return next((rule for holds, rule in clauses if not holds), None)
 
 
 def _clauses(op: Operator, graph: Graph) -> Clauses:

@@ -49,12 +49,10 @@ class Dim:
         """The first position of the tile that has these starts."""
         if self.picked:
             return starts[PICK]
-        first = starts[self.axis] if self.stride == 1 else starts[self.axis] * self.stride
+        first = starts[self.axis] * self.stride
         if self.tap:
             first = first + starts[self.tap] * self.dilation
-        if self.start:
-            first = first - -self.start if self.start < 0 else first + self.start
-        return first
+        return first - -self.start if self.start < 0 else first + self.start
 
     def __str__(self) -> str:
         if self.picked:

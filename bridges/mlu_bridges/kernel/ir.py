@@ -131,9 +131,7 @@ class Stage:
         raise NotImplementedError
 
     def renamed(self, rename: Callable[[Name], Name]) -> Self:
-        fields = vars(self)
-        naming = (key for key, value in fields.items() if isinstance(value, (Name, tuple)))
-        return type(self)(**fields | {key: renamed(fields[key], rename) for key in naming})
+        return type(self)(**{key: renamed(value, rename) for key, value in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -352,6 +350,10 @@ class Kernel:
     def gathered_from(self) -> frozenset[Name]:
         """The tensors that have no tiles, since each element is fetched by itself."""
         return frozenset(stage.source for stage in self.stages if isinstance(stage, Gather))
+
+    @property
+    def tiled_tensors(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.name not in self.gathered_from]
 
     @lazy
     def written(self) -> frozenset[Name]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from mlu_bridges.graph.spec import Clauses
+from mlu_bridges.graph.spec import Clauses, first_broken
 from mlu_bridges.kernel import ir
 from mlu_sim.dtypes import INT32, INT64
 from mlu_sim.formats import product_format
@@ -14,12 +14,8 @@ from mlu_sim.isa.notation import Name
 
 def fault_in(kernel: ir.Kernel) -> str | None:
     inputs = {tensor.name for tensor in kernel.tensors} - kernel.written
-    fault = _first_broken(_declarations(kernel))
+    fault = first_broken(_declarations(kernel))
     return fault or _fault_in_block(kernel.body, kernel, frozenset(), inputs)
-
-
-def _first_broken(clauses: Clauses) -> str | None:
-    return next((rule for holds, rule in clauses if not holds), None)
 
 
 def _declarations(kernel: ir.Kernel) -> Clauses:
@@ -71,7 +67,7 @@ def _fault_in_block(
     for statement in body:
         if isinstance(statement, ir.Loop):
             inside = entered.union(statement.axes)
-            fault = _first_broken(_loop(statement, kernel, entered))
+            fault = first_broken(_loop(statement, kernel, entered))
             fault = fault or _fault_in_block(statement.body, kernel, inside, defined)
         elif isinstance(statement, ir.Stage):
             fault = _fault_in_stage(statement, kernel, entered, defined)
@@ -94,7 +90,7 @@ def _fault_in_stage(
     for name in kernel.axes_stepped_by(stage):
         if name not in entered and kernel.axis[name].tiles > 1:
             return f"{stage.out} must be computed inside a loop over {name}."
-    fault = _first_broken(_stage(stage, kernel))
+    fault = first_broken(_stage(stage, kernel))
     return fault and f"In the stage of {stage.out}: {fault}"
 
 

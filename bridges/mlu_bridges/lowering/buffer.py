@@ -12,8 +12,7 @@ from mlu_sim.isa.notation import Name
 def buffer(kernel: ir.Kernel) -> ir.Kernel:
     loops = {loop.name: loop for loop in ir.walk(kernel.body) if isinstance(loop, ir.Loop)}
     shared = next((loop.axes for loop in loops.values() if loop.shared), None)
-    tiled = (tensor for tensor in kernel.tensors if tensor.name not in kernel.gathered_from)
-    routes = {tensor.name: _route_of(tensor, kernel, shared) for tensor in tiled}
+    routes = {tensor.name: _route_of(tensor, kernel, shared) for tensor in kernel.tiled_tensors}
     inputs = [name for name in routes if name not in kernel.written]
     outputs = [name for name in routes if name in kernel.written]
     stores = [ir.Copy(name, routes[name][-1].name) for name in outputs]

@@ -171,8 +171,9 @@ class Footprint:
             self._room[buffer.memory] = self._room[buffer.memory] - size(buffer)
         if sums := running_sums(kernel):
             self._room[NRAM] = self._room[NRAM] - sum_is_cut * size(sums)
-        tiled = (tensor for tensor in kernel.tensors if tensor.name not in kernel.gathered_from)
-        self._tiles = [(own.name, memory_for(own, kernel), size(own)) for own in tiled]
+        self._tiles = [
+            (own.name, memory_for(own, kernel), size(own)) for own in kernel.tiled_tensors
+        ]
 
     def left(self, banks: Mapping[Name, Ints], shared: Mapping[Name, Ints] = {}) -> dict[str, Ints]:
         """With so many banks for each tensor. A `shared` one takes as much of the SRAM."""
@@ -212,7 +213,6 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> Tiles:
     tile: dict[Name, Ints] = dict(kernel.tile)
     grains, pin = granules(kernel, chip), dict(kernel.pin)
     sides = []
-    sides_of: dict[Name, int] = {}
     for side, role in enumerate(CUT_ROLES):
         axes = kernel.axes_with(role)
         rungs = _ladder(axes, grains, chip, fine)
@@ -225,7 +225,7 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> Tiles:
         sides.append(len(rungs))
         edge = [-1 if other == side else 1 for other in range(len(CUT_ROLES))]
         for axis, extents in zip(axes, np.array(rungs).T, strict=True):
-            tile[axis.name], sides_of[axis.name] = extents.reshape(edge), side
+            tile[axis.name] = extents.reshape(edge)
     whole_sum = tuple(axis.size for axis in kernel.axes_with("sum"))
     sum_is_cut = np.array([rung != whole_sum for rung in rungs])
     footprint, banks = Footprint(kernel, chip, tile, sum_is_cut), fewest_banks(kernel, sum_is_cut)
@@ -238,11 +238,7 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> Tiles:
         for own in kernel.axes_with("sum"):  # a tile beyond its part would be no cut at all
             fits &= tile[own.name] < 2 * ceil_div(own.size, axis.size)
     fits &= (fits & surely_fits).cumsum(-1) <= _CUTS_OF_A_SUM
-    places = fits.nonzero()
-    count = len(places[0])
-    whole = {name: np.full(count, tile[name]) for name in tile if name not in sides_of}
-    cut = {name: tile[name].take(places[side]) for name, side in sides_of.items()}
-    return Tiles(tile | whole | cut, count)
+    return Tiles({name: np.full(sides, own) for name, own in tile.items()}, fits.size).where(fits)
 
 
 def grids_for(kernel: ir.Kernel, chip: Chip) -> list[Grid]:
