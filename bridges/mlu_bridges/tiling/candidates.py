@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from mlu_bridges.kernel import ir
 from mlu_bridges.lowering.buffer import memory_for
 from mlu_bridges.lowering.layout import alignment, capacity
 from mlu_bridges.lowering.pipeline import BANKS
-from mlu_bridges.tiling.tile import SIDES, Grid, running_sums
+from mlu_bridges.tiling.tile import SIDES, Grid, Side, running_sums
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array, Shape
 from mlu_sim.isa.index import Ints, ceil_div, round_up
@@ -36,6 +37,21 @@ class Tiles:
     def where(self, is_kept: Array) -> "Tiles":
         kept = {name: extents[is_kept] for name, extents in self.extents.items()}
         return Tiles(kept, int(is_kept.sum()))
+
+
+class Grids(NamedTuple):
+    """The candidates for a kernel's grid: each deal of the cores, with each loop outside."""
+
+    outers: Sequence[Side]
+    deals: Sequence[Grid]
+
+    @property
+    def size(self) -> int:
+        return len(self.outers) * len(self.deals)
+
+    def numbered(self, number: int) -> Grid:
+        outer, deal = divmod(number, len(self.deals))
+        return self.deals[deal]._replace(outer=self.outers[outer])
 
 
 def granules(kernel: ir.Kernel, chip: Chip) -> dict[Name, int]:
@@ -241,26 +257,23 @@ def fitting_tiles(kernel: ir.Kernel, chip: Chip, fine: bool) -> Tiles:
     return Tiles({name: np.full(sides, own) for name, own in tile.items()}, fits.size).where(fits)
 
 
-def grids_for(kernel: ir.Kernel, chip: Chip) -> list[Grid]:
+def grids_for(kernel: ir.Kernel, chip: Chip) -> Grids:
     size = chip.cores_per_cluster
     if not kernel.axes_with("columns"):
         rows = [axis.name for axis in kernel.axes_with("rows")]
         has_one_filter = any(not kernel.follows(own.w, rows) for own in kernel.products)
-        return [
-            Grid(chip.cores, 1, sharers=own) for own in sorted({1, size if has_one_filter else 1})
-        ]
-    grids = []
+        sharers = sorted({1, size if has_one_filter else 1})
+        return Grids(["columns"], [Grid(chip.cores, 1, sharers=own) for own in sharers])
     by_cluster = _splits(chip.clusters)
     by_core = _splits(chip.cores)
     if chip.compiler.whole_items:  # clusters differ only in their rows
         by_core = [(chip.clusters * rows, columns) for rows, columns in _splits(size)]
         by_cluster = [(chip.clusters, 1)]
-    for outer in SIDES:
-        grids += [Grid(rows, columns, outer) for rows, columns in by_core]
-        if size > 1:
-            grids += [Grid(a * size, b, outer, "rows", size) for a, b in by_cluster]
-            grids += [Grid(a, b * size, outer, "columns", size) for a, b in by_cluster]
-    return grids
+    deals = [Grid(rows, columns) for rows, columns in by_core]
+    if size > 1:
+        deals += [Grid(a * size, b, fast="rows", sharers=size) for a, b in by_cluster]
+        deals += [Grid(a, b * size, fast="columns", sharers=size) for a, b in by_cluster]
+    return Grids(SIDES, deals)
 
 
 def _splits(total: int) -> list[tuple[int, int]]:

@@ -14,9 +14,9 @@ from mlu_bridges.kernel import ir
 from mlu_bridges.lowering.buffer import is_fetched_once
 from mlu_bridges.lowering.pipeline import BANKS
 from mlu_bridges.tiling.bands import tiles_visited
-from mlu_bridges.tiling.candidates import CUT_ROLES, Footprint, Tiles
+from mlu_bridges.tiling.candidates import CUT_ROLES, Footprint, Grids, Tiles
 from mlu_bridges.tiling.stage_costs import stage_cycles
-from mlu_bridges.tiling.tile import SIDES, Grid, Side, cores_used, other, summing_stages
+from mlu_bridges.tiling.tile import SIDES, Side, other, summing_stages
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import Ints, ceil_div, larger
@@ -52,17 +52,17 @@ class _Copies(NamedTuple):
 
 
 class _Deal:
-    """How many tiles each core gets. Arrays are [grid, tile]."""
+    """How many tiles each core gets. Arrays are [deal, tile], or [outer loop, deal, tile]."""
 
-    def __init__(self, grids: Sequence[Grid], tiles: dict[ir.Role, Ints]) -> None:
-        *offered, outer, fast, self.cluster = map(_column, zip(*grids, strict=True))
+    def __init__(self, grids: Grids, tiles: dict[ir.Role, Ints]) -> None:
+        *offered, _, fast, self.cluster = map(_column, zip(*grids.deals, strict=True))
         self.tiles = tiles
-        self.is_inner = {side: outer != side for side in SIDES}
+        self.is_inner = {side: _column(grids.outers)[:, None] != side for side in SIDES}
         self.rows_are_fast = fast == "rows"
-        self.cores: dict[Side, Ints] = {
-            side: cores_used(tiles[side], most) for side, most in zip(SIDES, offered, strict=True)
+        self.turns: dict[Side, Ints] = {
+            side: ceil_div(tiles[side], most) for side, most in zip(SIDES, offered, strict=True)
         }
-        self.turns = {side: ceil_div(tiles[side], cores) for side, cores in self.cores.items()}
+        self.cores = {side: ceil_div(tiles[side], turns) for side, turns in self.turns.items()}
         self.busy_cores = self.cores["rows"] * self.cores["columns"]
         self.results = _Count(
             self.turns["rows"] * self.turns["columns"], tiles["rows"] * tiles["columns"]
@@ -92,7 +92,7 @@ def _column(by_grid: Sequence[object]) -> Array:
 
 
 class Outlook(NamedTuple):
-    """By grid and tile."""
+    """By outer loop, deal and tile, or by those of them that matter."""
 
     cycles: Array  # infinite where the tiles do not fit
     single: Mapping[Name, Array]  # whether a tensor has to do with one bank
@@ -225,7 +225,7 @@ class Estimate:
                 count = count * np.minimum(self._tiles_along(axis), in_a_row)
         return count
 
-    def judge(self, grids: Sequence[Grid]) -> Outlook:
+    def judge(self, grids: Grids) -> Outlook:
         deal = _Deal(grids, self.tiles)
         traffic = _Traffic()
         footprint = Footprint(self.kernel, self.chip, self._full_tile, self.sum_is_cut)

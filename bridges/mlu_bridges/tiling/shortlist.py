@@ -1,14 +1,14 @@
 """The few tilings of a kernel that the estimate likes best."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from mlu_bridges.kernel import ir
-from mlu_bridges.tiling.candidates import Tiles, fitting_tiles, grids_for
+from mlu_bridges.tiling.candidates import Grids, Tiles, fitting_tiles, grids_for
 from mlu_bridges.tiling.estimate import Estimate
-from mlu_bridges.tiling.tile import Grid, Tiling
+from mlu_bridges.tiling.tile import Tiling
 from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 
@@ -57,9 +57,9 @@ def _coarse_then_fine(kernel: ir.Kernel, chip: Chip) -> Iterator[Tiles]:
             yield tiles
 
 
-def _promising(kernel: ir.Kernel, chip: Chip, tiles: Tiles, grids: Sequence[Grid]) -> Tiles:
+def _promising(kernel: ir.Kernel, chip: Chip, tiles: Tiles, grids: Grids) -> Tiles:
     """Without those whose work alone takes too long for a finalist."""
-    if tiles.count * len(grids) < _WORTH_PRUNING or tiles.count <= _LIKELIEST:
+    if tiles.count * grids.size < _WORTH_PRUNING or tiles.count <= _LIKELIEST:
         return tiles
     least = Estimate(kernel, chip, tiles).least_cycles
     likeliest = tiles.where(least <= np.sort(least)[_LIKELIEST])
@@ -78,19 +78,21 @@ def _chosen(
     kernel: ir.Kernel,
     chip: Chip,
     tiles: Tiles,
-    grids: Sequence[Grid],
+    grids: Grids,
     pick: Callable[[Array], Array],
 ) -> list[Choice]:
     """`pick` gets the cycles by grid and tile, and gives places among them, counted flat."""
     outlook = Estimate(kernel, chip, tiles).judge(grids)
-    shape = outlook.cycles.shape
+    shape = len(grids.outers), len(grids.deals), tiles.count
     single = {name: np.broadcast_to(flags, shape) for name, flags in outlook.single.items()}
-    figures = np.broadcast_arrays(outlook.cycles, outlook.compute, outlook.dram)
+    figures = [
+        np.broadcast_to(own, shape) for own in (outlook.cycles, outlook.compute, outlook.dram)
+    ]
     choices = []
-    for place in pick(outlook.cycles):
+    for place in pick(figures[0].reshape(grids.size, -1)):
         grid, number = divmod(place, tiles.count)
         extents = {name: int(column[number]) for name, column in tiles.extents.items()}
         lean = frozenset(name for name, flags in single.items() if flags.flat[place])
-        tiling = Tiling(extents, grids[grid], lean)
+        tiling = Tiling(extents, grids.numbered(grid), lean)
         choices.append(Choice(tiling, *(float(figure.flat[place]) for figure in figures)))
     return choices
