@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from mlu_bridges.kernel import ir
@@ -14,24 +13,21 @@ from mlu_bridges.lowering.buffer import buffer
 from mlu_bridges.lowering.pipeline import pipeline
 from mlu_bridges.lowering.program import lower
 from mlu_bridges.tiling.cache import TilingCache
+from mlu_bridges.tiling.contenders import contenders
 from mlu_bridges.tiling.misfits import why_not_pinned
 from mlu_bridges.tiling.shortlist import Choice, runners_up, shortlist
-from mlu_bridges.tiling.skeleton import SHORTEST_TRUSTED, has_room_for_all, skeleton_of
+from mlu_bridges.tiling.skeleton import has_room_for_all, skeleton_of
 from mlu_bridges.tiling.stage_costs import macs_of
 from mlu_bridges.tiling.tile import Tiling, tile
 from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
 from mlu_sim.isa.index import ceil_div
-from mlu_sim.isa.operands import DRAM
 from mlu_sim.isa.program import Kernel
-from mlu_sim.timing.costs import kind_of
 from mlu_sim.timing.isolated import HeadStart, IsolatedTiming, Loading
 from mlu_sim.trace import Trace
 
 _LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long kernels
 _TIMINGS_KEPT = 8
-_AS_ESTIMATED = 0.8, 0.99  # of the estimate, which adds penalties to break ties
-_CLEARLY_LESS = 0.98
 
 
 @functools.lru_cache(maxsize=64)
@@ -149,9 +145,8 @@ class Tiler:
             return 0
 
         def find() -> int:
-            is_trusted = _bears_out(self._timing(template, 0).cycles, choices[0])
-            is_trusted &= not _turns_dram(template, self.chip)
-            ranks = [0, *_savers(choices)] if is_trusted else range(len(choices))
+            cycles = self._timing(template, 0).cycles
+            ranks = [0, *contenders(template, self.chip, choices, cycles)]
             return min(ranks, key=lambda rank: self._timing(template, rank).cycles)
 
         return self.cache.get("rank", template, find)
@@ -178,20 +173,3 @@ def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:
         return True
     tiles = (int(ceil_div(axis.size, choice.tiling.tile[axis.name])) for axis in kernel.axes)
     return math.prod(tiles) > _LONGEST_TIMED
-
-
-def _bears_out(timed: int, choice: Choice) -> bool:
-    least, most = _AS_ESTIMATED
-    return timed >= SHORTEST_TRUSTED and least <= timed / choice.cycles <= most
-
-
-def _turns_dram(kernel: ir.Kernel, chip: Chip) -> bool:
-    """Whether DRAM loses time between its reads and writes, which the estimate cannot see."""
-    stores_there = any(own.memory == DRAM for own in kernel.tensors if own.name in kernel.written)
-    return stores_there and kind_of(chip, DRAM) is not None
-
-
-def _savers(choices: Sequence[Choice]) -> list[int]:
-    """The ranks of those that compute or move less than the first. Others hardly ever beat it."""
-    compute, dram = _CLEARLY_LESS * choices[0].compute, _CLEARLY_LESS * choices[0].dram
-    return [rank for rank, own in enumerate(choices) if own.compute < compute or own.dram < dram]
