@@ -27,7 +27,6 @@ class Demand(NamedTuple):
     channel: str | None = None  # the shared memory that it needs
     service: costs.Service = _NO_SERVICE
     wanted_bytes: Ints = 0  # of those that it moves, without the rest of their granules
-    local_bytes: Ints = 0
     matrix_cycles: Ints = 0
     vector_cycles: Ints = 0
     vector_steps: Ints = 0
@@ -54,26 +53,19 @@ def demand_of(work: isa.Work, scope: Scope, chip: Chip, row_sharers: Callable[[]
             run = costs.run_length(extents, out.strides, source.strides)
             elements = _size(out, scope)
             busy = costs.port_cycles(chip, elements, size, run)
-            return Demand(busy, chip.sram.latency, local_bytes=2 * elements * size)
+            return Demand(busy, chip.sram.latency)
         case isa.Map(out) if out.memory == WRAM:
             elements = _size(out, scope)
             cycles = costs.cycles_at(elements, chip.matrix.widened_per_cycle)
-            local = _operand_bytes(work, scope)
             busy = chip.issue_cycles + cycles
-            return Demand(
-                busy,
-                local_bytes=local,
-                vector_cycles=cycles,
-                vector_steps=elements,
-                widening_cycles=cycles,
-            )
+            return Demand(busy, vector_cycles=cycles, vector_steps=elements, widening_cycles=cycles)
         case isa.Map(out):
-            return _vector(work, [(_size(out, scope), max(work.formula.passes, 1))], scope, chip)
+            return _vector([(_size(out, scope), max(work.formula.passes, 1))], chip)
         case isa.Reduce(out, inputs):
             elements = math.prod(scope.values(broadcast_shape(inputs)))
             finish = work.epilogue.passes + bool(work.partial)
             loads = [(elements, work.formula.passes + 1), (_size(out, scope), finish)]
-            return _vector(work, loads, scope, chip)
+            return _vector(loads, chip)
     return _product(work, scope, chip)
 
 
@@ -102,7 +94,6 @@ def _only_where(is_real: Ints, copy: Demand) -> Demand:
         busy=copy.busy * is_real,
         service=costs.Service(*(figure * is_real for figure in copy.service)),
         wanted_bytes=copy.wanted_bytes * is_real,
-        local_bytes=copy.local_bytes * is_real,
     )
 
 
@@ -137,8 +128,11 @@ def _size(tile: Tile, scope: Scope) -> Ints:
     return math.prod(scope.values(tile.shape))
 
 
-def _operand_bytes(work: isa.Map | isa.Reduce | isa.MatMul | isa.Conv, scope: Scope) -> Ints:
-    return sum(_size(tile, scope) * tile.dtype.itemsize for tile in isa.tiles_of(work))
+def local_bytes(work: isa.Work, scope: Scope) -> Ints:
+    """What it reads and writes in the memories of a core or its cluster."""
+    tiles = [work.out] if isinstance(work, isa.Gather) else isa.tiles_of(work)
+    is_real = scope.value(work.held) == 0 if isinstance(work, isa.Load) else True
+    return is_real * sum(_size(tile, scope) * tile.dtype.itemsize for tile in tiles)
 
 
 def _copy(
@@ -170,7 +164,6 @@ def _copy(
         channel=GSRAM if view.memory == GSRAM else DRAM,
         service=costs.service(chip, view.memory, access, sharers),
         wanted_bytes=math.prod(inside) * size,
-        local_bytes=elements * size,
     )
 
 
@@ -181,13 +174,10 @@ def _overlap(start: Index, extent: Index, limit: int, scope: Scope) -> Ints:
     return larger(smaller(first + scope.value(extent), limit) - larger(first, 0), 0)
 
 
-def _vector(
-    work: isa.Map | isa.Reduce, loads: list[tuple[Ints, int]], scope: Scope, chip: Chip
-) -> Demand:
+def _vector(loads: list[tuple[Ints, int]], chip: Chip) -> Demand:
     cycles = sum(costs.vector_cycles(chip, elements, passes) for elements, passes in loads)
     return Demand(
         busy=chip.issue_cycles + cycles,
-        local_bytes=_operand_bytes(work, scope),
         vector_cycles=cycles,
         vector_steps=sum(elements * passes for elements, passes in loads),
     )
@@ -208,7 +198,6 @@ def _product(work: isa.MatMul | isa.Conv, scope: Scope, chip: Chip) -> Demand:
     vector = costs.vector_cycles(chip, gemm.outputs, costs.spilled_passes(chip, work.epilogue))
     return Demand(
         busy=chip.issue_cycles + larger(matrix, vector),
-        local_bytes=_operand_bytes(work, scope),
         matrix_cycles=matrix,
         vector_cycles=vector,
         vector_steps=gemm.outputs * work.epilogue.passes,

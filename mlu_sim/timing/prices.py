@@ -11,7 +11,7 @@ from mlu_sim.chip import Chip
 from mlu_sim.dtypes import Array
 from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import DRAM, LOCAL_MEMORIES, SCRATCH_MEMORIES
-from mlu_sim.timing.demands import Demand, demand_of, demand_of_exchange, row_place
+from mlu_sim.timing.demands import Demand, demand_of, demand_of_exchange, local_bytes, row_place
 from mlu_sim.timing.queues import BUSY, FREE, SERVICE
 from mlu_sim.trace import Site, Trace, covered
 
@@ -71,7 +71,7 @@ class Prices:
         figures = demand.busy, demand.service.cycles, demand.service.turn_cycles
         for kind, cycles in enumerate(figures):
             if isinstance(cycles, np.ndarray) or cycles:
-                costs[kind][present] = cycles * chosen
+                costs[kind][present] = cycles if chosen is True else cycles * chosen
 
     @cached_property
     def left_out(self) -> Array:
@@ -105,7 +105,6 @@ class Prices:
         matrix, vector, widening = np.zeros((3, self.trace.kernel.cores), np.int64)
         for site, demand in self._demands.items():
             total = partial(self._total, site)
-            usage.local_bytes += total(demand.local_bytes)
             if demand.channel == DRAM:
                 usage.dram_bytes += total(demand.service.bytes)
                 usage.dram_cycles += total(demand.service.cycles)
@@ -122,6 +121,8 @@ class Prices:
                 usage.interconnect_cycles += demand.busy
             if demand.number_format:
                 usage.macs[demand.number_format.name] += total(demand.macs)
+        for site in self.trace.work:
+            usage.local_bytes += self._total(site, local_bytes(site.work, site.scope))
         usage.matrix_cycles, usage.vector_cycles = int(matrix.max()), int(vector.max())
         usage.widening_cycles = int(widening.max())
         return usage
