@@ -7,6 +7,7 @@ values in every order that its waits allow.
 import contextlib
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
@@ -134,14 +135,16 @@ class Verified:
 
     def _check(self, numbers: Iterable[int], passed: Mapping[Kernel, Trace] = {}) -> None:
         checked = set()
-        by_form = dict(passed)
+        # Hashing a form takes long, so each is looked up once.
+        models = defaultdict(list, {form: [trace] for form, trace in passed.items()})
         for number in numbers:
             kernel, _ = self._kernels[number]
             with _inside(kernel):
-                if known := by_form.get(self._forms[number]):
-                    self._traces[number] = known.of_same_form(kernel)
+                if known := models[self._forms[number]]:
+                    self._traces[number] = known[0].of_same_form(kernel)
                 else:
-                    self._traces[number] = by_form[self._forms[number]] = self._traced(kernel)
+                    self._traces[number] = self._traced(kernel)
+                    known.append(self._traces[number])
                 self._footprints[number] = self._footprint(number)
             checked.add(number)
         for before, after in self._neighbours:

@@ -88,10 +88,9 @@ def check_view(view: View, writes: bool, memory: Extent) -> None:
 def _check_cluster_agrees(scope: Scope, tile: Tile, box: Box, cluster_size: int) -> None:
     """A load into SRAM happens once for each cluster, so its cores must ask for the same."""
     rule = "The cores of a cluster disagree on a load into their SRAM."
-    cores = np.arange(scope.active.shape[-1])
-    numbers = np.cumsum(scope.active).reshape(scope.active.shape) - 1
-    leaders = cores - cores % cluster_size
-    expect(scope.active[..., leaders][scope.active].all(), rule)
-    leader_of = numbers[..., leaders][scope.active]
+    places = np.flatnonzero(scope.active)
+    leaders = places - scope.instances[1] % cluster_size
+    leader_of = places.searchsorted(leaders)
+    expect((places[leader_of] == leaders).all(), rule)
     for value in scope.values((tile.offset, *tile.shape, *box.origin)):
         expect(isinstance(value, int) or (value == value[leader_of]).all(), rule)

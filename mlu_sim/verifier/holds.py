@@ -3,13 +3,14 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from mlu_sim import isa, limits
 from mlu_sim.dtypes import Array
 from mlu_sim.errors import Error
+from mlu_sim.isa.index import Ints
 from mlu_sim.isa.operands import SRAM
 from mlu_sim.isa.program import Program
 from mlu_sim.trace import Region, Site, Trace
@@ -17,21 +18,18 @@ from mlu_sim.verifier.order import Order
 from mlu_sim.verifier.signatures import expect, with_instruction
 
 
-class _Column(NamedTuple):
-    """Copies that agree in this put each position of the first axis in the same place."""
+# Copies that agree in this put each position of the first axis in the same place. It has the core,
+# where position 0 would lie, and the origin and the extents along the other axes.
+_Column: TypeAlias = tuple[int, ...]
+
+
+class _Place(NamedTuple):
+    """Of a held tile."""
 
     core: int
-    base: int  # where position 0 would lie
-    rest: tuple[int, ...]  # the origin and the extents along the other axes
-
-
-class _Slice(NamedTuple):
+    start: int
+    end: int
     column: _Column
-    positions: range
-    end: int  # of its bytes
-
-    def start(self, step: int) -> int:
-        return self.column.base + self.positions.start * step
 
 
 def holds_tiles(trace: Trace) -> bool:
@@ -80,16 +78,17 @@ def _check_held(sites: Sequence[Site], program: Program, runs: Sequence[Trace]) 
     is_constant = any(constant.memory == tensor for constant in program.constants)
     expect(is_constant and isinstance(view.offset, int), "A held tile is part of one constant.")
     expect(memory != SRAM and view.shape, "A held tile has an axis, and lies in nram or wram.")
-    held = {piece for site in sites for piece in _slices(site, _is_held(site))}
+    held = sorted({place for site in sites for place in _places(site)})
     if not held:
         return 1
-    step = load.out.strides[0] * load.out.dtype.itemsize
-    _check_apart(held, step)
+    for first, second in itertools.pairwise(held):
+        expect(first.core != second.core or first.end <= second.start, "Two held tiles overlap.")
     wanted: defaultdict[_Column, set[int]] = defaultdict(set)
-    for piece in held:
-        wanted[piece.column].update(piece.positions)
+    for site in sites:
+        for column, positions in _slices(site, _is_held(site)):
+            wanted[column].update(positions)
     missing = {column: set(positions) for column, positions in wanted.items()}
-    region = Region(memory, min(own.start(step) for own in held), max(own.end for own in held))
+    region = Region(memory, min(own.start for own in held), max(own.end for own in held))
     uses = np.concatenate([_steps(site)[_is_held(site)] for site in sites])
     for count, trace in enumerate(reversed(runs), 1):
         for site in trace.work:
@@ -103,19 +102,12 @@ def _check_held(sites: Sequence[Site], program: Program, runs: Sequence[Trace]) 
             )
             in_time = count > 1 or writes.max() < uses.min()
             expect(brings_it and in_time, "A held tile is overwritten, or not all loaded.")
-            for column, positions, _ in _slices(site, slice(None)):
+            for column, positions in _slices(site, slice(None)):
                 expect(wanted[column].issuperset(positions), "A load misplaces a held tile.")
                 missing[column].difference_update(positions)
         if not any(missing.values()):
             return count
     raise Error(f"The {limits.HOLD} kernels before have not loaded all of a held tile.")
-
-
-def _check_apart(held: set[_Slice], step: int) -> None:
-    ordered = sorted(held, key=lambda own: (own.column.core, own.start(step)))
-    for first, second in itertools.pairwise(ordered):
-        apart = first.column.core != second.column.core or first.end <= second.start(step)
-        expect(apart, "Two held tiles overlap.")
 
 
 def _steps(site: Site) -> Array:
@@ -128,13 +120,30 @@ def _is_held(site: Site) -> Array:
     return np.broadcast_to(held != 0, site.scope.instances[0].shape)
 
 
-def _slices(site: Site, instances: Array | slice) -> Iterator[_Slice]:
+def _places(site: Site) -> Iterator[_Place]:
+    """Of the instances that are held."""
+    chosen = _is_held(site)
+    _, _, start, end, _ = site.uses[-1]
+    spans = _rows(site, [start, end], chosen)
+    for (core, start, end), (column, _) in zip(spans, _slices(site, chosen), strict=True):
+        yield _Place(core, start, end, column)
+
+
+def _slices(site: Site, chosen: Array | slice) -> Iterator[tuple[_Column, range]]:
+    """For each of those instances of a load, its positions along the first axis."""
     load, scope = site.work, site.scope
     assert isinstance(load, isa.Load)
     first, *origin = scope.values(load.source.origin)
     count, *extents = scope.values(load.out.shape)
-    start, end, _ = scope.span(load.out)
-    base = start - first * load.out.strides[0] * load.out.dtype.itemsize
-    columns = np.broadcast_arrays(scope.instances[1], base, first, count, end, *origin, *extents)
-    for core, base, first, count, end, *rest in np.transpose(columns)[instances].tolist():
-        yield _Slice(_Column(core, base, tuple(rest)), range(first, first + count), end)
+    base = scope.value(load.out.offset) - first * load.out.strides[0] * load.out.dtype.itemsize
+    for row in _rows(site, [base, *origin, *extents, first, first + count], chosen):
+        yield row[:-2], range(*row[-2:])
+
+
+def _rows(site: Site, figures: Sequence[Ints], chosen: Array | slice) -> Iterator[tuple[int, ...]]:
+    """For each of those instances, its core and its figures."""
+    cores = site.scope.instances[1]
+    table = np.empty((1 + len(figures), len(cores)), np.int64)
+    for number, figure in enumerate([cores, *figures]):
+        table[number] = figure
+    return zip(*table[:, chosen].tolist(), strict=True)

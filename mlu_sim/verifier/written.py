@@ -69,7 +69,7 @@ def check_written(trace: Trace) -> None:
 
 def _covers(writer: Site, out: Tile, reader: Site, tile: Tile) -> bool:
     """Whether it plainly does. The two tiles start in the same place."""
-    if reader.scope.within(writer.scope) and axes_within(tile, out) is not None:
+    if reader.scope.within(writer.scope) and (tile == out or axes_within(tile, out) is not None):
         return True
     return reader.scope is writer.scope and _fills(out, tile, reader.scope)
 
