@@ -27,6 +27,8 @@ _DEEPEST_EXPRESSION = 100
 class Name(str):
     """An identifier, which is written without quotes."""
 
+    __slots__ = ()
+
 
 def renamed(value: Any, rename: Callable[[Name], Name]) -> Any:
     """A field's value, with the names in it changed."""

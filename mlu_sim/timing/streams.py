@@ -114,11 +114,13 @@ def _cells(prices: Prices) -> int:
 def _first_rows(kernels: Sequence[Prices], passed: int) -> Array:
     """For each lane, its first row once it has `passed` so many of the kernels."""
     chip = kernels[0].chip
-    end = start = sum(prices.trace.length for prices in kernels)
-    firsts = np.full(len(isa.QUEUES), end)
+    end = sum(prices.trace.length for prices in kernels)
+    firsts = [end] * len(isa.QUEUES)
+    start = end
     for trace in (prices.trace for prices in reversed(kernels[passed:])):
         start -= trace.length
-        firsts = np.where(trace.first_steps < trace.length, start + trace.first_steps, firsts)
+        own = zip(trace.first_steps.tolist(), firsts, strict=True)
+        firsts = [start + step if step < trace.length else later for step, later in own]
     rows = np.empty((chip.clusters, chip.cores_per_cluster, len(firsts)), np.int64)
     rows[...] = firsts
     rows[:, 1:, _FETCH] = end

@@ -367,7 +367,7 @@ class Kernel:
     @lazy
     def stops_by(self) -> set[str]:
         """The axes and parameters that decide where a sum starts and ends."""
-        edges = (edge or 0 for axis in self.axes for edge in (axis.start, axis.stop))
+        edges = (edge for axis in self.axes for edge in (axis.start, axis.stop) if edge)
         return set().union(*map(variables_of, edges))
 
     @lazy

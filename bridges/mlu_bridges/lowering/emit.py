@@ -35,9 +35,10 @@ class _Ending(TypedDict):
     extras: tuple[Tile, ...]
 
 
-def emit(launch: Launch, layout: Layout) -> program.Kernel:
+def emit(launch: Launch, ordered: Sequence[ir.Statement], layout: Layout) -> program.Kernel:
+    """`ordered` is the body of its kernel, with the waits."""
     kernel = launch.kernel
-    body = _Emitter(launch, layout).block(kernel.body, Position.outside(kernel))
+    body = _Emitter(launch, layout).block(ordered, Position.outside(kernel))
     table = None
     if kernel.listed:
         memory, offset = launch.addresses[TABLE]

@@ -35,7 +35,7 @@ def lower(
         ordered = synchronize(
             launch.kernel, () if launch.loads_late else early, not launch.overlaps
         )
-        kernels.append(emit(replace(launch, kernel=ordered), layout))
+        kernels.append(emit(launch, ordered.body, layout))
     wanted: defaultdict[int, list[Kernel]] = defaultdict(list)
     for loader, holder, buffer in first_tiles:
         others = [layouts[number] for number in passed[holder] if number != holder]

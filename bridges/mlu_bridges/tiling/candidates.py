@@ -175,7 +175,7 @@ class Footprint:
     """The room that tiles take in a core's memories."""
 
     def __init__(
-        self, kernel: ir.Kernel, chip: Chip, tile: Mapping[Name, Ints], sum_is_cut: Array
+        self, kernel: ir.Kernel, chip: Chip, tile: Mapping[Name, Ints], sum_is_cut: Ints
     ) -> None:
         granule = alignment(chip)
 
@@ -276,6 +276,7 @@ def grids_for(kernel: ir.Kernel, chip: Chip) -> Grids:
     return Grids(SIDES, deals)
 
 
+@functools.cache
 def _splits(total: int) -> list[tuple[int, int]]:
     """Pairs whose product is at most `total`, and of which neither could be larger."""
     return sorted({(total // b, b) for b in (total // a for a in range(1, total + 1))})

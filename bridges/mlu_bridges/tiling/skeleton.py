@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from mlu_bridges.kernel import ir
 from mlu_bridges.lowering.pipeline import BANKS
 from mlu_bridges.tiling.candidates import Footprint
@@ -53,4 +51,4 @@ def has_room_for_all(template: ir.Kernel, tiling: Tiling, chip: Chip) -> bool:
     """With a tiling of its skeleton. What that lacks lies in NRAM."""
     sum_is_cut = any(tiling.tile[axis.name] < axis.size for axis in template.axes_with("sum"))
     banks = {own.name: 1 if own.name in tiling.single else BANKS for own in template.tensors}
-    return bool(Footprint(template, chip, tiling.tile, np.array(sum_is_cut)).left(banks)[NRAM] >= 0)
+    return bool(Footprint(template, chip, tiling.tile, sum_is_cut).left(banks)[NRAM] >= 0)

@@ -3,13 +3,11 @@
 import math
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.templates import formula_of
 from mlu_sim.chip import Chip
 from mlu_sim.formats import Format, product_format
-from mlu_sim.isa.index import Ints
+from mlu_sim.isa.index import Ints, larger
 from mlu_sim.isa.notation import Name
 from mlu_sim.timing import costs
 
@@ -66,7 +64,7 @@ def _product_cycles(
 ) -> Ints:
     gemm = gemm_of(stage, kernel, tile)
     spilled = costs.vector_cycles(chip, gemm.outputs, costs.spilled_passes(chip, stage.epilogue))
-    return np.maximum(costs.matrix_cycles(chip, format_of(stage, kernel), gemm), spilled)
+    return larger(costs.matrix_cycles(chip, format_of(stage, kernel), gemm), spilled)
 
 
 def macs_of(kernel: ir.Kernel) -> int:

@@ -1,5 +1,6 @@
 """Puts loops round a kernel's stages."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -79,6 +80,7 @@ def _dealing_loops(kernel: ir.Kernel, grid: Grid) -> list[ir.Loop]:
     return [fast, slow] if grid.outer == grid.fast else [slow, fast]
 
 
+@functools.lru_cache(maxsize=8)
 def summing_stages(kernel: ir.Kernel) -> range:
     """From the first to the last stage that touches a summed axis. The others stand outside."""
     summed = {axis.name for axis in kernel.axes_with("sum")}
@@ -90,6 +92,7 @@ def summing_stages(kernel: ir.Kernel) -> range:
     return range(inside[0], inside[-1] + 1) if inside else range(0)
 
 
+@functools.lru_cache(maxsize=8)
 def running_sums(kernel: ir.Kernel) -> ir.Buffer | None:
     """The buffer that cutting the sum would need, unless the kernel carries values of its own."""
     if kernel.carried or not summing_stages(kernel):
