@@ -104,6 +104,13 @@ def test_buffer_passes_what_a_cluster_shares_through_its_sram():
     assert body_of(buffer(tiled)).startswith("copy w_shared, w\ncopy w_tile, w_shared\n")
 
 
+def test_weights_load_ahead_of_the_barrier_if_each_core_has_one_tile():
+    kernel = scheduled(parse_kernel(PRODUCT), Tiling({"m": 8, "n": 2, "k": 6}, Grid(1, 2)))
+    body = [line.strip() for line in body_of(synchronize(kernel, ["w_tile"])).splitlines()]
+    loads = [line for line in body if line in ("copy w_tile, w", "barrier load", "copy x_tile, x")]
+    assert loads == ["copy w_tile, w", "barrier load", "copy x_tile, x"]
+
+
 def test_pipeline_gives_a_second_bank_only_to_what_is_filled_again():
     kernel = scheduled(parse_kernel(PRODUCT), Tiling({"m": 2, "n": 4, "k": 6}, Grid(2, 1)))
     assert {own.name: own.banks for own in kernel.buffers} == {

@@ -34,6 +34,9 @@ def _on_tiles(
     if inner and _is_one_long_sum(inner[0], kernel):
         # What only the epilogue reads can then wait there until the sum is under way.
         later += [name for name in pending if name not in (*later, *kernel.factors)]
+    if inner and kernel.products and _has_one_turn(inner[0], kernel):
+        # Outside, its barrier would stop the constants in the same queue from loading early.
+        later += [name for name in pending if name not in later and len(routes[name]) == 1]
     for name in pending:
         if name not in later:
             stops = [name, *(stop.name for stop in routes[name])]
@@ -70,12 +73,16 @@ def is_fetched_once(tensor: ir.Tensor, kernel: ir.Kernel, shared: Sequence[Name]
     return not kernel.follows(tensor.name, differing) and kernel.stops_by.isdisjoint(differing)
 
 
+def _has_one_turn(loop: ir.Loop, kernel: ir.Kernel) -> bool:
+    """Whether it deals one tile at most to each core."""
+    is_dealt = all(kernel.axis[name].role != "sum" for name in loop.axes)
+    return is_dealt and not kernel.listed and kernel.turns(loop) == 1
+
+
 def _is_one_long_sum(loop: ir.Loop, kernel: ir.Kernel) -> bool:
     """Whether it has one turn, in which a product's sum takes several steps."""
-    is_dealt = all(kernel.axis[name].role != "sum" for name in loop.axes)
     has_steps = len(loop.body) > 1 and all(isinstance(own, ir.Loop) for own in loop.body)
-    is_product = bool(kernel.products) and not kernel.listed
-    return is_product and is_dealt and has_steps and kernel.turns(loop) == 1
+    return bool(kernel.products) and has_steps and _has_one_turn(loop, kernel)
 
 
 def _moves_on(loop: ir.Loop, kernel: ir.Kernel) -> bool:
