@@ -12,7 +12,7 @@ from mlu_sim.execution.card import Card, Meeting
 from mlu_sim.execution.exchanges import carry_out
 from mlu_sim.execution.threads import host_threads
 from mlu_sim.isa.program import Buffer, Program
-from mlu_sim.timing.isolated import IsolatedTiming
+from mlu_sim.timing.isolated import isolated_cycles
 from mlu_sim.trace import Trace, check_issued
 from mlu_sim.verifier import Verified
 from mlu_sim.verifier.declarations import check_arguments
@@ -111,4 +111,4 @@ def _slowest(traces: Sequence[Trace]) -> Trace:
     distinct = list({trace.kernel.table: trace for trace in traces}.values())
     if len(distinct) == 1:
         return distinct[0]
-    return max(distinct, key=lambda trace: IsolatedTiming(trace).cycles)
+    return max(distinct, key=lambda trace: isolated_cycles(trace))

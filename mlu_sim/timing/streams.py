@@ -35,7 +35,6 @@ class Progress:
     ends: Array = field(compare=False)  # of its first cells
     passed: int
     finish: int
-    barrier_cycles: int
     identity: bytes
 
 
@@ -52,12 +51,11 @@ def played(
     first: Prices,
     second: Prices | None,
     progress: Progress | None,
-    barrier_cycles: int = 0,
     with_starts: bool = False,
 ) -> Played:
-    """Without any `progress`, the chip is idle, and its barriers take `barrier_cycles`."""
+    """Without any `progress`, the chip is idle."""
     kernels = [first, second] if second else [first]
-    stream = _stream(kernels, progress.barrier_cycles if progress else barrier_cycles)
+    stream = _stream(kernels, first.chip.barrier_cycles if progress else 0)
     state = _state(kernels, progress, with_starts)
     play(stream, state)
     assert not state.pending[0], "a verified program cannot deadlock"
@@ -181,7 +179,6 @@ def _progress(first: Prices, second: Prices, state: State, finish: int) -> Progr
         ends,
         passed=_cells(second) - int(state.pending[1]),
         finish=max(int(state.finish[1]) - finish, 0) + ORIGIN,
-        barrier_cycles=first.chip.barrier_cycles,
         identity=b"".join(array.tobytes() for array in (lanes, channels, ends)),
     )
 

@@ -17,7 +17,6 @@ from mlu_sim.trace import Region, Site, Trace
 from mlu_sim.verifier.order import Order
 from mlu_sim.verifier.signatures import expect, with_instruction
 
-
 # Copies that agree in this put each position of the first axis in the same place. It has the core,
 # where position 0 would lie, and the origin and the extents along the other axes.
 _Column: TypeAlias = tuple[int, ...]

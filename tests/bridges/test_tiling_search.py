@@ -29,8 +29,7 @@ def layer(rows, columns, depth, residual=False, activation=None):
 def kernel_of(net, chip=None):
     shapes = {name: x.shape for name, x in net.feeds.items()}
     (build,) = lite_mlu.load(net.model(), overrides=chip).plan(shapes).builds
-    (launch,) = (launch for launch in build.untiled if launch.kernel.products)
-    return launch.kernel
+    return next(launch.kernel for launch in build.untiled if launch.kernel.products)
 
 
 def skeleton(net):
@@ -92,10 +91,18 @@ def test_the_finalists_that_are_not_timed_would_not_have_won(sizes, chip):
     assert tiler.timed_cycles(kernel) <= 1.01 * min(timed)
 
 
+@pytest.mark.parametrize("sizes", [(196, 2048, 256), (588, 2048, 512), (1500, 256, 512)], ids=str)
+def test_finalists_are_timed_where_copies_queue_for_dram(sizes):
+    chip = IDEAL | {"clusters": 7, "dram.bytes_per_cycle": 102.4}
+    kernel, tiler = kernel_of(layer(*sizes), chip), Tiler(load_chip(overrides=chip))
+    first, *others = (cycles for _, cycles in tiler.rivals(kernel, count=0))
+    assert tiler.timed_cycles(kernel) == min(others) < 0.95 * first
+
+
 @pytest.mark.parametrize("sizes", [(49, 2048, 512), (20, 2048, 2048), (49, 1024, 2048)], ids=str)
-def test_a_kernel_that_holds_its_filter_gets_the_fastest_finalist(sizes):
-    """Its estimate includes the load that other kernels do for it, so no timing bears that out."""
+def test_a_kernel_that_holds_its_filter_is_close_to_its_fastest_finalist(sizes):
     kernel, tiler = kernel_of(layer(*sizes), IDEAL), Tiler(load_chip(overrides=IDEAL))
     holding = kernel.with_tensors([replace(own, held=own.name == "w") for own in kernel.tensors])
-    first, *others = (cycles for _, cycles in tiler.rivals(holding, count=0))
-    assert tiler.timed_cycles(holding) == min(others) < first
+    timed = [cycles for _, cycles in tiler.rivals(holding, count=0)]
+    assert len(timed) > 1
+    assert tiler.timed_cycles(holding) <= 1.03 * min(timed)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlu_bridges.cross_layer.head_starts import HeadStart, Loading, head_start
 from mlu_bridges.kernel import ir
 from mlu_bridges.kernel.launch import Launch, Turns
 from mlu_bridges.lowering.layout import capacity, held_buffer, size_of
@@ -19,7 +20,6 @@ from mlu_sim.chip import Chip
 from mlu_sim.isa.index import ceil_div
 from mlu_sim.isa.operands import WRAM
 from mlu_sim.timing import costs
-from mlu_sim.timing.isolated import HeadStart, Loading
 from mlu_sim.trace import Region
 
 _LEAST_GAIN = 0.15  # in cycles, for each idle cycle of DRAM that a prefetch uses up
@@ -41,7 +41,7 @@ def prefetching(
 
 
 def _before_a_filter(launches: Sequence[Launch], chip: Chip) -> list[bool]:
-    """Whether each is, or could load for, a product that may hold its filter. No other is timed."""
+    """Whether each is, or could load for, a product that may hold its filter."""
     found = []
     follows = False
     for launch, following in zip(launches[::-1], [None, *launches[:0:-1]], strict=False):
@@ -61,6 +61,7 @@ class _Prefetcher:
         self.tiler = tiler
         self.chip = tiler.chip
         self.found: list[Prefetch] = []
+        self._head_starts: dict[ir.Kernel, HeadStart] = {}
         self._idle: list[float] = []  # by turn: the cycles of DRAM that are free just before it
         self._own_bytes: list[int] = []  # by turn: of WRAM, for tiles that are not held
         self._arena = Arena(capacity(self.chip)[WRAM])  # counts from the top
@@ -84,19 +85,27 @@ class _Prefetcher:
             self._own_bytes.append(0)
             self._window = Loading(*[_least_exchange_cycles(self.chip)] * 2)
             return launch
-        timing = self.tiler.head_start(untiled)
+        timing = self._head_start(untiled)
         unheld_cycles = max(timing.cycles, timing.cycles_without - max(self._window.dram, 0))
         self._idle.append(max(min(self._window), 0))
         holding = _holding(untiled, unheld_cycles, self.chip) if turn >= self._earliest else None
         if holding and (kernel := self._try(holding, unheld_cycles)):
             launch = replace(launch, kernel=kernel)
-            timing = self.tiler.head_start(holding)
+            timing = self._head_start(holding)
         taken = max(min(self._window), 0) - self._idle[turn]
         self._idle[turn] = max(self._spare(timing) - taken, 0)
         length = timing.cycles - _MARGIN * self.chip.dram.latency
         self._window = Loading(length - timing.late.dram, length - timing.late.queue)
         self._own_bytes.append(_wram_bytes(launch.kernel, self.chip))
         return launch
+
+    def _head_start(self, untiled: ir.Kernel) -> HeadStart:
+        if untiled not in self._head_starts:
+            choice = self.tiler.best_choice(untiled)
+            assert choice
+            kernel = scheduled(untiled, choice.tiling)
+            self._head_starts[untiled] = head_start(kernel, choice, self.chip)
+        return self._head_starts[untiled]
 
     def _spare(self, timing: HeadStart) -> float:
         return min(self._window.dram - timing.early.dram, self._window.queue - timing.early.queue)
@@ -116,7 +125,7 @@ class _Prefetcher:
         # At most: some cores have fewer tiles, or smaller ones.
         needed = size * kernel.cores / chip.dram.streamed_per_cycle
         late = max(needed - sum(self._idle[loaders.start :]), 0)
-        gain = unheld_cycles - self.tiler.head_start(untiled).cycles - late
+        gain = unheld_cycles - self._head_start(untiled).cycles - late
         if not loaders or gain < _LEAST_GAIN * (needed - late) or gain <= 0:
             return None
         slices = self._deal(loaders, needed, buffer.extents(kernel.tile)[0])

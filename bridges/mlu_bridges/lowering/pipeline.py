@@ -11,7 +11,7 @@ BANKS = 2  # one is filled while the other is used
 
 def pipeline(kernel: ir.Kernel, single: Collection[Name] = ()) -> ir.Kernel:
     """The buffers of the tensors in `single` keep to one bank. A held one has a bank a tile."""
-    fills = dict(_fills(kernel.body, kernel, 1))
+    fills = fills_of(kernel)
 
     def with_banks(buffer: ir.Buffer) -> ir.Buffer:
         count = fills.get(buffer.name, 1)
@@ -23,6 +23,11 @@ def pipeline(kernel: ir.Kernel, single: Collection[Name] = ()) -> ir.Kernel:
         return buffer if tensor.name in single else replace(buffer, banks=BANKS)
 
     return replace(kernel, buffers=tuple(map(with_banks, kernel.buffers)))
+
+
+def fills_of(kernel: ir.Kernel) -> dict[Name, int]:
+    """How often each end of a copy gets a new tile."""
+    return dict(_fills(kernel.body, kernel, 1))
 
 
 def refilled(kernel: ir.Kernel) -> set[Name]:
@@ -43,7 +48,6 @@ def tensor_behind(name: Name, kernel: ir.Kernel) -> Name:
 def _fills(
     body: Sequence[ir.Statement], kernel: ir.Kernel, turns: int
 ) -> Iterator[tuple[Name, int]]:
-    """How often each end of a copy gets a new tile."""
     for statement in body:
         if isinstance(statement, ir.Loop):
             yield from _fills(statement.body, kernel, turns * kernel.turns(statement))

@@ -98,6 +98,9 @@ class Outlook(NamedTuple):
     single: Mapping[Name, Array]  # whether a tensor has to do with one bank
     compute: Array  # the cycles of the busiest core's arithmetic
     dram: Ints  # the cycles for which DRAM is busy
+    alone: Ints  # the cycles without the penalties that break ties
+    head: Ints  # of those: until the first activations arrive
+    tail: Ints  # and after the last step
 
 
 @dataclass
@@ -107,6 +110,7 @@ class _Traffic:
     total: defaultdict[str, Ints] = field(default_factory=lambda: defaultdict(int))
     first: defaultdict[str, Ints] = field(default_factory=lambda: defaultdict(int))
     latency: Ints = 0
+    activations_arrive: Ints = 0  # their first tiles
     tail: Ints = 0  # after the last step
     streamed: set[str] = field(default_factory=set)  # the channels that each step needs
     bursts: Ints = 0
@@ -246,11 +250,13 @@ class Estimate:
         single |= {name: cramped & (stall > 0) for name, stall in traffic.stalls.items()}
         banks |= {name: np.where(single[name], 1, banks[name]) for name in traffic.stalls}
         compute = deal.results.on_one_core * self._cycles_of_a_result
-        cycles = self._cycles(deal, traffic, compute + cramped * sum(traffic.stalls.values()))
+        alone = self._cycles(deal, traffic, compute + cramped * sum(traffic.stalls.values()))
         along_rows = np.where(deal.rows_are_fast, deal.cluster, 1)
         keeps_to_one_item = self.tiles_in_an_item % along_rows == 0
         is_possible = footprint.fits(banks, traffic.shared) & keeps_to_one_item
-        return Outlook(np.where(is_possible, cycles, np.inf), single, compute, traffic.total[DRAM])
+        cycles = np.where(is_possible, self._with_penalties(alone, deal, traffic), np.inf)
+        head, tail = traffic.activations_arrive, traffic.tail
+        return Outlook(cycles, single, compute, traffic.total[DRAM], alone, head, tail)
 
     def _copy_in(self, copy: _Copy, copies: _Copies, deal: _Deal, traffic: _Traffic) -> None:
         tensor, follows, port, *_ = copy
@@ -278,8 +284,10 @@ class Estimate:
         traffic.banks[tensor.name] = np.minimum(copies.on_one_core, BANKS)
         if "sum" in follows:
             traffic.streamed.add(tensor.memory)
+        refill = latency + np.maximum(port, all_at_once) + moved
+        if not tensor.constant:
+            traffic.activations_arrive = larger(traffic.activations_arrive, refill)
         if tensor.name in self.kernel.factors:
-            refill = latency + np.maximum(port, all_at_once) + moved
             traffic.stalls[tensor.name] = ~copies.are_innermost * (copies.on_one_core - 1) * refill
 
     def _is_shared(self, tensor: ir.Tensor, deal: _Deal) -> Array:
@@ -307,13 +315,16 @@ class Estimate:
         steps = deal.results.on_one_core * self.tiles["sum"]
         relay = first["move"] + traffic.latency
         head = _longest(first["load"], first[DRAM], first[GSRAM]) + relay
-        cycles = _longest(
+        return _longest(
             head + compute + traffic.bursts + traffic.tail,
             _longest(total["load"], total["move"]) + traffic.latency + step + traffic.tail,
             head + step + total["store"],
             _longest(total[DRAM], total[GSRAM]) + relay + step,
             steps * (traffic.latency + step) / BANKS,
         )
+
+    def _with_penalties(self, cycles: Ints, deal: _Deal, traffic: _Traffic) -> Ints:
+        total, steps = traffic.total, deal.results.on_one_core * self.tiles["sum"]
         cycles = cycles + _HELD_WEIGHT * traffic.held
         return cycles + _CYCLES_PER_STEP * steps + _TRAFFIC_WEIGHT * (total[DRAM] + total[GSRAM])
 

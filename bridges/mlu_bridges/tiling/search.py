@@ -23,11 +23,10 @@ from mlu_sim.chip import Chip
 from mlu_sim.errors import Error
 from mlu_sim.isa.index import ceil_div
 from mlu_sim.isa.program import Kernel
-from mlu_sim.timing.isolated import HeadStart, IsolatedTiming, Loading
+from mlu_sim.timing.isolated import isolated_cycles
 from mlu_sim.trace import Trace
 
 _LONGEST_TIMED = 8192  # steps over all cores; the estimate is good for long kernels
-_TIMINGS_KEPT = 8
 
 
 @functools.lru_cache(maxsize=64)
@@ -41,7 +40,6 @@ class Tiler:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
         self.cache = TilingCache(chip)
-        self._timings: dict[tuple[ir.Kernel, int], IsolatedTiming] = {}
         self._skeleton_of = functools.lru_cache(256)(functools.partial(skeleton_of, chip=chip))
 
     def tiled(self, launch: Launch) -> Launch:
@@ -79,7 +77,7 @@ class Tiler:
         ]
         distinct = {repr(choice.tiling): choice for choice in choices}.values()
         return [
-            (own, None if _is_too_long(template, own) else self._timed(template, own.tiling).cycles)
+            (own, None if _is_too_long(template, own) else self._timed(template, own.tiling))
             for own in distinct
         ]
 
@@ -97,30 +95,12 @@ class Tiler:
     def timed_cycles(self, kernel: ir.Kernel) -> float:
         """The same, but played on an idle chip if it is short enough."""
         template = self._searched(collapse(kernel))
-
-        def find() -> float:
-            choice = self.best_choice(template)
-            if choice is None:
-                return math.inf
-            if _is_too_long(template, choice):
-                return choice.cycles
-            return self._timing(template, self._best_rank(template)).cycles
-
-        return self.cache.get("cycles", template, find)
-
-    def head_start(self, kernel: ir.Kernel) -> HeadStart:
-        """With its best tiling. A kernel that is too long to time is said to load throughout."""
-        template = self._searched(kernel)
-
-        def find() -> HeadStart:
-            rank = self._best_rank(template)
-            choice = self._shortlist(template)[rank]
-            if not _is_too_long(template, choice):
-                return self._timing(template, rank).with_head_start
-            cycles = int(choice.cycles)
-            return HeadStart(cycles, cycles, early=Loading(0, 0), late=Loading(cycles, cycles))
-
-        return self.cache.get("head start", template, find)
+        choice = self.best_choice(template)
+        if choice is None:
+            return math.inf
+        if _is_too_long(template, choice):
+            return choice.cycles
+        return self._timing(template, self._best_rank(template))
 
     def _searched(self, kernel: ir.Kernel) -> ir.Kernel:
         """Its skeleton, unless the tiles of that leave no room for the rest."""
@@ -139,33 +119,30 @@ class Tiler:
         return self.cache.get("shortlist", template, lambda: shortlist(template, self.chip))
 
     def _best_rank(self, template: ir.Kernel) -> int:
-        choices = self._shortlist(template)
-        has_rivals = len(choices) > 1 and template.axes_with("columns")
-        if not has_rivals or any(_is_too_long(template, choice) for choice in choices):
-            return 0
-
         def find() -> int:
-            cycles = self._timing(template, 0).cycles
-            ranks = [0, *contenders(template, self.chip, choices, cycles)]
-            return min(ranks, key=lambda rank: self._timing(template, rank).cycles)
+            choices = self._shortlist(template)
+            has_rivals = len(choices) > 1 and template.axes_with("columns")
+            if not has_rivals or any(_is_too_long(template, choice) for choice in choices):
+                return 0
+            timed = functools.partial(self._timing, template)
+            others = contenders(template, self.chip, choices, lambda: timed(0))
+            return min(0, *others, key=timed) if others else 0
 
         return self.cache.get("rank", template, find)
 
-    def _timing(self, template: ir.Kernel, rank: int) -> IsolatedTiming:
+    def _timing(self, template: ir.Kernel, rank: int) -> int:
         """With a tiling of its shortlist."""
-        if known := self._timings.get((template, rank)):
-            return known
-        timing = self._timed(template, self._shortlist(template)[rank].tiling)
-        self._timings = dict([*self._timings.items(), ((template, rank), timing)][-_TIMINGS_KEPT:])
-        return timing
+        tiling = self._shortlist(template)[rank].tiling
+        return self.cache.get(f"timing {rank}", template, lambda: self._timed(template, tiling))
 
-    def _timed(self, template: ir.Kernel, tiling: Tiling) -> IsolatedTiming:
+    def _timed(self, template: ir.Kernel, tiling: Tiling) -> int:
+        """The cycles on an idle chip."""
         kernel = scheduled(template, tiling)
         addresses = {tensor.name: Address(tensor.memory, 0) for tensor in kernel.tensors}
         (lowered,) = lower([Launch(kernel, addresses, "", ())], self.chip)
         assert isinstance(lowered, Kernel)
         highest = {str(parameter.name): parameter.high for parameter in kernel.parameters}
-        return IsolatedTiming(Trace(lowered, self.chip, highest))
+        return isolated_cycles(Trace(lowered, self.chip, highest))
 
 
 def _is_too_long(kernel: ir.Kernel, choice: Choice) -> bool:

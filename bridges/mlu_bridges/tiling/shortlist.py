@@ -20,9 +20,13 @@ _LIKELIEST = 64  # sizes of tiles
 
 class Choice(NamedTuple):
     tiling: Tiling
-    cycles: float  # as estimated, and so are the next two
-    compute: float  # the cycles of the busiest core's arithmetic
-    dram: float  # the cycles for which DRAM is busy
+    # As the estimate's `Outlook` has them.
+    cycles: float
+    compute: float
+    dram: float
+    alone: float
+    head: float
+    tail: float
 
 
 def shortlist(template: ir.Kernel, chip: Chip) -> list[Choice]:
@@ -85,9 +89,8 @@ def _chosen(
     outlook = Estimate(kernel, chip, tiles).judge(grids)
     shape = len(grids.outers), len(grids.deals), tiles.count
     single = {name: np.broadcast_to(flags, shape) for name, flags in outlook.single.items()}
-    figures = [
-        np.broadcast_to(own, shape) for own in (outlook.cycles, outlook.compute, outlook.dram)
-    ]
+    given = (getattr(outlook, name) for name in Choice._fields[1:])
+    figures = [np.broadcast_to(own, shape) for own in given]
     choices = []
     for place in pick(figures[0].reshape(grids.size, -1)):
         grid, number = divmod(place, tiles.count)
