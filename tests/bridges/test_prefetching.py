@@ -75,6 +75,14 @@ def test_the_verifier_holds_a_program_to_what_it_says_is_held(program, replaceme
         verify(assemble(text, constants))
 
 
+def test_two_held_tiles_cannot_lie_in_one_place(program):
+    constants = {name: get() for name, get in program.data.items()}
+    held = r"(.*load wram.* @ \[)(.*held=true\n)"
+    text = re.sub(held, r"\1\2\g<1>1 + \2", disassemble(program), count=1)
+    with pytest.raises(Error, match="Two held tiles overlap"):
+        verify(assemble(text, constants))
+
+
 STREAMING = CHIP | {
     "wram_bytes": 16384,
     "vector.bytes_per_cycle": 1024,
