@@ -35,7 +35,7 @@ def _on_tiles(
         # What only the epilogue reads can then wait there until the sum is under way.
         later += [name for name in pending if name not in (*later, *kernel.factors)]
     if inner and kernel.products and _has_one_turn(inner[0], kernel):
-        # Outside, its barrier would stop the constants in the same queue from loading early.
+        # The barrier of a load outside would keep the constants inside from loading early.
         later += [name for name in pending if name not in later and len(routes[name]) == 1]
     for name in pending:
         if name not in later:

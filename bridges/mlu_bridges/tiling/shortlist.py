@@ -89,7 +89,7 @@ def _chosen(
     outlook = Estimate(kernel, chip, tiles).judge(grids)
     shape = len(grids.outers), len(grids.deals), tiles.count
     single = {name: np.broadcast_to(flags, shape) for name, flags in outlook.single.items()}
-    given = (getattr(outlook, name) for name in Choice._fields[1:])
+    given = outlook.cycles, outlook.compute, outlook.dram, outlook.alone, outlook.head, outlook.tail
     figures = [np.broadcast_to(own, shape) for own in given]
     choices = []
     for place in pick(figures[0].reshape(grids.size, -1)):
