@@ -111,4 +111,4 @@ def _slowest(traces: Sequence[Trace]) -> Trace:
     distinct = list({trace.kernel.table: trace for trace in traces}.values())
     if len(distinct) == 1:
         return distinct[0]
-    return max(distinct, key=lambda trace: isolated_cycles(trace))
+    return max(distinct, key=isolated_cycles)

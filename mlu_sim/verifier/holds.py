@@ -29,6 +29,7 @@ class _Place(NamedTuple):
     start: int
     end: int
     column: _Column
+    positions: range
 
 
 def holds_tiles(trace: Trace) -> bool:
@@ -77,15 +78,14 @@ def _check_held(sites: Sequence[Site], program: Program, runs: Sequence[Trace]) 
     is_constant = any(constant.memory == tensor for constant in program.constants)
     expect(is_constant and isinstance(view.offset, int), "A held tile is part of one constant.")
     expect(memory != SRAM and view.shape, "A held tile has an axis, and lies in nram or wram.")
-    held = sorted({place for site in sites for place in _places(site)})
+    held = {place for site in sites for place in _places(site)}
     if not held:
         return 1
-    for first, second in itertools.pairwise(held):
+    for first, second in itertools.pairwise(sorted(held, key=lambda own: (own.core, own.start))):
         expect(first.core != second.core or first.end <= second.start, "Two held tiles overlap.")
     wanted: defaultdict[_Column, set[int]] = defaultdict(set)
-    for site in sites:
-        for column, positions in _slices(site, _is_held(site)):
-            wanted[column].update(positions)
+    for place in held:
+        wanted[place.column].update(place.positions)
     missing = {column: set(positions) for column, positions in wanted.items()}
     region = Region(memory, min(own.start for own in held), max(own.end for own in held))
     uses = np.concatenate([_steps(site)[_is_held(site)] for site in sites])
@@ -122,10 +122,10 @@ def _is_held(site: Site) -> Array:
 def _places(site: Site) -> Iterator[_Place]:
     """Of the instances that are held."""
     chosen = _is_held(site)
-    _, _, start, end, _ = site.uses[-1]
-    spans = _rows(site, [start, end], chosen)
-    for (core, start, end), (column, _) in zip(spans, _slices(site, chosen), strict=True):
-        yield _Place(core, start, end, column)
+    result = site.uses[-1]
+    spans = _rows(site, [result.start, result.end], chosen)
+    for (core, start, end), piece in zip(spans, _slices(site, chosen), strict=True):
+        yield _Place(core, start, end, *piece)
 
 
 def _slices(site: Site, chosen: Array | slice) -> Iterator[tuple[_Column, range]]:

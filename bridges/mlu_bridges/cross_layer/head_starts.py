@@ -54,9 +54,10 @@ def head_start(kernel: ir.Kernel, choice: Choice, chip: Chip) -> HeadStart:
 
 def _inputs(kernel: ir.Kernel, chip: Chip) -> Iterator[_Input]:
     fills = fills_of(kernel)
-    onward = {own.source: own.out for own in kernel.stages if isinstance(own, ir.Copy)}
-    for tensor in (own for own in kernel.tensors if own.name in onward and not own.held):
-        buffer = kernel.operand[onward[tensor.name]]
+    for tensor in kernel.tiled_tensors:
+        if tensor.held or tensor.name in kernel.written:
+            continue
+        buffer = kernel.operand[kernel.buffer_after(tensor.name)]
         assert isinstance(buffer, ir.Buffer)
         tiles = fills[buffer.name]
         size = buffer.tile_bytes(kernel.tile) * tiles * kernel.cores

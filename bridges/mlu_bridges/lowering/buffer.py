@@ -31,9 +31,6 @@ def _on_tiles(
     inner = [loop for loop in ir.walk(body) if isinstance(loop, ir.Loop)]
     moving = [axis for loop in inner if _moves_on(loop, kernel) for axis in loop.axes]
     later = [name for name in pending if kernel.follows(name, moving)]
-    if inner and _is_one_long_sum(inner[0], kernel):
-        # What only the epilogue reads can then wait there until the sum is under way.
-        later += [name for name in pending if name not in (*later, *kernel.factors)]
     if inner and kernel.products and _has_one_turn(inner[0], kernel):
         # The barrier of a load outside would keep the constants inside from loading early.
         later += [name for name in pending if name not in later and len(routes[name]) == 1]
@@ -77,12 +74,6 @@ def _has_one_turn(loop: ir.Loop, kernel: ir.Kernel) -> bool:
     """Whether it deals one tile at most to each core."""
     is_dealt = all(kernel.axis[name].role != "sum" for name in loop.axes)
     return is_dealt and not kernel.listed and kernel.turns(loop) == 1
-
-
-def _is_one_long_sum(loop: ir.Loop, kernel: ir.Kernel) -> bool:
-    """Whether it has one turn, in which a product's sum takes several steps."""
-    has_steps = len(loop.body) > 1 and all(isinstance(own, ir.Loop) for own in loop.body)
-    return bool(kernel.products) and has_steps and _has_one_turn(loop, kernel)
 
 
 def _moves_on(loop: ir.Loop, kernel: ir.Kernel) -> bool:

@@ -250,11 +250,12 @@ class Estimate:
         single |= {name: cramped & (stall > 0) for name, stall in traffic.stalls.items()}
         banks |= {name: np.where(single[name], 1, banks[name]) for name in traffic.stalls}
         compute = deal.results.on_one_core * self._cycles_of_a_result
-        alone = self._cycles(deal, traffic, compute + cramped * sum(traffic.stalls.values()))
+        steps = deal.results.on_one_core * self.tiles["sum"]
+        alone = self._cycles(steps, traffic, compute + cramped * sum(traffic.stalls.values()))
         along_rows = np.where(deal.rows_are_fast, deal.cluster, 1)
         keeps_to_one_item = self.tiles_in_an_item % along_rows == 0
         is_possible = footprint.fits(banks, traffic.shared) & keeps_to_one_item
-        cycles = np.where(is_possible, self._with_penalties(alone, deal, traffic), np.inf)
+        cycles = np.where(is_possible, _with_penalties(alone, steps, traffic), np.inf)
         head, tail = traffic.activations_arrive, traffic.tail
         return Outlook(cycles, single, compute, traffic.total[DRAM], alone, head, tail)
 
@@ -310,9 +311,8 @@ class Estimate:
         last_store = np.maximum(port, deal.busy_cores * channel)
         traffic.tail = traffic.tail + last_store + costs.channel_latency(self.chip, tensor.memory)
 
-    def _cycles(self, deal: _Deal, traffic: _Traffic, compute: Ints) -> Ints:
+    def _cycles(self, steps: Ints, traffic: _Traffic, compute: Ints) -> Ints:
         total, first, step = traffic.total, traffic.first, self.step_cycles
-        steps = deal.results.on_one_core * self.tiles["sum"]
         relay = first["move"] + traffic.latency
         head = _longest(first["load"], first[DRAM], first[GSRAM]) + relay
         return _longest(
@@ -323,10 +323,10 @@ class Estimate:
             steps * (traffic.latency + step) / BANKS,
         )
 
-    def _with_penalties(self, cycles: Ints, deal: _Deal, traffic: _Traffic) -> Ints:
-        total, steps = traffic.total, deal.results.on_one_core * self.tiles["sum"]
-        cycles = cycles + _HELD_WEIGHT * traffic.held
-        return cycles + _CYCLES_PER_STEP * steps + _TRAFFIC_WEIGHT * (total[DRAM] + total[GSRAM])
+
+def _with_penalties(cycles: Ints, steps: Ints, traffic: _Traffic) -> Ints:
+    busy = traffic.total[DRAM] + traffic.total[GSRAM]
+    return cycles + _HELD_WEIGHT * traffic.held + _CYCLES_PER_STEP * steps + _TRAFFIC_WEIGHT * busy
 
 
 def _longest(*times: Ints) -> Ints:
